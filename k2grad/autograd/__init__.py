@@ -1,0 +1,1 @@
+"""The gradient layer: one implementation for real k2 and for the fallback."""

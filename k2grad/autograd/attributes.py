@@ -1,0 +1,99 @@
+"""Carries scores and attributes from source graphs to a new one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd.phantom import Source, attach
+from k2grad.backend.arcs import join_graphs, score_column
+from k2grad.backend.interface import Arcs, Fsa
+from k2grad.backend.lookup import backend_of
+from k2grad.ops.index import gather
+
+
+def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:
+    """An attribute through a one-to-one map. Index -1 gives its filler, or an empty list."""
+    if isinstance(value, Tensor):
+        return gather(value, arc_map, src.get_filler(name) if value.dim() == 1 else 0)
+    return value.index(arc_map, axis=0, need_value_indexes=False)[0]
+
+
+def plain_attributes(src: Fsa) -> dict[str, Any]:
+    """The attributes that have no entry an arc, but for k2's record of its own labels."""
+    return {name: value for name, value in src.named_non_tensor_attr() if name != "labels_version"}
+
+
+def carry_attributes(src: Fsa, dest: Fsa, arc_map: Tensor) -> None:
+    for name, value in src.named_tensor_attr(include_scores=False):
+        setattr(dest, name, select_attribute(src, name, value, arc_map))
+    for name, value in plain_attributes(src).items():
+        setattr(dest, name, value)
+
+
+def derive(src: Fsa, arcs: Arcs, arc_map: Tensor, single: bool) -> Fsa:
+    """The Fsa whose arcs come from `src` through a one-to-one map. It takes over both."""
+    score_column(arcs.values).copy_(gather(src.scores.detach(), arc_map))
+    dest = backend_of("fsa", src).make_fsa(arcs, single)
+    carry_attributes(src, dest, arc_map)
+    attach(dest, [Source(src.scores, arc_map)])
+    return dest
+
+
+def join(fsas: Sequence[Fsa]) -> Fsa:
+    """One FsaVec of all the graphs in `fsas`, which must have the same tensor attributes."""
+    if not fsas:
+        raise ValueError("the list of graphs is empty")
+    backend = backend_of("graph 0", fsas[0])
+    tensors = []
+    for i, fsa in enumerate(fsas):
+        if backend_of(f"graph {i}", fsa) is not backend:
+            raise TypeError(f"graphs 0 and {i} are from different libraries")
+        if fsa.device != fsas[0].device:
+            raise ValueError(f"graph {i} is on {fsa.device}, but graph 0 is on {fsas[0].device}")
+        tensors.append(dict(fsa.named_tensor_attr()))
+        for name in tensors[0].keys() ^ tensors[i].keys():
+            raise ValueError(f"only one of graphs 0 and {i} has the attribute {name!r}")
+        for name, value in tensors[i].items():
+            if isinstance(value, Tensor) != isinstance(tensors[0][name], Tensor):
+                raise ValueError(f"{name!r} is ragged in only one of graphs 0 and {i}")
+    result = backend.make_fsa(join_graphs([backend.read_arcs(fsa) for fsa in fsas]), single=False)
+    for name, first in tensors[0].items():
+        parts = [each[name] for each in tensors]
+        joined = torch.cat(parts) if isinstance(first, Tensor) else backend.join_ragged(parts)
+        setattr(result, name, joined)
+    for i, fsa in enumerate(fsas):
+        for name, value in plain_attributes(fsa).items():
+            known = getattr(result, name, None)
+            if known is None:
+                setattr(result, name, value)
+            elif value is not None and value is not known and value != known:
+                raise ValueError(f"graph {i} has another value for {name!r} than an earlier graph")
+    return result
+
+
+def combine(a: Fsa, b: Fsa, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bool) -> Fsa:
+    """The Fsa whose arcs each pair one of `a` with one of `b`. It takes over `arcs` and the maps.
+
+    Scores add up, and so do float attributes that both have.
+    """
+    tensors: dict[str, Any] = {}
+    for src, arc_map in ((a, a_map), (b, b_map)):
+        for name, value in src.named_tensor_attr(include_scores=False):
+            selected = select_attribute(src, name, value, arc_map)
+            if name in tensors:
+                if not all(x.dtype.is_floating_point for x in (selected, tensors[name])):
+                    raise ValueError(
+                        f"both graphs have the attribute {name!r}, and only floats can be added; "
+                        "rename or delete one"
+                    )
+                selected = tensors[name] + selected
+            tensors[name] = selected
+    scores = gather(a.scores.detach(), a_map) + gather(b.scores.detach(), b_map)
+    score_column(arcs.values).copy_(scores)
+    dest = backend_of("a_fsa", a).make_fsa(arcs, single)
+    for name, value in {**plain_attributes(b), **plain_attributes(a), **tensors}.items():
+        setattr(dest, name, value)
+    attach(dest, [Source(a.scores, a_map), Source(b.scores, b_map)])
+    return dest

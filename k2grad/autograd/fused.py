@@ -1,0 +1,53 @@
+"""Totals of a dense intersection, with no lattice."""
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd.prepared import PreparedGraphs
+from k2grad.backend.interface import Dense, Fsa
+from k2grad.backend.lookup import backend_of
+from k2grad.ops.checks import check_floats
+from k2grad.ops.function import eager
+from k2grad.ops.fused import Integers, graph_totals, spans_of
+
+
+@eager
+def _lay_out(name: str, graphs: Fsa, num_classes: int) -> PreparedGraphs:
+    # Anew at every call: that costs about as much as checking a cached layout would.
+    arcs = backend_of(name, graphs).read_arcs(graphs)
+    return PreparedGraphs(arcs, graphs.scores, num_classes)
+
+
+def totals_over(
+    name: str, graphs: Fsa | PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
+) -> Tensor:
+    if not isinstance(graphs, PreparedGraphs):
+        graphs = _lay_out(name, graphs, log_probs.shape[2])
+    laid_out = (graphs._layout, graphs._table, graphs._slots)
+    return graph_totals(log_probs, graphs.scores, *laid_out, spans, bool(log_semiring))
+
+
+def intersect_tot_scores(
+    graphs: Fsa | PreparedGraphs,
+    log_probs: Tensor,
+    lengths: Integers | None = None,
+    *,
+    segments: Integers | None = None,
+    log_semiring: bool = True,
+) -> Tensor:
+    """(N, T, C) -> (N,) float64: the totals of the unpruned intersection; -inf with no path.
+
+    `graphs` is one graph for all rows, or one for each. Gradients reach it and `log_probs`.
+    Row i has `lengths[i]` frames, by default all. With `segments` (S, 3), each of them
+    (row, start, duration), there is a total for each segment instead.
+    """
+    check_floats("log_probs", log_probs, 3, "(N, T, C)")
+    spans = spans_of(log_probs, lengths, segments)
+    return totals_over("graphs", graphs, log_probs, spans, log_semiring)
+
+
+def as_segments(dense: Dense) -> tuple[Tensor, Tensor]:
+    """A DenseFsaVec as log-probabilities (1, rows, C) and segments."""
+    starts = dense.row_splits[:-1]
+    spans = torch.stack([torch.zeros_like(starts), starts, dense.row_splits.diff() - 1], dim=1)
+    return dense.scores[None, :, 1:], spans

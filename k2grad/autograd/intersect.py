@@ -1,0 +1,237 @@
+"""Dense intersections: the backend builds the lattice, and gradients return through its maps."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd.attributes import carry_attributes
+from k2grad.autograd.fused import as_segments, totals_over
+from k2grad.autograd.phantom import Source, attach
+from k2grad.autograd.prepared import PreparedGraphs, check_arcs
+from k2grad.backend import arcs as flat
+from k2grad.backend.interface import (
+    Arcs,
+    Backend,
+    BeamSearch,
+    Dense,
+    DenseFsaVec,
+    ExactSearch,
+    Fsa,
+    Lattice,
+)
+from k2grad.backend.lookup import backend_of
+from k2grad.ops.checks import as_int, as_integers, check_same_device
+from k2grad.ops.function import eager
+from k2grad.ops.index import gather
+
+# The search sees this for NaN and +inf: too low to push other paths out of the beam.
+_STAND_IN = -100.0
+
+
+def read_dense(backend: Backend, name: str, dense: DenseFsaVec) -> Dense:
+    if not isinstance(dense, backend.dense_type):
+        kind = f"{type(dense).__module__}.{type(dense).__name__}"
+        raise TypeError(
+            f"{name} must be a DenseFsaVec of {backend.name}, like the graphs, not {kind}"
+        )
+    return backend.read_dense(dense)
+
+
+class Request(NamedTuple):
+    """The checked arguments that both intersections take."""
+
+    backend: Backend
+    a_fsas: Fsa
+    graphs: Arcs
+    dense: Dense
+    seqframe_idx_name: str | None
+    frame_idx_name: str | None
+
+    @property
+    def num_segments(self) -> int:
+        return len(self.dense.row_splits) - 1
+
+
+def make_request(
+    a_fsas: Fsa, b_fsas: DenseFsaVec, seqframe_idx_name: str | None, frame_idx_name: str | None
+) -> Request:
+    backend = backend_of("a_fsas", a_fsas)
+    dense = read_dense(backend, "b_fsas", b_fsas)
+    check_same_device("a_fsas", a_fsas.scores, "b_fsas", dense.scores)
+    if dense.scores.numel() > flat.MAX_INT32:
+        raise ValueError(f"b_fsas has {dense.scores.numel()} scores; the limit is {flat.MAX_INT32}")
+    for name in (seqframe_idx_name, frame_idx_name):
+        if name is not None and (hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name):
+            raise ValueError(f"the lattice would have two attributes named {name!r}")
+    graphs = backend.read_arcs(a_fsas)
+    check_arcs(graphs, dense.scores.shape[1] - 1)
+    return Request(backend, a_fsas, graphs, dense, seqframe_idx_name, frame_idx_name)
+
+
+def _check_graph_count(request: Request) -> None:
+    if request.graphs.num_graphs not in (1, request.num_segments):
+        raise ValueError(
+            f"a_fsas has {request.graphs.num_graphs} graphs, but b_fsas has "
+            f"{request.num_segments} segments; give one graph for all, or one for each"
+        )
+
+
+def _beam(name: str, value: float) -> float:
+    if not value > 0:
+        raise ValueError(f"{name} must be positive, but is {value}")
+    return min(float(value), 1e20)  # k2 cannot take infinity
+
+
+def _limit(name: str, value: int, lowest: int) -> int:
+    if as_int(name, value) < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, but is {value}")
+    return min(int(value), flat.MAX_INT32)
+
+
+def exact_search(output_beam: float, max_states: int, max_arcs: int) -> ExactSearch:
+    limits = _limit("max_states", max_states, 1), _limit("max_arcs", max_arcs, 1)
+    return ExactSearch(_beam("output_beam", output_beam), *limits)
+
+
+def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
+    """The segment of each lattice, on the CPU."""
+    if a_to_b_map is None:
+        _check_graph_count(request)
+        return torch.arange(request.num_segments)
+    segments = as_integers("a_to_b_map", a_to_b_map).to("cpu", torch.int64, copy=True)
+    if segments.shape != (request.graphs.num_graphs,):
+        raise ValueError(
+            f"a_to_b_map must have an entry for each of the {request.graphs.num_graphs} graphs, "
+            f"but has shape {tuple(segments.shape)}"
+        )
+    for graph, segment in enumerate(segments.tolist()):
+        if not 0 <= segment < request.num_segments:
+            raise IndexError(
+                f"a_to_b_map[{graph}] is {segment}, but b_fsas has {request.num_segments} segments"
+            )
+    return segments
+
+
+def _has_poison(scores: Tensor) -> bool:
+    return bool(scores.numel()) and not scores.max() < math.inf
+
+
+def _tame(scores: Tensor) -> Tensor:
+    return scores.nan_to_num(_STAND_IN, _STAND_IN, -math.inf)
+
+
+def _poison(request: Request, lattice: Lattice, segments: Tensor) -> None:
+    """Put NaN on the final arcs of each row that has one on a path, pruned away or not."""
+    log_probs, spans = as_segments(request.dense)
+    with torch.no_grad():
+        graphs = PreparedGraphs(request.graphs, request.a_fsas.scores)
+        totals = totals_over("a_fsas", graphs, log_probs, spans[segments], log_semiring=False)
+    values = lattice.arcs.values
+    poisoned = totals.isnan()[flat.graph_of_arcs(lattice.arcs)] & (values[:, 2] == -1)
+    flat.score_column(values).masked_fill_(poisoned, math.nan)
+
+
+def _build(request: Request, segments: Tensor, search: Callable[[Arcs, Dense], Lattice]) -> Fsa:
+    a_fsas, dense = request.a_fsas, request.dense
+    graph_scores, dense_scores = a_fsas.scores.detach(), dense.scores.detach().contiguous()
+    has_poison = _has_poison(graph_scores) or _has_poison(dense_scores)
+    if has_poison:
+        graph_scores, dense_scores = _tame(graph_scores), _tame(dense_scores)
+    if len(segments):
+        graphs = flat.with_scores(request.graphs, graph_scores)
+        lattice = search(graphs, dense._replace(scores=dense_scores))
+    else:
+        nothing, no_arcs = flat.select_graphs(request.graphs, segments)
+        lattice = Lattice(nothing, no_arcs, no_arcs)
+    if has_poison:
+        _poison(request, lattice, segments)
+
+    result = request.backend.make_fsa(lattice.arcs, single=False)
+    carry_attributes(a_fsas, result, lattice.arc_map_a)
+    _add_frame_indexes(request, result, lattice.arc_map_b)
+    sources = Source(a_fsas.scores, lattice.arc_map_a), Source(dense.scores, lattice.arc_map_b)
+    attach(result, sources)
+    return result
+
+
+def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> None:
+    if request.frame_idx_name is None and request.seqframe_idx_name is None:
+        return
+    rows = torch.div(arc_map_b, request.dense.scores.shape[1], rounding_mode="floor")
+    if request.frame_idx_name is not None:
+        splits = request.dense.row_splits
+        first_rows = splits[flat.row_ids(splits)].to(rows.device)
+        setattr(lattice, request.frame_idx_name, rows - gather(first_rows, rows))
+    if request.seqframe_idx_name is not None:
+        setattr(lattice, request.seqframe_idx_name, rows)
+
+
+def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fsa:
+    def search(graphs: Arcs, dense: Dense) -> Lattice:
+        if graphs.num_graphs == len(segments):
+            return request.backend.intersect_dense(graphs, dense, segments, limits)
+        copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments))
+        lattice = request.backend.intersect_dense(copies, dense, segments, limits)
+        return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
+
+    return _build(request, segments, search)
+
+
+@eager
+def intersect_dense(
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    output_beam: float,
+    max_states: int = 15000000,
+    max_arcs: int = 1073741824,
+    a_to_b_map: Tensor | None = None,
+    seqframe_idx_name: str | None = None,
+    frame_idx_name: str | None = None,
+) -> Fsa:
+    """Graphs and segments -> an FsaVec with the paths within `output_beam` of each best one.
+
+    There is one graph for all segments or one for each, unless `a_to_b_map` gives each graph's
+    segment. Both may come in any order. The beam narrows while the result would exceed
+    `max_states` or `max_arcs`. The two names ask for attributes with each arc's frame, counted
+    across the batch or within its segment.
+    """
+    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    limits = exact_search(output_beam, max_states, max_arcs)
+    return exact_lattice(request, paired_segments(request, a_to_b_map), limits)
+
+
+@eager
+def intersect_dense_pruned(
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    search_beam: float,
+    output_beam: float,
+    min_active_states: int,
+    max_active_states: int,
+    seqframe_idx_name: str | None = None,
+    frame_idx_name: str | None = None,
+    allow_partial: bool = False,
+) -> Fsa:
+    """As `intersect_dense`, by a beam search: for graphs too large to visit whole.
+
+    The beam adapts to keep the active states between the two limits. With `allow_partial`, a
+    segment that reaches no final state ends at all the states that it did reach.
+    """
+    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    _check_graph_count(request)
+    lowest = _limit("min_active_states", min_active_states, 0)
+    limits = BeamSearch(
+        _beam("search_beam", search_beam),
+        _beam("output_beam", output_beam),
+        lowest,
+        _limit("max_active_states", max_active_states, lowest + 1),
+        bool(allow_partial),
+    )
+    return _build(
+        request,
+        torch.arange(request.num_segments),
+        lambda graphs, dense: request.backend.intersect_dense_pruned(graphs, dense, limits),
+    )

@@ -1,0 +1,79 @@
+"""Scores of acyclic graphs: k2's Fsa methods as functions, with no cache to go stale.
+
+Each takes an Fsa or an FsaVec in any state order, and has derivatives of every order.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from k2grad.backend.arcs import graph_of_arcs
+from k2grad.backend.interface import Fsa
+from k2grad.backend.lookup import backend_of
+from k2grad.kernels.cpu.jit import Array
+from k2grad.ops.function import eager
+from k2grad.ops.index import gather
+from k2grad.ops.sweep import Dag, make_dag, sweep
+
+
+class _Scorer(NamedTuple):
+    graphs: Dag
+    weights: Tensor
+    log_semiring: bool
+    dtype: torch.dtype
+    device: torch.device
+
+    def forward(self) -> Tensor:
+        return sweep(self.weights, self.graphs, self.log_semiring, self.dtype)
+
+    def backward(self) -> Tensor:
+        return sweep(self.weights, self.graphs.reversed(), self.log_semiring, self.dtype)
+
+    def finish(self, result: Tensor) -> Tensor:
+        return result.to(self.device, self.dtype)
+
+
+def _scorer(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> _Scorer:
+    graphs = make_dag(*backend_of("fsas", fsas).read_arcs(fsas).arrays())
+    dtype = torch.float64 if use_double_scores else torch.float32
+    weights = fsas.scores.to("cpu", torch.float64)
+    return _Scorer(graphs, weights, bool(log_semiring), dtype, fsas.scores.device)
+
+
+def _at(scores: Tensor, states: Array) -> Tensor:
+    return gather(scores, torch.from_numpy(states), -math.inf)
+
+
+@eager
+def get_forward_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    """(states,): the score of the paths from the start to each state."""
+    scorer = _scorer(fsas, use_double_scores, log_semiring)
+    return scorer.finish(scorer.forward())
+
+
+@eager
+def get_backward_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    """(states,): the score of the paths from each state to the final one."""
+    scorer = _scorer(fsas, use_double_scores, log_semiring)
+    return scorer.finish(scorer.backward())
+
+
+@eager
+def get_tot_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    """(graphs,): the log-sum of all paths' scores, or the best one's; -inf with no path."""
+    scorer = _scorer(fsas, use_double_scores, log_semiring)
+    return scorer.finish(_at(scorer.forward(), scorer.graphs.ends))
+
+
+@eager
+def get_arc_post(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    """(arcs,): the score of the paths through each arc, less the total; -inf with no path."""
+    scorer = _scorer(fsas, use_double_scores, log_semiring)
+    graphs, forward = scorer.graphs, scorer.forward()
+    before, after = _at(forward, graphs.tail), _at(scorer.backward(), graphs.head)
+    graph = graph_of_arcs(backend_of("fsas", fsas).read_arcs(fsas)).cpu()
+    post = before + scorer.weights + after - gather(_at(forward, graphs.ends), graph)
+    unused = (before == -math.inf) | (scorer.weights == -math.inf) | (after == -math.inf)
+    return scorer.finish(post.masked_fill(unused, -math.inf))

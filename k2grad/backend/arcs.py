@@ -1,0 +1,69 @@
+"""Rearranges flat arcs with torch ops, on any device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from k2grad.backend.interface import Arcs
+
+MAX_INT32 = 2**31 - 1
+
+
+def splits_from_sizes(sizes: Tensor) -> Tensor:
+    splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
+    if splits[-1] > MAX_INT32:
+        raise ValueError(
+            f"the result would have {int(splits[-1])} entries; the limit is {MAX_INT32}"
+        )
+    return splits.int()
+
+
+def row_ids(splits: Tensor) -> Tensor:
+    """The row of each entry, in int64."""
+    return torch.repeat_interleave(splits.diff().long())
+
+
+def select_rows(splits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The splits of the given rows, and where their entries come from. Row -1 is empty."""
+    rows = rows.long()
+    begins = splits[rows.clamp(min=0)]
+    new_splits = splits_from_sizes(splits[rows + 1] - begins)
+    shifts = (begins - new_splits[:-1]).repeat_interleave(new_splits.diff().long())
+    return new_splits, shifts + torch.arange(len(shifts), dtype=torch.int32, device=splits.device)
+
+
+def select_graphs(arcs: Arcs, graphs: Tensor) -> tuple[Arcs, Tensor]:
+    """The given graphs, and their arc map."""
+    state_splits, states = select_rows(arcs.state_splits, graphs.to(arcs.values.device))
+    arc_splits, arc_map = select_rows(arcs.arc_splits, states)
+    return Arcs(arcs.values.index_select(0, arc_map), state_splits, arc_splits), arc_map
+
+
+def join_splits(parts: Sequence[Tensor]) -> Tensor:
+    return splits_from_sizes(torch.cat([part.diff() for part in parts]))
+
+
+def join_graphs(parts: Sequence[Arcs]) -> Arcs:
+    values, state_splits, arc_splits = zip(*parts, strict=True)
+    return Arcs(torch.cat(values), join_splits(state_splits), join_splits(arc_splits))
+
+
+def graph_of_arcs(arcs: Arcs) -> Tensor:
+    return row_ids(arcs.arc_splits[arcs.state_splits.long()])
+
+
+def score_column(values: Tensor) -> Tensor:
+    return values.view(torch.float32)[:, 3]
+
+
+def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
+    """`arcs` with these scores, copied only if it has others."""
+    scores = scores.detach()
+    stored = score_column(arcs.values)
+    is_same_memory = scores.data_ptr() == stored.data_ptr() and scores.stride() == stored.stride()
+    if is_same_memory or torch.equal(scores, stored):
+        return arcs
+    values = arcs.values.clone()
+    score_column(values).copy_(scores)
+    return arcs._replace(values=values)

@@ -1,0 +1,94 @@
+"""The interface that real k2 and the fallback both offer to the gradient layer.
+
+Beyond it, the layer uses only what both libraries' objects have: an Fsa's `scores`, its
+attributes and their fillers, and a ragged tensor's `shape`, `values` and `index`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+Fsa: TypeAlias = Any
+DenseFsaVec: TypeAlias = Any
+RaggedTensor: TypeAlias = Any
+
+
+class Arcs(NamedTuple):
+    """The arcs of one or more graphs, as int32 tensors."""
+
+    values: Tensor  # (arcs, 4): source, destination, label, and the bits of a float32 score
+    state_splits: Tensor  # graph -> states
+    arc_splits: Tensor  # state -> arcs
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self.state_splits) - 1
+
+    def arrays(self) -> tuple[Any, Any, Any]:
+        """The three tensors as arrays for the CPU kernels."""
+        values, state_splits, arc_splits = (part.cpu().contiguous().numpy() for part in self)
+        return values, state_splits, arc_splits
+
+
+class Dense(NamedTuple):
+    """Segments of frames in k2's form: column = label + 1, and a last row for the final label."""
+
+    scores: Tensor  # (rows, classes + 1) float32
+    row_splits: Tensor  # segment -> rows, int32, on the CPU
+
+
+class Lattice(NamedTuple):
+    arcs: Arcs
+    arc_map_a: Tensor  # into the graphs' arcs
+    arc_map_b: Tensor  # into the flattened dense scores
+
+
+class ExactSearch(NamedTuple):
+    output_beam: float
+    max_states: int
+    max_arcs: int
+
+
+class BeamSearch(NamedTuple):
+    search_beam: float
+    output_beam: float
+    min_active_states: int
+    max_active_states: int
+    allow_partial: bool
+
+
+class Backend(ABC):
+    name: str
+    fsa_type: type
+    dense_type: type
+
+    @abstractmethod
+    def read_arcs(self, fsa: Fsa) -> Arcs:
+        """An Fsa or FsaVec's arcs, without a copy. Their score bits may be out of date."""
+
+    @abstractmethod
+    def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
+        """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
+
+    @abstractmethod
+    def replace_scores(self, fsa: Fsa, scores: Tensor) -> None:
+        """Make `scores`, which has the values of `fsa.scores` already, that attribute."""
+
+    @abstractmethod
+    def read_dense(self, dense: DenseFsaVec) -> Dense: ...
+
+    @abstractmethod
+    def join_ragged(self, parts: Sequence[RaggedTensor]) -> RaggedTensor:
+        """Concatenate along the first axis."""
+
+    @abstractmethod
+    def intersect_dense(
+        self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
+    ) -> Lattice:
+        """Intersect graph i with segment a_to_b_map[i]. No score is NaN or +inf."""
+
+    @abstractmethod
+    def intersect_dense_pruned(self, graphs: Arcs, dense: Dense, search: BeamSearch) -> Lattice:
+        """Intersect one graph for all segments, or one for each. No score is NaN or +inf."""

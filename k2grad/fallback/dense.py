@@ -1,0 +1,44 @@
+"""k2.DenseFsaVec."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd.dense import make_dense
+from k2grad.fallback.missing import PartOfK2
+
+
+class DenseFsaVec(PartOfK2):
+    """Segments of log-probabilities (N, T, C), each given as (row, start frame, duration).
+
+    A segment may overrun T by `allow_truncate` frames, which are dropped. `scores` is float32
+    (frames + segments, C + 1): column = label + 1, and each segment ends with a row for label -1.
+    """
+
+    def __init__(
+        self, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
+    ) -> None:
+        self.scores, self._row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
+
+    @property
+    def duration(self) -> Tensor:
+        return self._row_splits.diff() - 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.scores.device
+
+    def dim0(self) -> int:
+        return len(self._row_splits) - 1
+
+    def is_cpu(self) -> bool:
+        return self.scores.is_cpu
+
+    def is_cuda(self) -> bool:
+        return self.scores.is_cuda
+
+    def to(self, device: torch.device | str) -> "DenseFsaVec":
+        other = copy.copy(self)
+        other.scores = self.scores.to(device)
+        return self if other.scores is self.scores else other

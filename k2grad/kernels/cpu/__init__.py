@@ -1,0 +1,1 @@
+"""Numba kernels. None checks its bounds: callers validate first."""

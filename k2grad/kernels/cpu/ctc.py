@@ -1,0 +1,240 @@
+"""CTC totals and posteriors, in the Wide ring: exact for any input, so nothing is redone."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k2grad.kernels.cpu import ctc_stencil as stencil
+from k2grad.kernels.cpu import packs
+from k2grad.kernels.cpu.ctc_stencil import Target, Targets
+from k2grad.kernels.cpu.frames import Frames, Sums, block_length
+from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+from k2grad.kernels.cpu.rings import EXTREME, Wide
+from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+
+_RINGS = {dual: Wide(4, dual) for dual in (False, True)}
+_BLOCK_WITHOUT_GRADIENT = 16
+
+
+class _Places(NamedTuple):
+    """Where things lie in memory, in packs.
+
+    `count` packs span the target. The first three spans hold the forward blanks and the
+    backward blanks and tokens. Each frame of history holds its tokens, then its emissions.
+    """
+
+    count: int
+    history: int
+    frame: int
+    checkpoints: int
+
+
+@helper
+def _advance(
+    ring: Any,
+    frames: Frames,
+    segment: int,
+    target: Target,
+    direction: Array,
+    memory: Array,
+    at: _Places,
+    begin: int,
+    end: int,
+) -> None:
+    for time in range(begin, end):
+        old = at.history + (time - begin) * at.frame
+        new = old + at.frame
+        if packs.is_dual(ring):
+            for slot in range(len(target.columns)):
+                target.slopes[slot] = direction[segment, time, slot]
+        stencil.fill_emissions(ring, frames, segment, time, target, memory, new + at.count)
+        low, high = stencil.band(ring, target.length, frames.segments[segment, 2], time)
+        stencil.step_forward(ring, target, memory, new + at.count, (0, old), (0, new), (low, high))
+        stencil.clear(ring, memory, new + high, new + min(high + 1, at.count))
+        stencil.settle_sometimes(ring, memory, time, low, high)
+        stencil.settle_sometimes(ring, memory, time, new + low, new + high)
+
+
+@inlined
+def _write_posteriors(
+    ring: Any, target: Target, shares: Array, begin: int, end: int, has_blank: bool, out: Array
+) -> None:
+    by_slot = target.logs  # free until the next block, which fills these slots again
+    for slot in range(len(target.columns)):
+        by_slot[slot] = 0.0
+    for u in range(np.uint64(begin), np.uint64(min(end, target.length))):
+        by_slot[np.uint64(target.slots[u])] += shares[u]
+    # A frame's posteriors sum to 1, so the blanks need no history of their own.
+    rest = 0.0 if packs.is_dual(ring) else 1.0
+    for slot in range(1, len(target.columns)):
+        out[slot] = by_slot[slot]
+        rest -= by_slot[slot]
+    if has_blank and (packs.is_dual(ring) or rest > 1e-13):
+        out[0] = rest
+
+
+@helper
+def _retreat(
+    ring: Any,
+    num_frames: int,
+    target: Target,
+    per_total: Any,
+    memory: Array,
+    at: _Places,
+    begin: int,
+    end: int,
+    posteriors: Array,
+) -> None:
+    width, blanks, tokens = packs.width(ring), at.count, 2 * at.count
+    shares = np.zeros(at.count * width)
+    for time in range(end - 1, begin - 1, -1):
+        row = at.history + (time + 1 - begin) * at.frame
+        table = row + at.count
+        blank_emission = packs.repeat_lane(packs.load(ring, memory, table), 0)
+        low, high = stencil.band(ring, target.length, num_frames, time)
+        after = packs.zero(ring)
+        # Position `high` can be entered at the next frame, and so counts at this one.
+        for i in range(min(high, at.count - 1), low - 1, -1):
+            blank, token = (
+                packs.load(ring, memory, blanks + i),
+                packs.load(ring, memory, tokens + i),
+            )
+            from_blank = packs.plus(blank, token)
+            onward = packs.choose(from_blank, blank, target.can_skip, i)
+            from_token = packs.plus(token, packs.next_lanes(onward, after))
+            through = packs.times(packs.load(ring, memory, row + i), from_token)
+            packs.store_share(packs.times(through, per_total), shares, i)
+            emission = packs.gather(ring, memory, table, target.places, i)
+            packs.store(packs.times(from_blank, blank_emission), memory, blanks + i)
+            packs.store(packs.times(from_token, emission), memory, tokens + i)
+            after = onward
+        stencil.settle_sometimes(ring, memory, time, blanks, tokens + at.count)
+        has_blank = packs.log_parts(blank_emission, 0)[1] > -np.inf
+        _write_posteriors(
+            ring, target, shares, low * width, high * width, has_blank, posteriors[time]
+        )
+
+
+@inlined
+def _total(ring: Any, length: int, memory: Array, tokens: int) -> Any:
+    width = packs.width(ring)
+    total = packs.repeat_lane(packs.load(ring, memory, length // width), length % width)
+    if length:
+        last = packs.load(ring, memory, tokens + (length - 1) // width)
+        total = packs.plus(total, packs.repeat_lane(last, (length - 1) % width))
+    return packs.settle(total)
+
+
+@kernel
+def _sweep(
+    ring: Any,
+    frames: Frames,
+    targets: Targets,
+    segments: Array,
+    num_classes: int,
+    block: int,
+    direction: Array,
+    memory: Array,
+    sums: Sums,
+) -> None:
+    width, wants_gradient = packs.width(ring), len(sums.posteriors) > 0
+    slot_of = np.zeros(num_classes, np.int64)
+    for segment in segments:
+        num_frames = frames.segments[segment, 2]
+        if targets.lengths[segment] > num_frames:
+            sums.totals[segment] = -np.inf
+            continue
+        target = stencil.lay_out_target(ring, targets, segment, slot_of)
+        for slot in range(len(target.columns)):
+            sums.columns[segment, slot] = target.columns[slot]
+        count = len(target.slots) // width
+        frame = count + len(target.logs) // width
+        at = _Places(count, 3 * count, frame, 3 * count + (block + 1) * frame)
+        stencil.clear(ring, memory, 0, 4 * count)
+        stencil.set_one(ring, memory, 0, 0)
+        stencil.set_one(ring, memory, count, target.length)
+
+        last = max(num_frames - 1, 0) // block
+        for index in range(last + 1):
+            if index:
+                stencil.copy(ring, memory, at.history + block * frame, at.history, count)
+            if wants_gradient and index < last:
+                saved = at.checkpoints + 2 * count * index
+                stencil.copy(ring, memory, 0, saved, count)
+                stencil.copy(ring, memory, at.history, saved + count, count)
+            end = min((index + 1) * block, num_frames)
+            _advance(ring, frames, segment, target, direction, memory, at, index * block, end)
+        total = _total(
+            ring, target.length, memory, at.history + (num_frames - last * block) * frame
+        )
+        score = packs.to_log(total, 0)
+        sums.totals[segment] = np.nan if score > EXTREME else score
+        if not wants_gradient or score == -np.inf:
+            continue
+        posteriors = sums.posteriors[segment]
+        if score > EXTREME:
+            for time in range(num_frames):
+                for slot in range(len(target.columns)):
+                    posteriors[time, slot] = np.nan
+            continue
+
+        for index in range(last, -1, -1):
+            begin, end = index * block, min((index + 1) * block, num_frames)
+            if index < last:
+                saved = at.checkpoints + 2 * count * index
+                stencil.copy(ring, memory, saved, 0, count)
+                stencil.copy(ring, memory, saved + count, at.history, count)
+                _advance(ring, frames, segment, target, direction, memory, at, begin, end)
+            per_total = packs.inverse(total)
+            _retreat(ring, num_frames, target, per_total, memory, at, begin, end, posteriors)
+
+
+def ctc_sums(
+    frames: Frames, targets: Targets, num_classes: int, sums: Sums, direction: Array | None
+) -> None:
+    """Fill `sums`. With a `direction` (S, T, K), posteriors get their derivative along it."""
+    ring = _RINGS[direction is not None]
+    durations = frames.segments[:, 2]
+    num_frames = max(durations.tolist(), default=0)
+    length = min(max(targets.lengths.tolist(), default=0), num_frames)
+    count = length // ring.width + 1
+    frame = count + sums.columns.shape[1] // ring.width + 1
+    block, checkpoints = _BLOCK_WITHOUT_GRADIENT, 0
+    if len(sums.posteriors):
+        block = block_length(num_frames, frame * ring.size)
+        checkpoints = num_frames // block
+    size = (3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size
+    slopes = sums.posteriors if direction is None else direction
+
+    def run(segments: Array) -> None:
+        _sweep(ring, frames, targets, segments, num_classes, block, slopes, scratch(size), sums)
+
+    threads = min(thread_count(len(durations) * num_frames * (length + 8)), len(durations))
+    if threads <= 1:
+        run(np.arange(len(durations)))
+        return
+    longest_first = np.argsort(-durations * (targets.lengths + 1))
+    jobs = min(4 * threads, len(durations))
+    run_jobs(run, [longest_first[job::jobs].copy() for job in range(jobs)], threads)
+
+
+@kernel
+def find_bad_token(targets: Targets, num_classes: int) -> tuple[int, int]:
+    """The segment and position of the first token that is the blank or no class, else -1s."""
+    for segment in range(len(targets.starts)):
+        for u in range(targets.lengths[segment]):
+            token = targets.tokens[targets.starts[segment] + u]
+            if token < 0 or token >= num_classes or token == targets.blank:
+                return segment, u
+    return -1, -1
+
+
+@kernel
+def min_frames(targets: Targets) -> Array:
+    """The frames that each target needs: one a token, and a blank between repeats."""
+    needed = targets.lengths.copy()
+    for segment in range(len(needed)):
+        tokens = targets.tokens[targets.starts[segment] :]
+        for u in range(1, targets.lengths[segment]):
+            needed[segment] += tokens[u] == tokens[u - 1]
+    return needed

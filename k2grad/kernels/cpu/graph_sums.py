@@ -1,0 +1,249 @@
+"""Totals and gradients of graphs over segments: chooses rings and lanes, and runs the sweeps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from k2grad.kernels.cpu import graph_sweeps as sweeps
+from k2grad.kernels.cpu.ctc import ctc_sums
+from k2grad.kernels.cpu.ctc_stencil import Targets
+from k2grad.kernels.cpu.frames import Frames, Sums, block_length
+from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.cpu.layout import ARCS, CTC_TOKENS, FIRST_ARC, NODES, START, STATES, unpack
+from k2grad.kernels.cpu.rings import EXTREME, Ring, Scaled, Tropical, Wide
+from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+
+_LANES = 8
+# With this many arcs a state, even one segment is faster in the lanes than in the Wide ring.
+_DENSE = 6
+_BLOCK_WITHOUT_GRADIENT = 8
+MAX_SCRATCH_BYTES = 8 << 30
+
+
+class Problem(NamedTuple):
+    """One graph for all segments, or one for each."""
+
+    layout: Array
+    table: Array
+    scores: Array  # float64, an entry an arc
+    frames: Frames
+    num_classes: int
+    log_semiring: bool
+
+
+class Direction(NamedTuple):
+    """Where to differentiate posteriors and counts, shaped like them. A part of 0 has no rows."""
+
+    posteriors: Array
+    counts: Array
+
+
+class _Job(NamedTuple):
+    ring: Ring
+    graph: list[int]  # its row of the table
+    segments: Array
+    first_counts: Array
+
+
+def graph_sums(problem: Problem, sums: Sums, direction: Direction | None) -> None:
+    """Fill `sums`. With a `direction`, the gradients get their derivative along it."""
+    if _is_plain_ctc(problem, sums):
+        table = np.broadcast_to(problem.table, (len(sums.totals), problem.table.shape[1]))
+        lengths = table[:, CTC_TOKENS].copy()
+        targets = Targets(problem.layout.astype(np.int64), table[:, START] - lengths, lengths, 0)
+        slopes = None if direction is None else direction.posteriors
+        ctc_sums(problem.frames, targets, problem.num_classes, sums, slopes)
+        return
+    jobs = _plan(problem, dual=direction is not None)
+    durations = problem.frames.segments[:, 2]
+    threads = thread_count(int(((durations + 1) * problem.table[:, ARCS]).sum()))
+    still = Direction(sums.posteriors[:0], sums.counts[:0])
+    run_jobs(lambda job: _run(problem, job, sums, direction or still), jobs, threads)
+
+
+def _is_plain_ctc(problem: Problem, sums: Sums) -> bool:
+    return (
+        problem.log_semiring
+        and not len(sums.counts)
+        and bool((problem.table[:, CTC_TOKENS] >= 0).all())
+        and not problem.scores.any()
+    )
+
+
+def _scores_of(problem: Problem, graph: list[int]) -> Array:
+    return problem.scores[graph[FIRST_ARC] : graph[FIRST_ARC] + graph[ARCS]]
+
+
+def _runs_of_copies(problem: Problem) -> list[tuple[list[int], Array]]:
+    """Each distinct graph with its segments. Neighbours with equal arcs and scores are one."""
+    graphs, count = problem.table.tolist(), len(problem.frames.segments)
+    starts = [
+        i
+        for i, graph in enumerate(graphs)
+        if i == 0
+        or graph[START] != graphs[i - 1][START]
+        or not np.array_equal(_scores_of(problem, graph), _scores_of(problem, graphs[i - 1]))
+    ]
+    ends = [*starts[1:], count]
+    return [
+        (graphs[start], np.arange(start, end)) for start, end in zip(starts, ends, strict=False)
+    ]
+
+
+def _plan(problem: Problem, dual: bool) -> list[_Job]:
+    """The jobs, which never depend on the thread count."""
+    durations = problem.frames.segments[:, 2]
+    first_counts = problem.table[:, FIRST_ARC].copy()
+    if len(first_counts) == 1:
+        first_counts = np.arange(len(durations)) * problem.table[0, ARCS]
+    jobs = []
+    for graph, segments in _runs_of_copies(problem):
+        ring: Ring
+        if not problem.log_semiring:
+            ring = Tropical(_LANES if len(segments) > 1 else 1)
+        elif len(segments) > 1 or graph[ARCS] >= _DENSE * graph[STATES]:
+            ring = Scaled(_LANES, dual)
+        else:
+            ring = Wide(1, dual)
+        if len(segments) > 1:
+            segments = segments[np.argsort(-durations[segments], kind="stable")]
+        jobs += _fill_lanes(ring, graph, segments, first_counts[segments])
+    return sorted(jobs, key=lambda job: -job.graph[ARCS] * int(durations[job.segments[0]]))
+
+
+def _fill_lanes(ring: Ring, graph: list[int], segments: Array, first_counts: Array) -> list[_Job]:
+    return [
+        _Job(ring, graph, segments[i : i + ring.width], first_counts[i : i + ring.width])
+        for i in range(0, len(segments), ring.width)
+    ]
+
+
+def _run(problem: Problem, job: _Job, sums: Sums, direction: Direction) -> None:
+    if job.graph[STATES] < 2:
+        sums.totals[job.segments] = -np.inf
+        return
+    lost = ~_Sweep(problem, job, sums, direction).run()
+    if lost.any():
+        ring = Wide(4, job.ring.dual)
+        for retry in _fill_lanes(ring, job.graph, job.segments[lost], job.first_counts[lost]):
+            _Sweep(problem, retry, sums, direction).run()
+
+
+class _Sweep:
+    """One job's passes. Where its history would not fit, it keeps checkpoints and recomputes."""
+
+    def __init__(self, problem: Problem, job: _Job, sums: Sums, direction: Direction) -> None:
+        self.ring, self.frames, self.sums, self.direction = (
+            job.ring,
+            problem.frames,
+            sums,
+            direction,
+        )
+        self.graph = unpack(problem.layout.view(np.uint32), job.graph)
+        self.scores = _scores_of(problem, job.graph)
+        self.steps = problem.frames.segments[job.segments, 2] + 1
+        count = len(job.segments)
+        self.lanes = sweeps.Lanes(
+            job.segments, job.first_counts, np.zeros(count), np.zeros(count), np.ones(count, bool)
+        )
+        states, nodes = job.graph[STATES], job.graph[NODES]
+        first_node = 0 if nodes == states else states
+        total = first_node + nodes + len(self.graph.columns) + 1
+        self.row = sweeps.Row(first_node, first_node + nodes, total, total + 1)
+        # A narrow ring needs the backward pass even for a total, which it proves exact.
+        self.goes_back = bool(self.ring.narrow_range or len(sums.posteriors) or len(sums.counts))
+        self._allocate(states + 1 + nodes)
+
+    def _allocate(self, backward_packs: int) -> None:
+        ring, steps, arcs = self.ring, int(self.steps[0]), len(self.scores)
+        self.row_size = self.row.size * ring.size
+        block = block_length(steps, self.row_size) if self.goes_back else _BLOCK_WITHOUT_GRADIENT
+        self.blocks = [(begin, min(begin + block, steps)) for begin in range(0, steps, block)]
+        sizes = (
+            (min(block, steps) + 1) * self.row_size,
+            (len(self.blocks) - 1) * self.row_size * self.goes_back,
+            backward_packs * ring.size,
+            arcs * ring.width * (len(self.sums.counts) > 0 and not isinstance(ring, Tropical)),
+            arcs * ring.for_weights.size,
+            arcs * ring.for_weights.size,
+        )
+        if 8 * sum(sizes) > MAX_SCRATCH_BYTES:
+            raise ValueError(
+                f"row {self.lanes.segments[0]}: a graph of {arcs} arcs over {steps - 1} frames "
+                f"needs {8 * sum(sizes) / 2**30:.0f} GiB a thread, and the limit is "
+                f"{MAX_SCRATCH_BYTES >> 30} GiB; split the audio, or use intersect_dense_pruned"
+            )
+        memory, parts = scratch(sum(sizes)), []
+        for size in sizes:
+            parts.append(memory[:size])
+            memory = memory[size:]
+        self.history, checkpoints, self.later, self.counts, self.ins, self.outs = parts
+        self.checkpoints = checkpoints.reshape(-1, self.row_size)
+
+    def run(self) -> Array:
+        """Write the results, and return which lanes have exact ones."""
+        shift = sweeps.fill_weights(
+            self.ring.for_weights,
+            self.graph,
+            self.scores,
+            self.lanes,
+            self.direction.counts,
+            self.ins,
+            self.outs,
+        )
+        self._forward()
+        totals = self.lanes.totals + shift * self.steps
+        if self.goes_back:
+            self._backward()
+        self._write(totals)
+        return self.lanes.trusted
+
+    def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
+        sweeps.advance(
+            self.ring, self.graph, self.ins, self.frames, self.direction.posteriors,
+            lanes, self.row, self.history, begin, end,
+        )  # fmt: skip
+
+    def _forward(self) -> None:
+        first_row = self.history[: self.row_size]
+        for index, (begin, end) in enumerate(self.blocks):
+            if index:
+                if self.goes_back:
+                    self.checkpoints[index - 1] = first_row
+                first_row[:] = self.history[-self.row_size :]
+            self._advance(self.lanes, begin, end)
+
+    def _backward(self) -> None:
+        lanes = self.lanes
+        unrecorded = lanes._replace(scales=lanes.scales.copy(), totals=lanes.totals.copy())
+        states = np.full(len(lanes.segments), len(self.graph.node_splits) - 2)
+        self.counts[:] = 0.0
+        for index, (begin, end) in reversed(list(enumerate(self.blocks))):
+            is_last = index == len(self.checkpoints)
+            if not is_last:
+                self.history[: self.row_size] = self.checkpoints[index]
+                self._advance(unrecorded, begin, end)
+            if isinstance(self.ring, Tropical):
+                sweeps.trace_back(
+                    self.ring.width, self.graph, self.ins, self.frames, lanes, self.row,
+                    self.history, states, begin, end, self.sums,
+                )  # fmt: skip
+                continue
+            sweeps.retreat(
+                self.ring, self.graph, self.outs, self.frames, lanes, self.row, self.history,
+                self.later, self.counts, begin, end, is_last, self.sums,
+            )  # fmt: skip
+            if not lanes.trusted.any():
+                return
+
+    def _write(self, totals: Array) -> None:
+        sums, slots, arcs = self.sums, len(self.graph.columns), len(self.scores)
+        for lane, segment in enumerate(self.lanes.segments.tolist()):
+            first = self.lanes.first_counts[lane]
+            sums.totals[segment] = totals[lane]
+            sums.columns[segment, :slots] = self.graph.columns
+            if len(self.counts):
+                sums.counts[first : first + arcs] = self.counts[lane :: self.ring.width]
+            if totals[lane] > EXTREME:
+                sums.totals[segment] = sums.counts[first : first + arcs] = np.nan
+                sums.posteriors[segment : segment + 1, : self.steps[lane] - 1, :slots] = np.nan

@@ -1,0 +1,48 @@
+"""Gathers and scatters along the first axis, where index -1 means "no source"."""
+
+from typing import Any
+
+import numpy as np
+
+from k2grad.kernels.cpu.jit import Array, kernel
+
+
+@kernel
+def first_out_of_range(index: Array, size: int) -> int:
+    """The position of the first entry outside -1 to size - 1, or -1."""
+    low = high = index.dtype.type(-1)
+    for i in range(len(index)):  # no early exit, so that it vectorises
+        low = min(low, index[i])
+        high = max(high, index[i])
+    if low < -1 or high >= size:
+        for i in range(len(index)):
+            if index[i] < -1 or index[i] >= size:
+                return i
+    return -1
+
+
+@kernel
+def add_rows(index: Array, values: Array, width: int, out: Array) -> None:
+    """out[index[i]] += values[i], on flat arrays that hold `width` values a row."""
+    if width == 1:
+        for i in range(len(index)):
+            if index[i] >= 0:
+                out[np.uint64(index[i])] += values[i]
+        return
+    for i in range(len(index)):
+        if index[i] >= 0:
+            source, target = values[i * width :], out[index[i] * width :]
+            for j in range(width):
+                target[j] += source[j]
+
+
+@kernel
+def select_rows(index: Array, values: Array, width: int, default: Any, out: Array) -> None:
+    """out[i] = values[index[i]], on flat arrays that hold `width` values a row."""
+    if width == 1:
+        for i in range(len(index)):
+            out[i] = values[np.uint64(index[i])] if index[i] >= 0 else default
+        return
+    for i in range(len(index)):
+        for j in range(width):
+            out[i * width + j] = values[index[i] * width + j] if index[i] >= 0 else default

@@ -1,0 +1,182 @@
+"""Builds the lattice of one graph and one segment, pruned as k2 prunes it.
+
+A *token* is a state of the graph at a frame. The search keeps only tokens; arcs are found
+again from the graph whenever they are needed.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k2grad.kernels.cpu.growth import with_room
+from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+
+# The beam search prunes backward in windows: each is this long, and starts this much later.
+_WINDOW, _WINDOW_SHIFT = 30, 20
+
+
+class Task(NamedTuple):
+    arcs: Array  # (arcs, 4) int32, of all graphs
+    scores: Array  # the same memory as float32
+    arc_splits: Array  # of this graph's states
+    frames: Array  # (frames + 1, classes + 1) float32
+    allow_partial: bool
+
+
+class Beam(NamedTuple):
+    """An infinite `width` visits every state."""
+
+    width: float
+    min_active: int
+    max_active: int
+
+
+class Tokens(NamedTuple):
+    states: Array
+    forward: Array
+    splits: Array  # frame -> tokens
+    is_partial: bool  # no final arc was reached, so every arc of the last frame acts as one
+
+
+@inlined
+def _step(task: Task, time: int, arc: int, is_partial: bool) -> tuple[int, int, Any]:
+    """An arc's destination, label and score at a frame."""
+    if is_partial and time == len(task.frames) - 1:
+        return len(task.arc_splits) - 2, -1, task.scores[arc, 3]
+    label = task.arcs[arc, 2]
+    return task.arcs[arc, 1], label, task.frames[time, label + 1] + task.scores[arc, 3]
+
+
+@helper
+def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
+    is_ending = frames_left <= 5
+    if frames_left == 1:
+        return 1e10
+    if active > beam.max_active:
+        return width if is_ending else 0.8 * min(width, beam.width)
+    if 0 < active < max(beam.min_active, beam.max_active // 2 * is_ending):
+        return 1.25 * max(width, beam.width)
+    return 0.8 * width + 0.2 * beam.width
+
+
+@kernel
+def search(task: Task, beam: Beam, forward: Array) -> Tokens:
+    """The forward pass. `forward` holds one zero, in the dtype to add scores in."""
+    num_states, num_frames = len(task.arc_splits) - 1, len(task.frames)
+    states, splits = np.zeros(1, np.int32), np.zeros(num_frames + 2, np.int64)
+    arrivals = np.full(num_states, -np.inf, forward.dtype)
+    splits[1], width, is_partial = 1, beam.width, False
+    for time in range(num_frames):
+        begin, end = splits[time], splits[time + 1]
+        cutoff = forward.dtype.type(-np.inf)
+        if beam.width < np.inf:
+            if task.allow_partial and time == num_frames - 1:
+                is_partial = True
+                for state in states[begin:end]:
+                    for arc in range(task.arc_splits[state], task.arc_splits[state + 1]):
+                        is_partial &= task.arcs[arc, 2] != -1
+            for token in range(begin, end):
+                for arc in range(
+                    task.arc_splits[states[token]], task.arc_splits[states[token] + 1]
+                ):
+                    cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
+            width = np.float32(_adapt(width, beam, end - begin, num_frames - time))
+            cutoff = forward.dtype.type(cutoff - width)
+        states, forward = with_room(states, end + num_states), with_room(forward, end + num_states)
+        count = end
+        for token in range(begin, end):
+            for arc in range(task.arc_splits[states[token]], task.arc_splits[states[token] + 1]):
+                dest, _, score = _step(task, time, arc, is_partial)
+                arrival = forward[token] + score
+                if arrival > cutoff:
+                    if arrivals[dest] == -np.inf:
+                        states[count] = dest
+                        count += 1
+                    arrivals[dest] = max(arrivals[dest], arrival)
+        if beam.width == np.inf:  # in the graph's order, not the order of arrival
+            count = end
+            for state in range(num_states):
+                if arrivals[state] > -np.inf:
+                    states[count] = state
+                    count += 1
+        for token in range(end, count):
+            forward[token], arrivals[states[token]] = arrivals[states[token]], -np.inf
+        splits[time + 2] = count
+    return Tokens(states, forward, splits, is_partial)
+
+
+@inlined
+def _show(tokens: Tokens, time: int, backward: Array, by_state: Array, is_shown: bool) -> None:
+    for token in range(tokens.splits[time], tokens.splits[time + 1]):
+        by_state[tokens.states[token]] = backward[token] if is_shown else -np.inf
+
+
+@helper
+def _score_backward(
+    task: Task, tokens: Tokens, begin: int, end: int, floor: Any, backward: Array, later: Array
+) -> None:
+    """Score frames `begin` to `end`. A token whose best path is under `floor` gets -inf."""
+    for time in range(end - 1, begin - 1, -1):
+        _show(tokens, time + 1, backward, later, True)
+        for token in range(tokens.splits[time], tokens.splits[time + 1]):
+            state, best = tokens.states[token], later.dtype.type(-np.inf)
+            for arc in range(task.arc_splits[state], task.arc_splits[state + 1]):
+                dest, _, score = _step(task, time, arc, tokens.is_partial)
+                best = max(best, score + later[dest])
+            backward[token] = best if best + tokens.forward[token] >= floor else -np.inf
+        _show(tokens, time + 1, backward, later, False)
+
+
+@kernel
+def extract(task: Task, tokens: Tokens, output_beam: float, horizon: int) -> tuple[Array, int, int]:
+    """Rows of (source, destination, label, arc, frame), the states, and the arcs that leave them.
+
+    With a `horizon` of 0, prune against the best complete path. Otherwise it is the frames of
+    the batch's longest segment, on which k2's windows depend.
+    """
+    num_frames, splits, number = len(task.frames), tokens.splits, tokens.forward.dtype.type
+    out = np.empty((1024, 5), np.int32)
+    backward = np.zeros(splits[-1], tokens.forward.dtype)
+    later = np.full(len(task.arc_splits) - 1, -np.inf, tokens.forward.dtype)
+    floor = number(-output_beam)
+    if not horizon:
+        if splits[-1] == splits[-2]:
+            return out[:0], 0, 0
+        floor = np.nextafter(number(tokens.forward[splits[-2]] - output_beam), number(np.inf))
+    numbers, number_of = np.full(splits[-1], -1, np.int32), np.zeros(len(later), np.int32)
+    numbers[0], num_states, num_arcs, considered = 0, 1, 0, 0
+    begin, end = 0, _WINDOW_SHIFT
+    while begin < num_frames:
+        stop = end - _WINDOW + _WINDOW_SHIFT if end < horizon else num_frames
+        last = min(end, num_frames) if horizon else num_frames
+        for token in range(splits[last], splits[last + 1]):
+            backward[token] = -tokens.forward[token] if horizon else 0.0
+        _score_backward(task, tokens, begin, last, floor, backward, later)
+        if not horizon and backward[0] == -np.inf:
+            return out[:0], 0, 0
+        for time in range(begin, min(stop, num_frames)):
+            for token in range(splits[time + 1], splits[time + 2]):
+                if backward[token] > -np.inf:
+                    numbers[token] = number_of[tokens.states[token]] = num_states
+                    num_states += 1
+            _show(tokens, time + 1, backward, later, True)
+            for token in range(splits[time], splits[time + 1]):
+                if numbers[token] < 0:
+                    continue
+                first, after = (
+                    task.arc_splits[tokens.states[token]],
+                    task.arc_splits[tokens.states[token] + 1],
+                )
+                considered += after - first
+                if num_arcs + after - first > len(out):
+                    out = with_room(out, num_arcs + after - first)
+                for arc in range(first, after):
+                    dest, label, score = _step(task, time, arc, tokens.is_partial)
+                    if score + later[dest] + tokens.forward[token] >= floor:
+                        out[num_arcs, 0], out[num_arcs, 1] = numbers[token], number_of[dest]
+                        out[num_arcs, 2], out[num_arcs, 3], out[num_arcs, 4] = label, arc, time
+                        num_arcs += 1
+            _show(tokens, time + 1, backward, later, False)
+        begin, end = stop, end + _WINDOW_SHIFT
+    has_final = splits[-1] > splits[-2]
+    return out[:num_arcs], num_states + (not has_final), considered

@@ -1,0 +1,1 @@
+"""Operations on tensors, with their gradients. They know nothing of Fsa objects."""

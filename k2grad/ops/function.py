@@ -1,0 +1,88 @@
+"""Builds autograd Functions that behave alike on every torch version."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", lambda: False
+)
+
+
+def as_function(spec: type) -> Callable[..., Any]:
+    """Turn a class of static forward, setup_context and backward methods into a callable.
+
+    Unless the class has a vmap rule of its own, vmap runs it once an item. There is no
+    forward-mode rule, so torch refuses that mode.
+    """
+    members: Any = spec
+
+    def forward(*args: Any) -> Any:
+        return members.forward(*args)
+
+    def forward_with_context(ctx: Any, *args: Any) -> Any:
+        output = members.forward(*args)
+        members.setup_context(ctx, args, output)
+        return output
+
+    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
+        return map_over_batch(apply, info.batch_size, in_dims, args)
+
+    # torch asks for the signature at every call, which is slow unless it is stored.
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    methods = {"forward": forward_with_context, "backward": members.backward}
+    if _HAS_SETUP_CONTEXT:
+        methods.update(
+            forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
+        )
+    namespace = {name: staticmethod(method) for name, method in methods.items()}
+    function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
+    apply: Callable[..., Any] = function.apply
+    return apply
+
+
+def map_over_batch(
+    call: Callable[..., Any], size: int, in_dims: tuple[Any, ...], args: tuple[Any, ...]
+) -> Any:
+    """A vmap rule: call once an item, and stack the results."""
+    results = [
+        call(
+            *(
+                a.select(d, i) if isinstance(d, int) else a
+                for a, d in zip(args, in_dims, strict=True)
+            )
+        )
+        for i in range(size)
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    stacked = tuple(
+        torch.stack(parts) if isinstance(parts[0], Tensor) else parts[0]
+        for parts in zip(*results, strict=True)
+    )
+    return stacked, tuple(0 if isinstance(part, Tensor) else None for part in stacked)
+
+
+def eager(function: _F) -> _F:
+    """Keep torch.compile out of a function that reads Fsa objects: the graph breaks there."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():  # not at import, where it would load the whole compiler
+            return cast(Any, torch.compiler).disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_F, call)
+
+
+def times(x: Tensor, y: Tensor) -> Tensor:
+    """x * y, where zero times NaN or infinity is zero. Derivatives at finite zeros survive."""
+    x_kept = torch.where((y == 0) & ~x.isfinite(), x.new_zeros(()), x)
+    return x_kept * torch.where((x == 0) & ~y.isfinite(), y.new_zeros(()), y)

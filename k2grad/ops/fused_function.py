@@ -1,0 +1,198 @@
+"""The autograd Function around a fused pass.
+
+The forward pass computes the gradients as well, in a compact form, and returns them as
+outputs. Backward only scales them. A gradient that arrives *at* those outputs asks for a second
+derivative, which is one more pass, in dual numbers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.kernels.cpu.frames import Frames, Sums, spread_posteriors
+from k2grad.kernels.cpu.layout import ARCS
+from k2grad.ops.function import as_function, map_over_batch, times
+from k2grad.ops.fused_passes import OPERATORS, Pass, Wanted, graph_pass
+
+
+@dataclass(frozen=True)
+class _Call:
+    run: Callable[..., Pass]
+    wanted: Wanted
+    traced: bool
+
+
+class _FusedTotals:
+    @staticmethod
+    def forward(call: _Call, log_probs: Tensor, scores: Tensor | None, *rest: Any) -> Any:
+        if call.traced:
+            flags = [call.wanted.posteriors, call.wanted.counts]
+            result = Pass(*OPERATORS[call.run](flags, log_probs, scores, *rest))
+        else:
+            result = call.run(call.wanted, None, log_probs, scores, *rest)
+        # Only second derivatives read these. `.data` lets the caller edit log_probs before a
+        # first-order backward pass, and the copy of the totals shows whether that happened.
+        return *result, log_probs.detach() if call.traced else log_probs.data, result.totals.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, ctx.rest = inputs[0], inputs[3:]
+        ctx.save_for_backward(*output[1:], inputs[2])
+        ctx.mark_non_differentiable(*output[3:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Any, to_posteriors: Any, to_counts: Any, *_: Any) -> Any:
+        posteriors, counts, columns, segments, log_probs, totals, scores = ctx.saved_tensors
+        call, (_, needs_log_probs, needs_scores, *_) = ctx.call, ctx.needs_input_grad
+        if needs_log_probs > call.wanted.posteriors or needs_scores > call.wanted.counts:
+            raise RuntimeError(
+                "k2grad: an input did not appear to require grad in the forward call, "
+                "so its gradient was not kept"
+            )
+        # The tropical total is piecewise linear.
+        is_curved = call.run is not graph_pass or ctx.rest[-1]
+        second = None
+        if is_curved and (to_posteriors is not None or to_counts is not None):
+            kept = (totals, log_probs, None if scores is None else scores.detach(), *ctx.rest)
+            second = _hessian_product(call, to_posteriors, to_counts, *kept)
+            refusal = _no_third_derivative(posteriors, counts)
+            second = [part + refusal.to(part.dtype) for part in second]
+        if weights is None:
+            weights = torch.zeros_like(totals)
+
+        to_log_probs = to_scores = None
+        if needs_log_probs and second is None and not call.traced and not torch.is_grad_enabled():
+            to_log_probs = _spread_by_kernel(posteriors, weights, columns, segments, log_probs)
+        elif needs_log_probs:
+            terms = times(posteriors, weights.to(posteriors.dtype)[:, None, None])
+            terms = terms if second is None else terms + second[0]
+            to_log_probs = _spread_by_torch(terms, columns, segments, log_probs.shape)
+        if needs_scores:
+            table = ctx.rest[1]
+            to_scores = _sum_counts(counts, weights, second and second[1], table, scores.shape[0])
+        return None, to_log_probs, to_scores, *[None] * len(ctx.rest)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Call, *inputs: Any) -> Any:
+        # A batched tensor hides that it requires grad, so look again.
+        wanted = _wanted(inputs[0], inputs[1], static_shapes=True)
+        wanted = replace(
+            wanted,
+            posteriors=wanted.posteriors or call.wanted.posteriors,
+            counts=wanted.counts or call.wanted.counts,
+        )
+        arguments = (replace(call, wanted=wanted), *inputs)
+        return map_over_batch(_fused_totals, info.batch_size, in_dims, arguments)
+
+
+class _HessianProduct:
+    """Linear and symmetric in its direction, so it is its own backward pass."""
+
+    @staticmethod
+    def forward(
+        call: _Call, along_frames: Any, along_arcs: Any, totals: Tensor, *inputs: Any
+    ) -> Any:
+        wanted = call.wanted
+        if along_frames is not None:  # under vmap, the forward pass had static shapes
+            static = along_frames.shape[1] == inputs[0].shape[1]
+            wanted = replace(wanted, static_shapes=static or wanted.static_shapes)
+        result = call.run(wanted, (along_frames, along_arcs), *inputs)
+        if not torch.allclose(result.totals, totals, rtol=1e-11, atol=1e-11, equal_nan=True):
+            raise RuntimeError(
+                "k2grad: log_probs, lengths or targets were edited in place after the forward "
+                "call, and a second derivative needs their old values"
+            )
+        return result.posteriors, result.counts
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, ctx.kept = inputs[0], inputs[3:]
+
+    @staticmethod
+    def backward(ctx: Any, along_frames: Tensor, along_arcs: Tensor) -> Any:
+        products = _hessian_product(ctx.call, along_frames, along_arcs, *ctx.kept)
+        needed = [
+            p if need else None for p, need in zip(products, ctx.needs_input_grad[1:3], strict=True)
+        ]
+        return None, *needed, *[None] * len(ctx.kept)
+
+
+class _NoThirdDerivative:
+    """A zero that depends on the inputs, and refuses to be differentiated."""
+
+    @staticmethod
+    def forward(posteriors: Tensor, counts: Tensor) -> Tensor:
+        return counts.new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(
+            "k2grad's fused scores have first and second derivatives only; "
+            "get_tot_scores on a lattice has all orders"
+        )
+
+
+_fused_totals = as_function(_FusedTotals)
+_hessian_product = as_function(_HessianProduct)
+_no_third_derivative = as_function(_NoThirdDerivative)
+
+
+def _spread_by_kernel(
+    posteriors: Tensor, weights: Tensor, columns: Tensor, segments: Tensor, like: Tensor
+) -> Tensor:
+    rows, num_frames, classes = like.shape
+    shares, factors = posteriors.detach().numpy(), weights.detach().contiguous().numpy()
+    # In the input's own order, or torch would copy it.
+    time_first = like.stride(0) < like.stride(1)
+    shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
+    grad = np.zeros(shape, shares.dtype)
+    strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
+    out = Frames(grad.reshape(-1), *strides, 1, segments.numpy())
+    spread_posteriors(out, num_frames, Sums(factors, columns.numpy(), shares, factors), factors)
+    return torch.from_numpy(grad.transpose(1, 0, 2) if time_first else grad)
+
+
+def _spread_by_torch(terms: Tensor, columns: Tensor, segments: Tensor, shape: torch.Size) -> Tensor:
+    rows, num_frames, classes = shape
+    time = segments[:, 1, None] + torch.arange(terms.shape[1])
+    frame = segments[:, 0, None] * num_frames + time.clamp(max=num_frames - 1)  # padding adds 0
+    places = frame[:, :, None] * classes + columns[:, None, :]
+    flat = terms.new_zeros(rows * num_frames * classes)
+    return flat.scatter_add(0, places.flatten(), terms.flatten()).view(shape)
+
+
+def _sum_counts(
+    counts: Tensor, weights: Tensor, extra: Any, table: Tensor, num_arcs: int
+) -> Tensor:
+    if table.shape[0] != 1:
+        terms = times(counts, weights.repeat_interleave(table[:, ARCS], output_size=num_arcs))
+        return terms if extra is None else terms + extra
+    shape = (weights.shape[0], num_arcs)
+    terms = times(counts.view(shape), weights[:, None])
+    terms = terms if extra is None else terms + extra.view(shape)
+    # A running sum has one order at any thread count.
+    return terms.cumsum(0)[-1] if shape[0] else terms.sum(0)
+
+
+def _wanted(log_probs: Tensor, scores: Tensor | None, static_shapes: bool) -> Wanted:
+    recording = torch.is_grad_enabled()
+    to_scores = recording and scores is not None and scores.requires_grad
+    return Wanted(recording and log_probs.requires_grad, to_scores, static_shapes)
+
+
+def fused_totals(
+    run: Callable[..., Pass], traced: bool, log_probs: Tensor, scores: Tensor | None, *rest: Any
+) -> Tensor:
+    """The differentiable totals of a pass. `scores` must be a tensor that nobody will edit."""
+    call = _Call(run, _wanted(log_probs, scores, static_shapes=traced), traced)
+    totals: Tensor = _fused_totals(call, log_probs, scores, *rest)[0]
+    return totals

@@ -1,0 +1,118 @@
+"""Runs index_add and index_select on checked arguments, by Numba, `_k2` or torch."""
+
+import functools
+import math
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# For tests: "k2" or "torch" sends CPU tensors down the route that CUDA tensors take.
+_forced_route = os.environ.get("_K2GRAD_INDEX_ROUTE")
+
+_NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_K2_TYPES = (torch.float32, torch.float64, torch.int32)
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+_MAX_INT32 = 2**31 - 1
+
+
+@functools.cache
+def _native_k2() -> Any:
+    """`_k2`, if a working k2 is installed."""
+    try:
+        import _k2
+        import k2  # noqa: F401 - refuses a torch that _k2 was not built for
+    except Exception:  # a broken k2 fails in many ways, and torch's ops will do
+        return None
+    return _k2 if hasattr(_k2, "RaggedArc") else None
+
+
+@functools.cache
+def _numba() -> ModuleType:
+    from k2grad.kernels.cpu import index  # late, so that CUDA tensors never need Numba
+
+    return index
+
+
+def _route(data: Tensor, index: Tensor) -> str:
+    if data.is_cpu and _forced_route is None:
+        return "numba" if data.dtype in _NUMBA_TYPES else "torch"
+    wanted = _forced_route == "k2" if _forced_route else data.is_cuda
+    if (
+        wanted
+        and data.dtype in _K2_TYPES
+        and max(len(data), len(index)) * _width(data) <= _MAX_INT32
+        and not torch.are_deterministic_algorithms_enabled()  # k2 adds atomically
+        and _native_k2() is not None
+        and (data.is_cpu or _native_k2().version.with_cuda)
+    ):
+        return "k2"
+    return "torch"
+
+
+def _width(data: Tensor) -> int:
+    return math.prod(data.shape[1:])
+
+
+def _flat(data: Tensor) -> Any:
+    return data.detach().contiguous().numpy().reshape(-1)
+
+
+def _for_k2(data: Tensor) -> Tensor:
+    # Through 1-D, since k2 also reads the strides of axes of length 1.
+    flat = data.detach().contiguous().as_strided((data.numel(),), (1,))
+    return flat if data.dim() == 1 else flat.view(len(data), -1)
+
+
+def check_range(name: str, index: Tensor, size: int) -> None:
+    if index.is_cpu and _forced_route is None:
+        position = _numba().first_out_of_range(_flat(index), size)
+    else:
+        bad = ((index < -1) | (index > min(size - 1, torch.iinfo(index.dtype).max))).nonzero()
+        position = int(bad[0]) if len(bad) else -1
+    if position >= 0:
+        raise IndexError(
+            f"{name}[{position}] is {int(index[position])}, but it must be from -1 to {size - 1}"
+        )
+
+
+def add(index: Tensor, value: Tensor, out: Tensor) -> None:
+    """out[index[i]] += value[i], for a contiguous `out` that shares no memory with the others."""
+    if not value.numel() or not out.numel():
+        return
+    if out.dtype in _HALF_TYPES:
+        wide = out.float()
+        add(index, value.float(), wide)
+        out.copy_(wide)
+        return
+    route = _route(out, index)
+    if route == "numba":
+        _numba().add_rows(_flat(index), _flat(value), _width(out), _flat(out))
+    elif route == "k2":
+        _native_k2().index_add(_for_k2(index.int()), _for_k2(value), _for_k2(out))
+    else:
+        kept = index >= 0
+        out.index_add_(0, index[kept].long(), value[kept])
+
+
+def select(src: Tensor, index: Tensor, default: float) -> Tensor:
+    """src[index[i]], and `default` where index[i] is -1."""
+    shape = (len(index), *src.shape[1:])
+    if not src.numel() or not len(index):
+        return src.new_full(shape, default)
+    route = _route(src, index)
+    if route == "numba":
+        out = src.new_empty(shape)
+        flat = _flat(out)
+        _numba().select_rows(_flat(index), _flat(src), _width(src), flat.dtype.type(default), flat)
+        return out
+    if route == "k2":
+        out = _native_k2().index_select(_for_k2(src), _for_k2(index.int()), default)
+        out = out.view(shape).detach()
+        if src.dim() == 1 or default == 0:  # the cases in which k2 applies the default
+            return out
+    else:
+        out = src.index_select(0, index.clamp(min=0).long())
+    return out.masked_fill_((index < 0).view(-1, *[1] * (src.dim() - 1)), default)
