@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("fallback", "nn")
+_SUBMODULES = ("fallback", "library", "nn")
 _NAMES = {
     "autograd.ctc": ("ctc_loss",),
     "autograd.fused": ("intersect_tot_scores",),
@@ -23,14 +23,18 @@ _NAMES = {
         "get_tot_scores",
     ),
     "autograd.union": ("union",),
+    "grad_utils": ("GradExpNormalize", "GradInsert", "make_non_pad_mask"),
     "ops.align": ("ctc_min_frames", "forced_align"),
     "ops.index": ("index_add", "index_and_sum", "index_select"),
+    "partial_grad": ("PartialGrad",),
+    "patching.switch": ("patch", "unpatch"),
     "selection": ("get_backend",),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
     from k2grad import fallback as fallback
+    from k2grad import library as library
     from k2grad import nn as nn
     from k2grad.autograd.ctc import ctc_loss as ctc_loss
     from k2grad.autograd.fused import intersect_tot_scores as intersect_tot_scores
@@ -45,11 +49,17 @@ if TYPE_CHECKING:
     from k2grad.autograd.scores import get_forward_scores as get_forward_scores
     from k2grad.autograd.scores import get_tot_scores as get_tot_scores
     from k2grad.autograd.union import union as union
+    from k2grad.grad_utils import GradExpNormalize as GradExpNormalize
+    from k2grad.grad_utils import GradInsert as GradInsert
+    from k2grad.grad_utils import make_non_pad_mask as make_non_pad_mask
     from k2grad.ops.align import ctc_min_frames as ctc_min_frames
     from k2grad.ops.align import forced_align as forced_align
     from k2grad.ops.index import index_add as index_add
     from k2grad.ops.index import index_and_sum as index_and_sum
     from k2grad.ops.index import index_select as index_select
+    from k2grad.partial_grad import PartialGrad as PartialGrad
+    from k2grad.patching.switch import patch as patch
+    from k2grad.patching.switch import unpatch as unpatch
     from k2grad.selection import get_backend as get_backend
 else:
     __all__ = sorted([*_HOMES, *_SUBMODULES])

@@ -34,6 +34,7 @@ def carry_attributes(src: Fsa, dest: Fsa, arc_map: Tensor) -> None:
 
 def derive(src: Fsa, arcs: Arcs, arc_map: Tensor, single: bool) -> Fsa:
     """The Fsa whose arcs come from `src` through a one-to-one map. It takes over both."""
+    arcs, arc_map = arcs.to(src.device), arc_map.to(src.device, torch.int32)
     score_column(arcs.values).copy_(gather(src.scores.detach(), arc_map))
     dest = backend_of("fsa", src).make_fsa(arcs, single)
     carry_attributes(src, dest, arc_map)
@@ -97,3 +98,13 @@ def combine(a: Fsa, b: Fsa, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bo
         setattr(dest, name, value)
     attach(dest, [Source(a.scores, a_map), Source(b.scores, b_map)])
     return dest
+
+
+def copyable_state(fsa: Fsa) -> dict[str, Any]:
+    """What `Fsa.from_dict` needs to make a copy. Leaves stay leaves, and a history is dropped."""
+    tensors = {
+        name: value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
+        for name, value in fsa.named_tensor_attr()
+    }
+    # Not the arcs' tensor form, which forgets a final state that no arc enters.
+    return {"arcs": fsa.arcs, **tensors, **plain_attributes(fsa)}

@@ -24,8 +24,8 @@ def starts_token(graph: Fsa) -> Tensor:
             "delay_penalty needs an Fsa with a tensor of aux_labels or of _is_repeat_token_, "
             "to tell where tokens start"
         )
-    starts = (outputs != 0) & (outputs != -1) & (graph.labels != -1)
-    return starts
+    labels: Tensor = graph.labels
+    return (outputs != 0) & (outputs != -1) & (labels != -1)
 
 
 def _delayed(graph: Fsa, dense: Dense, delay_penalty: float) -> tuple[PreparedGraphs, Tensor]:
@@ -50,8 +50,7 @@ def check_loss_arguments(reduction: str, target_lengths: Tensor | None) -> None:
         check_tensor("target_lengths", target_lengths)
 
 
-def reduce_totals(totals: Tensor, reduction: str, target_lengths: Tensor | None) -> Tensor:
-    losses = -totals
+def reduce_losses(losses: Tensor, reduction: str, target_lengths: Tensor | None) -> Tensor:
     if reduction == "mean" and target_lengths is not None:
         if target_lengths.numel() not in (1, len(losses)) or (target_lengths < 0).any():
             raise ValueError(
@@ -88,4 +87,4 @@ def ctc_loss(
     if delay_penalty > 0.0:
         decoding_graph, log_probs = _delayed(decoding_graph, dense, delay_penalty)
     totals = totals_over("decoding_graph", decoding_graph, log_probs, spans, log_semiring=True)
-    return reduce_totals(totals, reduction, target_lengths)
+    return reduce_losses(-totals, reduction, target_lengths)

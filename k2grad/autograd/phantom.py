@@ -10,7 +10,7 @@ from torch import Tensor
 from k2grad.backend.interface import Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats, check_same_device
-from k2grad.ops.function import as_function, eager
+from k2grad.ops.function import as_function, eager, needs_autograd
 from k2grad.ops.index import check_index, checked_copy, gather, ragged_parts, scatter, sum_rows
 
 
@@ -46,8 +46,7 @@ class _Phantom:
             if row_ids is not None:
                 result = gather(result, row_ids)
             if arc_map is not None:
-                add = scatter if torch.is_grad_enabled() else sum_rows
-                result = add(arc_map, result, shape.numel())
+                result = scatter(arc_map, result, shape.numel())
             grads[1 + 3 * i] = (result if len(shape) == 1 else result.view(shape)).to(dtype)
         return tuple(grads)
 
@@ -58,7 +57,9 @@ _phantom = as_function(_Phantom)
 def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
     """Declare that `fsa.scores` is the sum of the sources."""
     # On an alias, since the old tensor may be the caller's own.
-    scores = _phantom(fsa.scores.detach(), *(field for source in sources for field in source))
+    scores = fsa.scores.detach()
+    if any(needs_autograd(source.scores) for source in sources):
+        scores = _phantom(scores, *(field for source in sources for field in source))
     backend_of("fsa", fsa).replace_scores(fsa, scores)
 
 

@@ -17,8 +17,12 @@ from k2grad.ops.fused_passes import label_error
 
 def check_arcs(arcs: Arcs, num_classes: int | None) -> None:
     """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
-    values, state_splits, arc_splits = arcs.arrays()
     limit = MAX_CLASSES if num_classes is None else num_classes
+    if not arcs.values.is_cpu:  # a decoding graph is too large to fetch at every call
+        labels = arcs.values[:, 2]
+        if ((labels >= -1) & (labels < limit)).all():
+            return
+    values, state_splits, arc_splits = arcs.arrays()
     graph, arc = find_bad_arc(values, state_splits, arc_splits, limit)
     if graph < 0:
         return
@@ -37,6 +41,7 @@ class PreparedGraphs:
     """What `prepare_graphs` returns: fixed states and labels, and `scores`, read at each call."""
 
     def __init__(self, arcs: Arcs, scores: Tensor, num_classes: int | None = None) -> None:
+        arcs = arcs.to("cpu")
         check_arcs(arcs, num_classes)
         layout, table = lay_out(*arcs.arrays())
         self._arcs = arcs
@@ -53,7 +58,7 @@ class PreparedGraphs:
         check_floats("scores", scores, 1)
         if scores.shape != self._scores.shape:
             raise ValueError(
-                f"scores has {scores.shape[0]} entries, but the graphs have {len(self._scores)} arcs"
+                f"scores has {scores.shape[0]} entries, but there are {len(self._scores)} arcs"
             )
         other = copy.copy(self)
         other._scores = scores

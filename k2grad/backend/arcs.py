@@ -57,13 +57,25 @@ def score_column(values: Tensor) -> Tensor:
     return values.view(torch.float32)[:, 3]
 
 
+def holds_scores(values: Tensor, scores: Tensor) -> bool:
+    """Whether the arcs' score bits are these scores."""
+    if scores.data_ptr() == values.data_ptr() + 12 and scores.stride() == (4,):
+        return True
+    return torch.equal(scores.detach().view(torch.int32), values[:, 3])
+
+
 def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
     """`arcs` with these scores, copied only if it has others."""
-    scores = scores.detach()
-    stored = score_column(arcs.values)
-    is_same_memory = scores.data_ptr() == stored.data_ptr() and scores.stride() == stored.stride()
-    if is_same_memory or torch.equal(scores, stored):
+    if holds_scores(arcs.values, scores):
         return arcs
     values = arcs.values.clone()
-    score_column(values).copy_(scores)
+    score_column(values).copy_(scores.detach())
     return arcs._replace(values=values)
+
+
+def arcs_from_sizes(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
+    """Arcs that are ordered by graph and source, given each graph's number of states and arcs."""
+    state_splits = splits_from_sizes(state_counts)
+    sources = values[:, 0] + state_splits[:-1].repeat_interleave(arc_counts.long())
+    degrees = torch.bincount(sources, minlength=int(state_splits[-1]))
+    return Arcs(values, state_splits, splits_from_sizes(degrees))

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 Fsa: TypeAlias = Any
@@ -25,6 +26,9 @@ class Arcs(NamedTuple):
     @property
     def num_graphs(self) -> int:
         return len(self.state_splits) - 1
+
+    def to(self, device: torch.device | str) -> "Arcs":
+        return Arcs(*(part.to(device) for part in self))
 
     def arrays(self) -> tuple[Any, Any, Any]:
         """The three tensors as arrays for the CPU kernels."""

@@ -1,6 +1,6 @@
 """Real k2 as a backend. It arranges each call so that k2's C++ can take it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,14 @@ _MAX_16_BIT = 2**16 - 2
 _NO_BEAM, _NO_LIMIT = 1e20, 2**30
 
 
+def call_outside_inference_mode(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """k2.Fsa reads its labels' version, which a tensor made in inference mode does not have."""
+    if not torch.is_inference_mode_enabled():
+        return call(*args, **kwargs)
+    with torch.inference_mode(False):
+        return call(*args, **kwargs)
+
+
 class RealK2(Backend):
     name = "k2"
 
@@ -37,7 +45,7 @@ class RealK2(Backend):
         return self._unwrap(fsa.arcs)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
-        return self._k2.Fsa(self._wrap(arcs, single))
+        return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
 
     def replace_scores(self, fsa: Fsa, scores: Tensor) -> None:
         fsa._tensor_attr["scores"] = scores

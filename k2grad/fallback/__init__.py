@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 from k2grad.autograd.ctc import ctc_loss
 from k2grad.autograd.intersect import intersect_dense, intersect_dense_pruned
+from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.backend.lookup import register as _register
 from k2grad.fallback import fsa_properties, ragged
 from k2grad.fallback.adapter import Fallback as _Fallback
-from k2grad.fallback.algorithms import arc_sort, connect, shortest_path
+from k2grad.fallback.algorithms import arc_sort, connect
 from k2grad.fallback.builders import ctc_graph, ctc_topo, linear_fsa
 from k2grad.fallback.composition import compose, intersect
 from k2grad.fallback.dense import DenseFsaVec

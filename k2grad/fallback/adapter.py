@@ -1,8 +1,7 @@
 """The fallback as a backend of the gradient layer."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -49,7 +48,7 @@ class Fallback(Backend):
         everything, beam = lattice.Beam(math.inf, 0, 0), search.output_beam
         while True:
             found = _search(graphs, dense, a_to_b_map, everything, False, beam, horizon=0)
-            states, arcs = (sum(each[i] for each in found) for i in (1, 2))
+            states, arcs = sum(each[1] for each in found), sum(each[2] for each in found)
             excess = (
                 states / search.max_states if states > search.max_states else arcs / search.max_arcs
             )
@@ -106,7 +105,7 @@ def _assemble(
         )
     arcs, *maps = stack_results([each[0] for each in found], [each[1] for each in found])
     device = dense.scores.device
-    arcs, map_a, map_b = Arcs(*(part.to(device) for part in arcs)), *(m.to(device) for m in maps)
+    arcs, map_a, map_b = arcs.to(device), *(m.to(device) for m in maps)
     scores = gather(flat.score_column(graphs.values), map_a) + gather(dense.scores.view(-1), map_b)
     flat.score_column(arcs.values).copy_(scores)
     return Lattice(arcs, map_a, map_b)

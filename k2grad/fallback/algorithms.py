@@ -1,4 +1,4 @@
-"""Algorithms on one Fsa or FsaVec. Each finds new arcs and an arc map, and `derive` does the rest."""
+"""Algorithms on one Fsa or FsaVec. Each finds new arcs and an arc map for `derive`."""
 
 from typing import Any
 
@@ -10,12 +10,10 @@ from k2grad.backend import arcs as flat
 from k2grad.backend.interface import Arcs
 from k2grad.fallback import fsa_properties
 from k2grad.fallback.fsa import Fsa
-from k2grad.fallback.ragged_arc import arcs_from_sizes, flatten
+from k2grad.fallback.ragged_arc import flatten
 from k2grad.kernels.cpu import dag
 from k2grad.kernels.cpu.connect import reachable
-from k2grad.kernels.cpu.jit import Array
 from k2grad.ops.function import eager
-from k2grad.ops.sweep import best_arcs, make_dag
 
 
 def arcs_of(name: str, fsa: Fsa) -> Arcs:
@@ -23,12 +21,6 @@ def arcs_of(name: str, fsa: Fsa) -> Arcs:
         kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
         raise TypeError(f"{name} must be an Fsa of the fallback, not {kind}")
     return flatten(fsa._arcs)
-
-
-def _derive(src: Fsa, arcs: Arcs, arc_map: Array, single: bool) -> Fsa:
-    on_device = Arcs(*(part.to(src.device) for part in arcs))
-    result: Fsa = derive(src, on_device, torch.from_numpy(arc_map).int().to(src.device), single)
-    return result
 
 
 @eager
@@ -44,7 +36,7 @@ def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
         states = flat.row_ids(arcs.arc_splits).cpu().numpy()
         order = np.lexsort((values[:, 1], states << 32 | values[:, 2].view(np.uint32)))
         moved = arcs._replace(values=torch.from_numpy(values[order]))
-        result = _derive(fsa, moved, order, len(fsa.shape) == 2)
+        result = derive(fsa, moved, torch.from_numpy(order), len(fsa.shape) == 2)
     return (result, torch.from_numpy(order).int().to(fsa.device)) if ret_arc_map else result
 
 
@@ -68,19 +60,6 @@ def connect(fsa: Fsa) -> Fsa:
         np.diff(before[state_splits]),
         np.diff(np.searchsorted(arc_map, arc_splits[state_splits])),
     )
-    arcs = arcs_from_sizes(*map(torch.from_numpy, (moved, *counts)))
-    return _derive(fsa, arcs, arc_map, len(fsa.shape) == 2)
-
-
-@eager
-def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
-    """The best path of each acyclic graph, as a linear one. With no path, it has no states."""
-    arrays = arcs_of("fsa", fsa).arrays()
-    graphs = make_dag(*arrays)
-    _, chosen = best_arcs(graphs, fsa.scores, torch.float64 if use_double_scores else torch.float32)
-    path, splits = dag.trace_paths(chosen, graphs.tail, graphs.ends)
-    sizes, moved = np.diff(splits), arrays[0][path]
-    moved[:, 0] = np.arange(len(path)) - np.repeat(splits[:-1], sizes)
-    moved[:, 1] = moved[:, 0] + 1
-    arcs = arcs_from_sizes(*map(torch.from_numpy, (moved, sizes + (sizes > 0), sizes)))
-    return _derive(fsa, arcs, path, len(fsa.shape) == 2)
+    arcs = flat.arcs_from_sizes(*map(torch.from_numpy, (moved, *counts)))
+    result: Fsa = derive(fsa, arcs, torch.from_numpy(arc_map), len(fsa.shape) == 2)
+    return result

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from k2grad.backend.arcs import MAX_INT32
+from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.fallback.fsa import Fsa, adopt
 from k2grad.fallback.ragged import RaggedTensor
-from k2grad.fallback.ragged_arc import arcs_from_sizes, unflatten
+from k2grad.fallback.ragged_arc import unflatten
 from k2grad.kernels.cpu.jit import Array
 from k2grad.ops.checks import as_int
 
@@ -87,7 +87,7 @@ def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> 
     The standard one has max_token ** 2 arcs, and the modified one 4 * max_token.
     """
     count = as_int("max_token", max_token) + 1
-    if count < 1 or count * (4 if modified else count) > min(_MAX_TOPOLOGY_ARCS, MAX_INT32):
+    if count < 1 or count * (4 if modified else count) > _MAX_TOPOLOGY_ARCS:
         raise ValueError(
             f"max_token is {max_token}; it cannot be negative or give over {_MAX_TOPOLOGY_ARCS} "
             "arcs, and modified=True gives far fewer"

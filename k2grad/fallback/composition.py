@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import combine
+from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.interface import Arcs
 from k2grad.fallback import fsa_properties
 from k2grad.fallback.algorithms import arc_sort, arcs_of
 from k2grad.fallback.fsa import Fsa
-from k2grad.fallback.ragged_arc import arcs_from_sizes
 from k2grad.kernels.cpu import product
 from k2grad.kernels.cpu.jit import Array
 from k2grad.ops.checks import check_same_device
@@ -64,7 +64,7 @@ def intersect(
         rows.append(found)
         state_counts.append(states)
     arcs, a_map, b_map = stack_results(rows, state_counts)
-    arcs = Arcs(*(part.to(a_fsa.device) for part in arcs))
+    arcs = arcs.to(a_fsa.device)
     a_map, b_map = a_map.to(a_fsa.device), b_map.to(a_fsa.device)
     single = len(a_fsa.shape) == len(b_fsa.shape) == 2
     result: Fsa = combine(a_fsa, b_fsa, arcs, a_map, b_map, single)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd import scores as scoring
-from k2grad.autograd.attributes import join
+from k2grad.autograd.attributes import copyable_state, join
 from k2grad.autograd.prepared import check_arcs
 from k2grad.backend.arcs import MAX_INT32, score_column
 from k2grad.fallback import fsa_properties, ragged_arc, read_text, write_text
@@ -241,17 +241,8 @@ class Fsa:
         span = slice(begin, begin + arcs.num_elements())
         return self._rebuild(arcs.clone(), lambda value: value[span].clone())
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = self.as_dict()
-        # A copy cannot share a history, and only leaves can be copied.
-        state = {
-            k: v.detach() if isinstance(v, Tensor) and not v.is_leaf else v
-            for k, v in state.items()
-        }
-        return {**state, "scores": self.scores if self.scores.is_leaf else self.scores.detach()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Fsa.from_dict(state)))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fsa.from_dict, (copyable_state(self),)
 
     def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
         return scoring.get_tot_scores(self, use_double_scores, log_semiring)
@@ -292,7 +283,7 @@ class Fsa:
         ragged_label_names: Sequence[str] = (),
         openfst: bool = False,
     ) -> "Fsa":
-        """Lines of `source dest label [aux labels] [ragged labels] [score]`, then the final state."""
+        """Lines of `source dest label [aux labels] [ragged labels] [score]`, then a final state."""
         names = _aux_label_names(acceptor, num_aux_labels, aux_label_names)
         parsed = read_text.parse(s, len(names), len(ragged_label_names), openfst)
         fsa = adopt(ragged_arc.unflatten(parsed.arcs, single=True))

@@ -73,14 +73,6 @@ def unflatten(arcs: Arcs, single: bool) -> RaggedArc:
     return RaggedArc(shapes.shape_from_splits(splits), arcs.values)
 
 
-def arcs_from_sizes(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
-    """Arcs that are ordered by graph and source, given each graph's number of states and arcs."""
-    state_splits = flat.splits_from_sizes(state_counts)
-    sources = values[:, 0] + state_splits[:-1].repeat_interleave(arc_counts.long())
-    degrees = torch.bincount(sources, minlength=int(state_splits[-1]))
-    return Arcs(values, state_splits, flat.splits_from_sizes(degrees))
-
-
 def _checked(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
     if state_counts.sum() > 2 * len(values) + MAX_UNUSED_STATES:
         raise ValueError(
@@ -97,7 +89,7 @@ def _checked(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
             f"arc {arc} leaves state {int(sources[arc])}; arcs must be ordered by source state, "
             "and the final state must be the last"
         )
-    return arcs_from_sizes(values, state_counts, arc_counts)
+    return flat.arcs_from_sizes(values, state_counts, arc_counts)
 
 
 def from_tensor(tensor: Tensor) -> RaggedArc:

@@ -10,7 +10,7 @@ from torch import Tensor
 from k2grad.backend import arcs as flat
 from k2grad.backend.interface import Arcs
 from k2grad.fallback.ragged import RaggedTensor
-from k2grad.fallback.ragged_arc import MAX_UNUSED_STATES, arcs_from_sizes
+from k2grad.fallback.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.shape import shape_from_splits
 from k2grad.kernels.cpu.jit import Array
 
@@ -165,7 +165,7 @@ def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) ->
         final = _check_k2_format(text, is_arc, source, dest, label)
 
     values = torch.from_numpy(np.column_stack([table[:, :3], scores.view(np.int32)])[order])
-    arcs = arcs_from_sizes(values, torch.tensor([final + 1]), torch.tensor([len(order)]))
+    arcs = flat.arcs_from_sizes(values, torch.tensor([final + 1]), torch.tensor([len(order)]))
     rows = torch.from_numpy(np.where(is_arc, is_arc.cumsum() - 1, -1)[order])
     return Parsed(
         arcs,

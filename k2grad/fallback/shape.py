@@ -97,7 +97,8 @@ def shape_from_splits(splits: Sequence[Tensor]) -> RaggedShape:
 
 def shape_of_lists(lists: Sequence[Any]) -> tuple[RaggedShape, list[Any]]:
     """The shape of nested lists, and their leaves."""
-    items, splits = list(lists), []
+    items = list(lists)
+    splits: list[Tensor] = []
     while not splits or any(isinstance(item, list | tuple) for item in items):
         if not all(isinstance(item, list | tuple) for item in items):
             raise ValueError("a ragged tensor needs lists of lists, all nested equally deep")

@@ -9,7 +9,9 @@ from k2grad.autograd.fused import totals_over
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.backend.interface import Fsa
 from k2grad.ops.checks import as_integers, check_floats, check_reduction
+from k2grad.ops.function import is_compiling
 from k2grad.ops.fused import Integers, ctc_totals, spans_of
+from k2grad.ops.short_ctc import short_ctc_loss
 
 __all__ = ["ctc_loss", "lfmmi_loss"]
 
@@ -39,6 +41,20 @@ def ctc_loss(
     once it has passed through a log_softmax. A row with no path has loss +inf and gradient 0.
     """
     check_reduction(reduction)
+    arguments = (log_probs, targets, input_lengths, target_lengths, blank, reduction)
+    loss = None if is_compiling() else short_ctc_loss(_ctc_loss, *arguments)
+    return _ctc_loss(*arguments, zero_infinity) if loss is None else loss
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Integers,
+    target_lengths: Integers,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool = False,
+) -> Tensor:
     check_floats("log_probs", log_probs)
     if log_probs.dim() not in (2, 3):
         raise ValueError(

@@ -55,3 +55,10 @@ def as_integers(name: str, value: Tensor | Sequence[Any] | int) -> Tensor:
             raise TypeError(f"{name} must hold integers, not {value.dtype}")
         return value.long()
     return value
+
+
+def check_lengths(name: str, lengths: Any, limit: int, what: str) -> None:
+    for row, length in enumerate(lengths.tolist()):
+        if not 0 <= length <= limit:
+            cause = "it cannot be negative" if length < 0 else what.format(limit)
+            raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -14,6 +15,20 @@ _HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", lambda: False
 )
+
+# Only for shortcuts. A torch that cannot say whether torch.func is at work gets none.
+is_transformed: Callable[[], bool] = getattr(
+    torch._C, "_are_functorch_transforms_active", lambda: _HAS_SETUP_CONTEXT
+)
+
+
+def needs_autograd(tensor: Tensor) -> bool:
+    """False only where no derivative of any mode can pass, so that a Function can be skipped."""
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or is_transformed()
+        or unpack_dual(tensor).tangent is not None
+    )
 
 
 def as_function(spec: type) -> Callable[..., Any]:
@@ -86,3 +101,22 @@ def times(x: Tensor, y: Tensor) -> Tensor:
     """x * y, where zero times NaN or infinity is zero. Derivatives at finite zeros survive."""
     x_kept = torch.where((y == 0) & ~x.isfinite(), x.new_zeros(()), x)
     return x_kept * torch.where((x == 0) & ~y.isfinite(), y.new_zeros(()), y)
+
+
+class _Refusal:
+    @staticmethod
+    def forward(message: str, *tensors: Tensor) -> Tensor:
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(ctx.message)
+
+
+# (message, *tensors) -> a zero that depends on the tensors, and raises if it is differentiated.
+# Adding it to a result keeps a derivative that is unknown from reading as zero.
+refuse_derivative = as_function(_Refusal)

@@ -1,6 +1,6 @@
 """Totals of CTC targets and of laid-out graphs over log-probabilities, with no lattice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -49,7 +49,8 @@ def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | N
     spans = as_integers("segments", segments).cpu()
     if spans.dim() != 2 or spans.shape[1] != 3:
         raise ValueError(
-            f"segments must have shape (S, 3), each (row, start, duration), not {tuple(spans.shape)}"
+            f"segments must have shape (S, 3), each (row, start, duration), "
+            f"but has {tuple(spans.shape)}"
         )
     return spans
 
@@ -120,17 +121,10 @@ _graph_totals_op = differentiable_operator(
 )
 
 
-def ctc_totals(*arguments: Any) -> Tensor:
-    """torch.ops.k2grad.ctc_totals, without the dispatcher unless it is being compiled."""
-    totals: Tensor = (
-        _ctc_totals_op(*arguments) if is_compiling() else _ctc_totals(*arguments, False)
-    )  # type: ignore[call-arg]
-    return totals
+def _dispatch(operator: Any, direct: Any) -> Callable[..., Tensor]:
+    """Eager calls skip the dispatcher, which would cost more than a small batch."""
+    return lambda *args: operator(*args) if is_compiling() else direct(*args, traced=False)
 
 
-def graph_totals(*arguments: Any) -> Tensor:
-    """torch.ops.k2grad.graph_totals, likewise."""
-    totals: Tensor = (
-        _graph_totals_op(*arguments) if is_compiling() else _graph_totals(*arguments, False)
-    )  # type: ignore[call-arg]
-    return totals
+ctc_totals = _dispatch(_ctc_totals_op, _ctc_totals)
+graph_totals = _dispatch(_graph_totals_op, _graph_totals)

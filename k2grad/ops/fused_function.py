@@ -15,8 +15,13 @@ from torch import Tensor
 
 from k2grad.kernels.cpu.frames import Frames, Sums, spread_posteriors
 from k2grad.kernels.cpu.layout import ARCS
-from k2grad.ops.function import as_function, map_over_batch, times
+from k2grad.ops.function import as_function, map_over_batch, refuse_derivative, times
 from k2grad.ops.fused_passes import OPERATORS, Pass, Wanted, graph_pass
+
+_NO_THIRD_DERIVATIVE = (
+    "k2grad's fused scores have first and second derivatives only; "
+    "get_tot_scores on a lattice has all orders"
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class _FusedTotals:
         if is_curved and (to_posteriors is not None or to_counts is not None):
             kept = (totals, log_probs, None if scores is None else scores.detach(), *ctx.rest)
             second = _hessian_product(call, to_posteriors, to_counts, *kept)
-            refusal = _no_third_derivative(posteriors, counts)
+            refusal = refuse_derivative(_NO_THIRD_DERIVATIVE, posteriors, counts)
             second = [part + refusal.to(part.dtype) for part in second]
         if weights is None:
             weights = torch.zeros_like(totals)
@@ -122,28 +127,8 @@ class _HessianProduct:
         return None, *needed, *[None] * len(ctx.kept)
 
 
-class _NoThirdDerivative:
-    """A zero that depends on the inputs, and refuses to be differentiated."""
-
-    @staticmethod
-    def forward(posteriors: Tensor, counts: Tensor) -> Tensor:
-        return counts.new_zeros(())
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(
-            "k2grad's fused scores have first and second derivatives only; "
-            "get_tot_scores on a lattice has all orders"
-        )
-
-
 _fused_totals = as_function(_FusedTotals)
 _hessian_product = as_function(_HessianProduct)
-_no_third_derivative = as_function(_NoThirdDerivative)
 
 
 def _spread_by_kernel(
@@ -154,10 +139,12 @@ def _spread_by_kernel(
     # In the input's own order, or torch would copy it.
     time_first = like.stride(0) < like.stride(1)
     shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
-    grad = np.zeros(shape, shares.dtype)
+    grad = np.empty(shape, shares.dtype)
     strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
     out = Frames(grad.reshape(-1), *strides, 1, segments.numpy())
-    spread_posteriors(out, num_frames, Sums(factors, columns.numpy(), shares, factors), factors)
+    spread_posteriors(
+        out, (rows, num_frames, classes), Sums(factors, columns.numpy(), shares, factors), factors
+    )
     return torch.from_numpy(grad.transpose(1, 0, 2) if time_first else grad)
 
 

@@ -8,6 +8,7 @@ from k2grad.kernels.cpu.ctc import find_bad_token
 from k2grad.kernels.cpu.ctc_stencil import Targets
 from k2grad.kernels.cpu.frames import Frames
 from k2grad.kernels.cpu.jit import Array
+from k2grad.ops.checks import check_lengths
 
 MAX_FRAMES = MAX_CLASSES = 2**24
 MAX_CTC_CELLS = 2**36
@@ -25,20 +26,13 @@ def frames_of(log_probs: Tensor, segments: Array) -> Frames:
     return Frames(flat.numpy(), row, frame, column, segments)
 
 
-def _check_lengths(name: str, lengths: Array, limit: int, what: str) -> None:
-    for row, length in enumerate(lengths.tolist()):
-        if not 0 <= length <= limit:
-            cause = "it cannot be negative" if length < 0 else what.format(limit)
-            raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")
-
-
 def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
     """(S, 3) segments, from themselves or from (N,) lengths."""
     rows, frames, _ = shape
     if spans.dim() == 1:
         segments = np.zeros((rows, 3), np.int64)
         segments[:, 0], segments[:, 2] = np.arange(rows), spans.numpy()
-        _check_lengths(name, segments[:, 2], frames, "log_probs has {} frames")
+        check_lengths(name, segments[:, 2], frames, "log_probs has {} frames")
         return segments
     segments = int64_array(spans)
     for i, (row, start, duration) in enumerate(segments.tolist()):
@@ -55,7 +49,7 @@ def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
 def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Targets:
     """Targets, padded (N, U) or concatenated, whose lengths are checked but not their tokens."""
     lengths = int64_array(target_lengths)
-    _check_lengths("target_lengths", lengths, targets.shape[-1], "targets has room for {} tokens")
+    check_lengths("target_lengths", lengths, targets.shape[-1], "targets has room for {} tokens")
     if targets.dim() == 2:
         starts = np.arange(len(lengths)) * targets.shape[1]
     else:

@@ -127,7 +127,7 @@ def _fake(wanted: list[bool], log_probs: Tensor, count: int, slots: int, counts:
 
 
 def _fake_ctc(wanted: list[bool], log_probs: Tensor, _: None, targets: Tensor, *rest: Any) -> Any:
-    slots = torch.sym_min(log_probs.shape[2], targets.shape[-1] + 1)  # type: ignore[no-untyped-call]
+    slots = torch.sym_min(log_probs.shape[2], targets.shape[-1] + 1)
     return _fake(wanted, log_probs, log_probs.shape[0], slots, 0)
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.ops import index_routes as routes
 from k2grad.ops.checks import check_same_device, check_tensor
-from k2grad.ops.function import as_function, eager, is_compiling
+from k2grad.ops.function import as_function, eager, is_compiling, is_transformed, needs_autograd
 from k2grad.ops.registry import differentiable_operator, opaque_operator
 
 
@@ -113,24 +112,36 @@ _gather, _scatter, _checked_copy = map(as_function, (_Gather, _Scatter, _Checked
 
 def gather(src: Tensor, index: Tensor, default: float = 0, traced: bool = False) -> Tensor:
     """index_select, for an index that is in range and that nobody will edit."""
+    if not traced and not needs_autograd(src):
+        return routes.select(src, index, default)
     result: Tensor = _gather(src, index, default, traced)
     return result
 
 
 def scatter(index: Tensor, value: Tensor, size: int, traced: bool = False) -> Tensor:
     """index_add into `size` rows of zeros, for an index as in `gather`."""
+    if not traced and not needs_autograd(value):
+        return sum_rows(index, value, size)
     result: Tensor = _scatter(index, value, size, traced)
     return result
 
 
+def _trusted(name: str, index: Tensor, size: int, data: Tensor, traced: bool = False) -> Tensor:
+    """`index`, checked, and copied if a backward pass for `data` will need it."""
+    if not traced and not needs_autograd(data):
+        routes.check_range(name, index, size)
+        return index
+    copy = _checked_copy_op if traced else _checked_copy if is_transformed() else checked_copy
+    result: Tensor = copy(name, index, size)
+    return result
+
+
 def _select(src: Tensor, index: Tensor, default: float, traced: bool = True) -> Tensor:
-    index = (_checked_copy_op if traced else _checked_copy)("index", index, src.shape[0])
-    return gather(src, index, default, traced)
+    return gather(src, _trusted("index", index, src.shape[0], src, traced), default, traced)
 
 
 def _sum(index: Tensor, value: Tensor, size: int, traced: bool = True) -> Tensor:
-    index = (_checked_copy_op if traced else _checked_copy)("index", index, size)
-    return scatter(index, value, size, traced)
+    return scatter(_trusted("index", index, size, value, traced), value, size, traced)
 
 
 def _check_select(src: Tensor, index: Tensor, default_value: float) -> float:
@@ -208,10 +219,9 @@ def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
         n > 1 and not s for n, s in zip(in_out.shape, in_out.stride(), strict=True)
     ):
         raise ValueError("in_out is expanded, so its entries share memory; clone it first")
-    recorded = torch.is_grad_enabled() and (value.requires_grad or in_out.requires_grad)
-    if recorded and in_out.requires_grad and in_out.is_leaf:
+    if in_out.requires_grad and in_out.is_leaf and torch.is_grad_enabled():
         raise ValueError("in_out is a leaf that requires grad; clone it, or use torch.no_grad()")
-    if recorded or any(unpack_dual(x).tangent is not None for x in (value, in_out)):
+    if needs_autograd(value) or needs_autograd(in_out):
         in_out.add_(_sum(index, _widened(value), len(in_out), traced=False))
         return
     routes.check_range("index", index, len(in_out))
@@ -229,5 +239,5 @@ def index_and_sum(src: Tensor, indexes: Any) -> Tensor:
     """(n, ...) and a ragged tensor of m rows -> (m, ...): the sum of src over each row."""
     values, row_ids, num_rows = ragged_parts("indexes", indexes)
     check_index("indexes.values", values, "src", src)
-    picked = gather(src, _checked_copy("indexes.values", values, len(src)))
-    return scatter(_checked_copy("the row ids of indexes", row_ids, num_rows), picked, num_rows)
+    picked = gather(src, _trusted("indexes.values", values, len(src), src))
+    return scatter(_trusted("the row ids of indexes", row_ids, num_rows, src), picked, num_rows)

@@ -6,6 +6,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,8 @@ def _width(data: Tensor) -> int:
 
 
 def _flat(data: Tensor) -> Any:
-    return data.detach().contiguous().numpy().reshape(-1)
+    array = (data.detach() if data.requires_grad else data).numpy()
+    return array if array.ndim == 1 else array.ravel()
 
 
 def _for_k2(data: Tensor) -> Tensor:
@@ -99,17 +101,19 @@ def add(index: Tensor, value: Tensor, out: Tensor) -> None:
 
 def select(src: Tensor, index: Tensor, default: float) -> Tensor:
     """src[index[i]], and `default` where index[i] is -1."""
-    shape = (len(index), *src.shape[1:])
-    if not src.numel() or not len(index):
+    shape = (*index.shape, *src.shape[1:])
+    if not src.numel() or not shape[0]:
         return src.new_full(shape, default)
     route = _route(src, index)
     if route == "numba":
-        out = src.new_empty(shape)
-        flat = _flat(out)
-        _numba().select_rows(_flat(index), _flat(src), _width(src), flat.dtype.type(default), flat)
-        return out
+        values = _flat(src)
+        rows = np.empty(shape, values.dtype)
+        _numba().select_rows(
+            _flat(index), values, _width(src), rows.dtype.type(default), rows.ravel()
+        )
+        return torch.from_numpy(rows)
     if route == "k2":
-        out = _native_k2().index_select(_for_k2(src), _for_k2(index.int()), default)
+        out: Tensor = _native_k2().index_select(_for_k2(src), _for_k2(index.int()), default)
         out = out.view(shape).detach()
         if src.dim() == 1 or default == 0:  # the cases in which k2 applies the default
             return out

@@ -1,5 +1,6 @@
 """CTC totals and posteriors, in the Wide ring: exact for any input, so nothing is redone."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from k2grad.kernels.cpu import ctc_stencil as stencil
 from k2grad.kernels.cpu import packs
 from k2grad.kernels.cpu.ctc_stencil import Target, Targets
 from k2grad.kernels.cpu.frames import Frames, Sums, block_length
-from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
 from k2grad.kernels.cpu.rings import EXTREME, Wide
 from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
 
@@ -19,11 +20,11 @@ _BLOCK_WITHOUT_GRADIENT = 16
 class _Places(NamedTuple):
     """Where things lie in memory, in packs.
 
-    `count` packs span the target. The first three spans hold the forward blanks and the
+    `span` packs cover the target. The first three spans hold the forward blanks and the
     backward blanks and tokens. Each frame of history holds its tokens, then its emissions.
     """
 
-    count: int
+    span: int
     history: int
     frame: int
     checkpoints: int
@@ -47,10 +48,10 @@ def _advance(
         if packs.is_dual(ring):
             for slot in range(len(target.columns)):
                 target.slopes[slot] = direction[segment, time, slot]
-        stencil.fill_emissions(ring, frames, segment, time, target, memory, new + at.count)
+        stencil.fill_emissions(ring, frames, segment, time, target, memory, new + at.span)
         low, high = stencil.band(ring, target.length, frames.segments[segment, 2], time)
-        stencil.step_forward(ring, target, memory, new + at.count, (0, old), (0, new), (low, high))
-        stencil.clear(ring, memory, new + high, new + min(high + 1, at.count))
+        stencil.step_forward(ring, target, memory, new + at.span, (0, old), (0, new), (low, high))
+        stencil.clear(ring, memory, new + high, new + min(high + 1, at.span))
         stencil.settle_sometimes(ring, memory, time, low, high)
         stencil.settle_sometimes(ring, memory, time, new + low, new + high)
 
@@ -85,16 +86,16 @@ def _retreat(
     end: int,
     posteriors: Array,
 ) -> None:
-    width, blanks, tokens = packs.width(ring), at.count, 2 * at.count
-    shares = np.zeros(at.count * width)
+    width, blanks, tokens = packs.width(ring), at.span, 2 * at.span
+    shares = np.zeros(at.span * width)
     for time in range(end - 1, begin - 1, -1):
         row = at.history + (time + 1 - begin) * at.frame
-        table = row + at.count
+        table = row + at.span
         blank_emission = packs.repeat_lane(packs.load(ring, memory, table), 0)
         low, high = stencil.band(ring, target.length, num_frames, time)
         after = packs.zero(ring)
         # Position `high` can be entered at the next frame, and so counts at this one.
-        for i in range(min(high, at.count - 1), low - 1, -1):
+        for i in range(min(high, at.span - 1), low - 1, -1):
             blank, token = (
                 packs.load(ring, memory, blanks + i),
                 packs.load(ring, memory, tokens + i),
@@ -108,7 +109,7 @@ def _retreat(
             packs.store(packs.times(from_blank, blank_emission), memory, blanks + i)
             packs.store(packs.times(from_token, emission), memory, tokens + i)
             after = onward
-        stencil.settle_sometimes(ring, memory, time, blanks, tokens + at.count)
+        stencil.settle_sometimes(ring, memory, time, blanks, tokens + at.span)
         has_blank = packs.log_parts(blank_emission, 0)[1] > -np.inf
         _write_posteriors(
             ring, target, shares, low * width, high * width, has_blank, posteriors[time]
@@ -238,3 +239,37 @@ def min_frames(targets: Targets) -> Array:
         for u in range(1, targets.lengths[segment]):
             needed[segment] += tokens[u] == tokens[u - 1]
     return needed
+
+
+@kernel
+def _single_loss(
+    ring: Any,
+    values: Array,
+    classes: int,
+    num_frames: int,
+    tokens: Array,
+    blank: int,
+    factor: float,
+    grad: Array,
+) -> float:
+    first, slots = np.zeros(1, np.int64), min(classes, len(tokens) + 1)
+    targets = Targets(tokens, first, np.full(1, len(tokens)), blank)
+    if find_bad_token(targets, classes)[0] >= 0:
+        return np.nan
+    segments = np.zeros((1, 3), np.int64)
+    segments[0, 2] = num_frames
+    posteriors = np.zeros((min(len(grad), 1), num_frames, slots), values.dtype)
+    sums = Sums(np.zeros(1), np.zeros((1, slots), np.int64), posteriors, np.zeros(0))
+    count = len(tokens) // packs.width(ring) + 2
+    memory = np.empty((2 * num_frames + 5) * count * packs.size(ring))
+    frames = Frames(values, int64(0), classes, int64(1), segments)
+    _sweep(ring, frames, targets, first, classes, num_frames, posteriors, memory, sums)
+    for time in range(num_frames * len(posteriors)):
+        for slot in range(slots):
+            grad[time * classes + sums.columns[0, slot]] += factor * posteriors[0, time, slot]
+    return float(factor * sums.totals[0])
+
+
+# factor * total for one short, contiguous (T, C) utterance, with its gradient added to `grad`,
+# in one call. A bad token gives NaN.
+single_loss = functools.partial(_single_loss, _RINGS[False])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from k2grad.kernels.cpu import packs
-from k2grad.kernels.cpu.frames import Frames, frame_start, read_score
+from k2grad.kernels.cpu.frames import Frames, frame_start, prefetch_score, read_score
 from k2grad.kernels.cpu.jit import Array, helper, inlined
 
 # A mantissa grows by under 2 ** 3 a frame, so it need not be settled at every one.
@@ -77,6 +77,8 @@ def fill_emissions(
     start = frame_start(frames, segment, time)
     for slot in range(len(target.columns)):
         target.logs[slot] = read_score(frames, start, target.columns[slot])
+        # In torch's (T, N, C) order, a row's frames lie too far apart for the CPU to guess.
+        prefetch_score(frames, start + 2 * frames.frame_stride, target.columns[slot])
     for i in range(len(target.logs) // packs.width(ring)):
         packs.store(packs.from_logs(ring, target.logs, target.slopes, i), memory, table + i)
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from k2grad.kernels.cpu.jit import Array, inlined, kernel
-from k2grad.kernels.cpu.packs import admit
+from k2grad.kernels.cpu.packs import admit, prefetch
 from k2grad.kernels.cpu.threads import SCRATCH_BUDGET, run_jobs, thread_count
+
+_TILE = 1 << 15
 
 
 class Frames(NamedTuple):
@@ -43,6 +45,11 @@ def read_score(frames: Frames, start: int, column: int) -> float:
     return admit(float(frames.values[np.uint64(start + column * frames.class_stride)]))
 
 
+@inlined
+def prefetch_score(frames: Frames, start: int, column: int) -> None:
+    prefetch(frames.values, start + column * frames.class_stride)
+
+
 def block_length(num_frames: int, frame_size: int) -> int:
     """The frames to keep at once: all that fit the budget, or else the square root."""
     if (num_frames + 2) * frame_size <= SCRATCH_BUDGET:
@@ -51,28 +58,37 @@ def block_length(num_frames: int, frame_size: int) -> int:
 
 
 @kernel
-def _spread(out: Frames, begin: int, end: int, sums: Sums, weights: Array) -> None:
-    for segment in range(len(out.segments)):
-        weight, first = weights[segment], out.segments[segment, 1]
-        if weight == 0.0:  # also silences a NaN row
-            continue
-        columns = sums.columns[segment]
-        for time in range(max(begin - first, 0), min(end - first, out.segments[segment, 2])):
-            start, shares = frame_start(out, segment, time), sums.posteriors[segment, time]
-            for slot in range(len(columns)):
-                term = weight * shares[slot] if shares[slot] != 0.0 else 0.0
-                out.values[np.uint64(start + columns[slot] * out.class_stride)] += term
+def spread(
+    out: Frames, shape: tuple[int, int, int], begin: int, end: int, sums: Sums, weights: Array
+) -> None:
+    """Write frames `begin` to `end` of the gradient, whose classes must be contiguous."""
+    rows, _, classes = shape
+    tile = max(_TILE // (rows * classes + 1), 16)  # cleared, then added to while it is in the cache
+    for low in range(begin, end, tile):
+        high = min(low + tile, end)
+        for row in range(rows):
+            for time in range(low, high):
+                frame = out.values[row * out.row_stride + time * out.frame_stride :]
+                for column in range(classes):
+                    frame[column] = 0.0
+        for segment in range(len(out.segments)):
+            weight, first = weights[segment], out.segments[segment, 1]
+            if weight == 0.0:  # also silences a NaN row
+                continue
+            columns = sums.columns[segment]
+            for time in range(max(low - first, 0), min(high - first, out.segments[segment, 2])):
+                start, shares = frame_start(out, segment, time), sums.posteriors[segment, time]
+                for slot in range(len(columns)):
+                    term = weight * shares[slot] if math.isfinite(weight) or shares[slot] else 0.0
+                    out.values[np.uint64(start + columns[slot])] += term
 
 
-def spread_posteriors(out: Frames, num_frames: int, sums: Sums, weights: Array) -> None:
-    """Add each segment's posteriors, times its weight, to their classes in `out`."""
-    threads = thread_count(sums.posteriors.size)
-    if threads == 1:
-        _spread(out, 0, num_frames, sums, weights)
-        return
-    step = -(-num_frames // threads)  # split by time, since segments may overlap
+def spread_posteriors(out: Frames, shape: tuple[int, int, int], sums: Sums, weights: Array) -> None:
+    """Fill `out` with each segment's posteriors, times its weight, in their classes."""
+    num_frames, threads = shape[1], thread_count(len(out.values) // 4)
+    step = max(-(-num_frames // threads), 1)  # split by time, since segments may overlap
     run_jobs(
-        lambda begin: _spread(out, begin, begin + step, sums, weights),
+        lambda begin: spread(out, shape, begin, min(begin + step, num_frames), sums, weights),
         range(0, num_frames, step),
         threads,
     )

@@ -14,6 +14,7 @@ from k2grad.kernels.cpu.rings import EXTREME, Ring, Scaled, Tropical, Wide
 from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
 
 _LANES = 8
+_WIDE_LANES = 4  # as fast as one, so a lone segment uses them too
 # With this many arcs a state, even one segment is faster in the lanes than in the Wide ring.
 _DENSE = 6
 _BLOCK_WITHOUT_GRADIENT = 8
@@ -104,7 +105,7 @@ def _plan(problem: Problem, dual: bool) -> list[_Job]:
         elif len(segments) > 1 or graph[ARCS] >= _DENSE * graph[STATES]:
             ring = Scaled(_LANES, dual)
         else:
-            ring = Wide(1, dual)
+            ring = Wide(_WIDE_LANES, dual)
         if len(segments) > 1:
             segments = segments[np.argsort(-durations[segments], kind="stable")]
         jobs += _fill_lanes(ring, graph, segments, first_counts[segments])
@@ -124,7 +125,7 @@ def _run(problem: Problem, job: _Job, sums: Sums, direction: Direction) -> None:
         return
     lost = ~_Sweep(problem, job, sums, direction).run()
     if lost.any():
-        ring = Wide(4, job.ring.dual)
+        ring = Wide(_WIDE_LANES, job.ring.dual)
         for retry in _fill_lanes(ring, job.graph, job.segments[lost], job.first_counts[lost]):
             _Sweep(problem, retry, sums, direction).run()
 

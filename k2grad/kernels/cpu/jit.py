@@ -10,6 +10,8 @@ import numba
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, Any]
+# Makes a literal an ordinary integer, or Numba compiles the callee once for each value.
+int64: Any = np.int64
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

@@ -80,7 +80,7 @@ def search(task: Task, beam: Beam, forward: Array) -> Tokens:
                     task.arc_splits[states[token]], task.arc_splits[states[token] + 1]
                 ):
                     cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
-            width = np.float32(_adapt(width, beam, end - begin, num_frames - time))
+            width = forward.dtype.type(_adapt(width, beam, end - begin, num_frames - time))
             cutoff = forward.dtype.type(cutoff - width)
         states, forward = with_room(states, end + num_states), with_room(forward, end + num_states)
         count = end

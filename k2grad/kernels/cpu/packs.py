@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.kernels.cpu.jit import inlined
@@ -19,7 +20,7 @@ from k2grad.kernels.cpu.vector_ir import Vectors
 _INT = ir.IntType(64)
 
 
-class _PackType(types.Type):  # type: ignore[misc]
+class _PackType(types.Type):
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         super().__init__(f"Pack({ring})")
@@ -238,11 +239,33 @@ def repeat_lane(site: _Site, x: Fields, lane: Any) -> Any:
     return [site.v.shuffle(first, first, [0] * count) for first in firsts]
 
 
-@_operation(lambda _: types.UniTuple(types.float64, 2))
+@_operation(lambda _: UniTuple(types.float64, 2))
 def log_parts(site: _Site, x: Fields, lane: Any) -> Any:
     builder = site.v.builder
     parts = site.ring.log_parts(site.v, x)
     return cgutils.pack_array(builder, [builder.extract_element(part, lane) for part in parts])
+
+
+def _prefetch(_context: Any, array: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, offset = (
+            _lower_argument(context, builder, *pair)
+            for pair in zip(signature.args, values, strict=True)
+        )
+        address, word = (
+            builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, word(0), word(3), word(1)])  # to read, soon, as data
+        return context.get_dummy_value()
+
+    return types.none(array, index), lower
+
+
+# Starts to load array[index]. An index out of range is harmless.
+prefetch = intrinsic(_prefetch)
 
 
 @inlined

@@ -3,7 +3,7 @@
 import numpy as np
 
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
 
 
 @inlined
@@ -67,8 +67,8 @@ def _moves(
                 out[i, 1] = -1 if is_a else b_rest - count + i
         a_span, b_span = (a_rest, a_span[1]), (b_rest, b_span[1])
     if a_span[1] - a_span[0] > b_span[1] - b_span[0]:
-        return count + _match(b, b_span, a, a_span, np.int64(1), out[count:])
-    return count + _match(a, a_span, b, b_span, np.int64(0), out[count:])
+        return count + _match(b, b_span, a, a_span, int64(1), out[count:])
+    return count + _match(a, a_span, b, b_span, int64(0), out[count:])
 
 
 @kernel
@@ -87,8 +87,8 @@ def intersect(
     state, num_states, num_arcs = 0, 1, 0
     while state < num_states:
         a_state, b_state = pairs[state, 0], pairs[state, 1]
-        a_span = np.int64(a_splits[a_state]), np.int64(a_splits[a_state + 1])
-        b_span = np.int64(b_splits[b_state]), np.int64(b_splits[b_state + 1])
+        a_span = int64(a_splits[a_state]), int64(a_splits[a_state + 1])
+        b_span = int64(b_splits[b_state]), int64(b_splits[b_state + 1])
         count = _moves(a, a_span, b, b_span, epsilons_are_special, moves)
         if count > len(moves):
             moves = with_room(moves, count)

@@ -86,7 +86,7 @@ class Ring:
         raise NotImplementedError
 
 
-class RingType(types.Dummy):  # type: ignore[misc]
+class RingType(types.Dummy):
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         super().__init__(repr(ring))

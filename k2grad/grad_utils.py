@@ -1,0 +1,138 @@
+"""The Functions with which NeMo's k2 losses substitute a gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k2grad.ops.checks import (
+    as_int,
+    as_integers,
+    check_floats,
+    check_lengths,
+    check_reduction,
+    check_tensor,
+)
+from k2grad.ops.function import refuse_derivative, times
+
+
+def make_non_pad_mask(input_lengths: Tensor, seq_len: int) -> Tensor:
+    """(B,) -> bool (B, seq_len), true on real frames."""
+    lengths = as_integers("input_lengths", input_lengths)
+    check_tensor("input_lengths", lengths, 1)
+    if as_int("seq_len", seq_len) < 0:
+        raise ValueError(f"seq_len cannot be negative, but is {seq_len}")
+    return torch.arange(seq_len, device=lengths.device) < lengths[:, None]
+
+
+class GradExpNormalize(torch.autograd.Function):
+    """Returns `log_probs` (B, T, C), and puts a log_softmax's Jacobian into its gradient.
+
+    Backward gives g - g.sum(-1, keepdim=True) * p, where p is exp(log_probs) on real frames and 0
+    on padding. "sum" and "none" equal log_softmax's backward. "mean" also divides by B.
+    """
+
+    @classmethod
+    def apply(cls, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean") -> Any:
+        check_reduction(reduction)
+        check_floats("log_probs", log_probs, 3, "(B, T, C)")
+        rows, frames, _ = log_probs.shape
+        mask = make_non_pad_mask(input_lengths, frames)
+        if len(mask) != rows:
+            raise ValueError(
+                f"input_lengths has {len(mask)} entries, but log_probs has {rows} rows"
+            )
+        check_lengths(
+            "input_lengths", torch.as_tensor(input_lengths), frames, "log_probs has {} frames"
+        )
+        return super().apply(log_probs, mask.to(log_probs.device), reduction)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor, mask: Tensor, reduction: str) -> Tensor:
+        ctx.save_for_backward(log_probs, mask)
+        ctx.reduction = reduction
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        log_probs, mask = ctx.saved_tensors
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        probs = log_probs.to(wide.dtype).masked_fill(~mask[:, :, None], -torch.inf).exp()
+        result = wide - times(wide.sum(-1, keepdim=True), probs)
+        return result / len(result) if ctx.reduction == "mean" else result, None, None
+
+
+def checked_mask(mask: Tensor, rows: int, output: Tensor, output_name: str) -> Tensor:
+    """A bool copy of a mask over `rows` rows, which has a true entry for each row of `output`."""
+    check_tensor("mask", mask, 1)
+    check_floats(output_name, output)
+    if mask.is_floating_point() or mask.is_complex():
+        raise TypeError(f"mask must be a bool or integer tensor, not {mask.dtype}")
+    if len(mask) != rows:
+        raise ValueError(f"mask has {len(mask)} entries, but the input has {rows} rows")
+    mask = mask != 0
+    if output.shape[:1] != (int(mask.sum()),):
+        raise ValueError(
+            f"{output_name} must have an entry for each of the mask's {int(mask.sum())} true rows, "
+            f"but has shape {tuple(output.shape)}"
+        )
+    return mask
+
+
+def scale_rows(jacobian: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
+    """(B, E, ...) and (M, E) -> (B, ...): each row's weighted sum over E; 0 outside the mask."""
+    dtype = torch.promote_types(torch.promote_types(jacobian.dtype, weights.dtype), torch.float32)
+    padded = weights.new_zeros((len(mask), weights.shape[1]), dtype=dtype)
+    padded = padded.index_put((mask.to(weights.device),), weights.to(dtype))
+    factors = padded.to(jacobian.device).view(*padded.shape, *[1] * (jacobian.dim() - 2))
+    return times(jacobian.to(dtype), factors).sum(1)
+
+
+def _as_jacobian(grad: Tensor, input_shape: torch.Size, extra: torch.Size) -> Tensor:
+    rows, features = input_shape[0], input_shape[1:]
+    if grad.shape == (rows, *extra, *features) or (
+        grad.shape == input_shape and extra.numel() == 1
+    ):
+        return grad.reshape(rows, extra.numel(), *features)
+    if grad.shape == (*input_shape, *extra):
+        return grad.reshape(*input_shape, extra.numel()).movedim(-1, 1)
+    raise ValueError(
+        f"grad must have shape {(rows, *extra, *features)} to fit input_tensor and output_tensor, "
+        f"but has {tuple(grad.shape)}"
+    )
+
+
+class GradInsert(torch.autograd.Function):
+    """Returns `output_tensor` as a function of `input_tensor`, with the precomputed `grad`.
+
+    The input is (B, *I), and the output (M, *E) has a row for each true entry of `mask` (B,).
+    `grad` is (B, *E, *I), or (B, *I) if the output has one value a row. Rows outside the mask get
+    exactly 0.
+    """
+
+    @classmethod
+    def apply(cls, input_tensor: Tensor, output_tensor: Tensor, grad: Tensor, mask: Tensor) -> Any:
+        check_floats("input_tensor", input_tensor)
+        check_floats("grad", grad)
+        if input_tensor.dim() == 0:
+            raise ValueError("input_tensor must have at least one axis")
+        mask = checked_mask(mask, len(input_tensor), output_tensor, "output_tensor")
+        jacobian = _as_jacobian(grad.detach(), input_tensor.shape, output_tensor.shape[1:])
+        return super().apply(input_tensor, output_tensor.detach(), jacobian, mask)[0]  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def forward(
+        ctx: Any, input_tensor: Tensor, output: Tensor, jacobian: Tensor, mask: Tensor
+    ) -> Any:
+        link = output.new_zeros(())  # ties a second derivative to the input, without keeping it
+        ctx.save_for_backward(jacobian, mask, link)
+        ctx.device = input_tensor.device
+        return output.clone(), link
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor, _: Tensor) -> Any:
+        jacobian, mask, link = ctx.saved_tensors
+        grad = scale_rows(jacobian, weights.reshape(len(weights), jacobian.shape[1]), mask)
+        if torch.is_grad_enabled():
+            grad = grad + refuse_derivative("GradInsert was given no second derivative", link)
+        return grad.to(ctx.device), None, None, None

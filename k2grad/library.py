@@ -1,0 +1,225 @@
+"""Builds autograd Functions from plain functions, and lets Functions take lists of tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from k2grad.ops import nesting
+from k2grad.ops.function import as_function, needs_autograd
+
+__all__ = ["make_function", "supports_tensorlist"]
+
+_Class = TypeVar("_Class", bound=type)
+_Callable = Callable[..., Any]
+
+
+@dataclass
+class _Call:
+    """What one call's passes share. It holds no tensor that could close a reference cycle."""
+
+    name: str
+    inputs: nesting.Nest | None
+    outline: str
+    keywords: dict[str, Any] = field(default_factory=dict)
+    defaulted: int = 0  # trailing inputs that the caller left out
+    outputs: nesting.Nest | None = None
+    returns_tuple: bool = False
+
+    def flat_outputs(self, output: Any) -> tuple[Any, ...]:
+        self.returns_tuple = isinstance(output, tuple)
+        leaves, self.outputs = nesting.flatten(tuple(output) if self.returns_tuple else (output,))
+        return tuple(leaves)
+
+    def nested_output(self, leaves: Any) -> Any:
+        outputs = nesting.unflatten(self.outputs, leaves)
+        return outputs if self.returns_tuple else outputs[0]
+
+
+class _Context:
+    """torch's context, with `needs_input_grad` in the structure of the user's arguments."""
+
+    def __init__(self, ctx: Any, call: _Call) -> None:
+        ctx._k2grad_call = call
+        needs = ctx.needs_input_grad[1:]
+        vars(self).update(_ctx=ctx, needs_input_grad=nesting.unflatten(call.inputs, needs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ctx, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ctx, name)
+
+
+def _flat_backward(backward: _Callable, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    call: _Call = ctx._k2grad_call
+    result = backward(_Context(ctx, call), *nesting.unflatten(call.outputs, grads))
+    result = padded = result if isinstance(result, tuple) else (result,)
+    count = len(call.inputs.keys) if call.inputs else 0
+    # As with torch's Functions, there may be spare Nones, and none for defaults.
+    if len(result) >= count - call.defaulted and all(grad is None for grad in result[count:]):
+        padded = (*result, *[None] * count)[:count]
+    try:
+        return None, *nesting.flatten_like(call.inputs, padded)
+    except LookupError:
+        raise RuntimeError(
+            f"the backward of {call.name} returned {nesting.outline(result)}, "
+            f"but its inputs were {call.outline}"
+        ) from None
+
+
+def _flat_function(
+    name: str, forward: _Callable, setup: _Callable, backward: _Callable
+) -> _Callable:
+    def flat_forward(call: _Call, *leaves: Any) -> Any:
+        return call.flat_outputs(forward(*nesting.unflatten(call.inputs, leaves), **call.keywords))
+
+    def flat_setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        call = inputs[0]
+        nested = nesting.unflatten(call.inputs, inputs[1:])
+        setup(_Context(ctx, call), nested, call.keywords, call.nested_output(output))
+
+    members = {
+        "forward": flat_forward,
+        "setup_context": flat_setup,
+        "backward": functools.partial(_flat_backward, backward),
+    }
+    return as_function(type(name, (), members))
+
+
+def _run(apply: _Callable, name: str, inputs: tuple[Any, ...], **options: Any) -> Any:
+    leaves, nest = nesting.flatten(inputs)
+    call = _Call(name, nest, nesting.outline(inputs), **options)
+    return call.nested_output(apply(call, *leaves))
+
+
+def _bind(
+    signature: inspect.Signature, args: Any, kwargs: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional inputs with their defaults, and the other fields of the `_Call`."""
+    bound = signature.bind(*args, **kwargs)
+    given = len(bound.args)
+    bound.apply_defaults()
+    return bound.args, {"keywords": bound.kwargs, "defaulted": len(bound.args) - given}
+
+
+def _needs_autograd(value: Any) -> bool:
+    return any(isinstance(x, Tensor) and needs_autograd(x) for x in nesting.flatten((value,))[0])
+
+
+def _check_keywords(name: str, keywords: dict[str, Any]) -> None:
+    for key, value in keywords.items():
+        leaves = nesting.flatten((value,))[0]
+        if any(
+            isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in leaves
+        ):
+            raise ValueError(
+                f"{name}: the keyword-only input {key!r} requires grad, but only positional "
+                "inputs get gradients"
+            )
+
+
+def _standard_setup(setup_context: _Callable | None) -> _Callable:
+    """`setup_context` as a function of (ctx, inputs, keyword_only_inputs, output)."""
+    if setup_context is None:
+        return lambda *_: None
+    names = ("ctx", "inputs", "keyword_only_inputs", "output")
+    parameters = inspect.signature(setup_context).parameters
+    if set(parameters) == set(names):
+        return lambda *values: setup_context(**dict(zip(names, values, strict=True)))
+    if len(parameters) == 3:
+        return lambda ctx, inputs, _, output: setup_context(ctx, inputs, output)
+    return setup_context
+
+
+def make_function(
+    name: str,
+    forward: _Callable,
+    backward: _Callable | None = None,
+    setup_context: _Callable | None = None,
+) -> _Callable:
+    """A differentiable callable with the signature of `forward`.
+
+    `setup_context(ctx, inputs, keyword_only_inputs, output)` gets the inputs with their defaults
+    filled in; it may leave out `keyword_only_inputs`. `backward(ctx, *grads)` returns a gradient
+    for each positional input. Inputs and outputs may be lists of tensors.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    for role, function in (
+        ("forward", forward),
+        ("backward", backward),
+        ("setup_context", setup_context),
+    ):
+        if not callable(function) and (function is not None or role == "forward"):
+            raise TypeError(f"the {role} of {name} must be callable, not {type(function).__name__}")
+
+    def no_backward(*_: Any) -> None:
+        raise RuntimeError(f"{name} cannot be differentiated: make_function was given no backward")
+
+    try:
+        signature = inspect.signature(forward)
+    except ValueError:  # a built-in, such as torch.sin
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    apply = _flat_function(name, forward, _standard_setup(setup_context), backward or no_backward)
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        inputs, options = _bind(signature, args, kwargs)
+        _check_keywords(name, options["keywords"])
+        if _needs_autograd((inputs, options["keywords"])):
+            return _run(apply, name, inputs, **options)
+        with torch.no_grad():
+            return forward(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def _classic_function(cls: Any) -> _Callable:
+    def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
+        inputs = nesting.unflatten(call.inputs, leaves)
+        return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
+
+    backward = functools.partial(_flat_backward, cls.backward)
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(cls.__name__, (torch.autograd.Function,), members)
+    apply: _Callable = function.apply
+    return apply
+
+
+@functools.cache
+def _implementation(cls: Any) -> tuple[_Callable, inspect.Signature]:
+    base_setup = getattr(torch.autograd.Function, "setup_context", None)
+    if getattr(cls, "setup_context", None) is base_setup:
+        return _classic_function(cls), inspect.signature(functools.partial(cls.forward, None))
+    setup = _standard_setup(cls.setup_context)
+    return _flat_function(cls.__name__, cls.forward, setup, cls.backward), inspect.signature(
+        cls.forward
+    )
+
+
+def supports_tensorlist(cls: _Class) -> _Class:
+    """Let an autograd.Function take and return lists of tensors.
+
+    Its backward gets a list of gradients for each list that forward returned, and returns one
+    for each list that forward took. None may stand for any gradient.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, torch.autograd.Function)):
+        raise TypeError(f"supports_tensorlist takes a subclass of autograd.Function, not {cls!r}")
+
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        flat_apply, signature = _implementation(function)
+        inputs, options = _bind(signature, args, kwargs)
+        _check_keywords(function.__name__, options["keywords"])
+        return _run(flat_apply, function.__name__, inputs, **options)
+
+    cls.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    return cls

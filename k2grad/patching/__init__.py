@@ -1,0 +1,1 @@
+"""Routes an unchanged k2 pipeline through k2grad."""

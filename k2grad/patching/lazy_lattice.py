@@ -1,0 +1,111 @@
+"""The intersect_dense of `patch(fuse=True)`: its lattice is built only if it is looked at."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd import intersect, scores
+from k2grad.autograd.fused import as_segments, totals_over
+from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
+from k2grad.ops.function import eager
+
+
+class _AsBuilt(NamedTuple):
+    """What shows whether a lattice has been edited since."""
+
+    scores: Tensor
+    grad_fn: Any
+    requires_grad: bool
+    score_bits: Tensor
+    arcs: Tensor
+
+
+@dataclass
+class _Plan:
+    request: intersect.Request  # on copies of the caller's graphs and scores
+    segments: Tensor
+    limits: ExactSearch
+    built: _AsBuilt | None = None
+
+
+def _snapshot(plan: _Plan, lattice: Fsa) -> _AsBuilt:
+    values = lattice.scores
+    arcs = plan.request.backend.read_arcs(lattice).values[:, :3]
+    return _AsBuilt(
+        values, values.grad_fn, values.requires_grad, values.detach().view(torch.int32), arcs
+    )
+
+
+def _is_edited(plan: _Plan, lattice: Fsa) -> bool:
+    if plan.built is None:
+        return False
+    then, now = plan.built, _snapshot(plan, lattice)
+    return not (
+        now.scores is then.scores
+        and now.grad_fn is then.grad_fn
+        and now.requires_grad == then.requires_grad
+        and not now.scores.retains_grad  # which asks for a gradient through the lattice
+        and torch.equal(now.score_bits, then.score_bits)
+        and torch.equal(now.arcs, then.arcs)
+    )
+
+
+def _build(plan: _Plan, lattice: Fsa) -> None:
+    # The copies have a history exactly if the intersect call was recorded.
+    with torch.inference_mode(False), torch.enable_grad():
+        real = intersect.exact_lattice(plan.request, plan.segments, plan.limits)
+    lattice.__dict__.update(vars(real))
+    now = _snapshot(plan, lattice)
+    plan.built = now._replace(score_bits=now.score_bits.clone(), arcs=now.arcs.clone())
+
+
+@functools.cache
+def _lazy_type(base: Any) -> type:
+    """A subclass, so that its objects outlive the patch."""
+
+    def get_attribute(self: Fsa, name: str) -> Any:
+        # Reached for every field of an Fsa, since one that is not built has none.
+        if "_tensor_attr" not in vars(self):
+            _build(self._plan, self)
+            return getattr(self, name)
+        return base.__getattr__(self, name)
+
+    @eager
+    def get_tot_scores(self: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        plan = self._plan
+        if _is_edited(plan, self):
+            return scores.get_tot_scores(self, use_double_scores, log_semiring)
+        log_probs, spans = as_segments(plan.request.dense)
+        graphs = plan.request.a_fsas
+        totals = totals_over("a_fsas", graphs, log_probs, spans[plan.segments], log_semiring)
+        return totals if use_double_scores else totals.float()
+
+    return type("Fsa", (base,), {"__getattr__": get_attribute, "get_tot_scores": get_tot_scores})
+
+
+@eager
+def intersect_dense(
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    output_beam: float,
+    max_states: int = 15000000,
+    max_arcs: int = 1073741824,
+    a_to_b_map: Tensor | None = None,
+    seqframe_idx_name: str | None = None,
+    frame_idx_name: str | None = None,
+) -> Fsa:
+    """k2.intersect_dense. On the CPU the result's totals are unpruned, until it is edited."""
+    request = intersect.make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    limits = intersect.exact_search(output_beam, max_states, max_arcs)
+    segments = intersect.paired_segments(request, a_to_b_map)
+    if not request.dense.scores.is_cpu:
+        return intersect.exact_lattice(request, segments, limits)
+    graphs = a_fsas.clone()
+    dense = request.dense._replace(scores=request.dense.scores.clone())
+    request = request._replace(a_fsas=graphs, graphs=request.backend.read_arcs(graphs), dense=dense)
+    lattice: Fsa = object.__new__(_lazy_type(request.backend.fsa_type))
+    lattice.__dict__["_plan"] = _Plan(request, segments, limits)
+    return lattice

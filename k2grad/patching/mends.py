@@ -1,0 +1,205 @@
+"""Replacements that know real k2's insides.
+
+A k2.Fsa holds its scores twice: as the tensor `scores`, and as bits within `arcs`, whose memory
+other tensors and graphs may share. Here the tensor is the truth, and the bits are never
+overwritten: arcs that disagree are swapped for a copy that agrees.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k2grad.autograd import ctc
+from k2grad.autograd.attributes import copyable_state, plain_attributes
+from k2grad.autograd.dense import make_dense
+from k2grad.autograd.phantom import Source, attach
+from k2grad.backend.arcs import holds_scores, score_column
+from k2grad.backend.interface import DenseFsaVec, Fsa
+from k2grad.backend.real_k2 import call_outside_inference_mode
+from k2grad.ops.checks import as_int, check_same_device, check_tensor
+
+_Function = Callable[..., Any]
+
+
+def _k2() -> Any:
+    return sys.modules["k2"]
+
+
+def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
+    copy = arcs.clone()
+    score_column(copy.values()).copy_(scores.detach())
+    return copy
+
+
+def _update_arcs(fsa: Fsa) -> None:
+    tensors = fsa._tensor_attr
+    if holds_scores(fsa.arcs.values(), tensors["scores"]):
+        return
+    fields = fsa.__dict__
+    if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
+        fields["_properties"] = None
+    fields["arcs"] = _copy_arcs(fsa.arcs, tensors["scores"])
+    tensors["labels"] = call_outside_inference_mode(lambda: fsa.arcs.values()[:, 2])
+    for holder in (fields, fsa._non_tensor_attr):
+        if "labels_version" in holder:
+            holder["labels_version"] = tensors["labels"]._version
+    fsa._invalidate_cache_()
+
+
+def on_present_scores(original: _Function) -> _Function:
+    fsa_type = _k2().Fsa
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, fsa_type):
+                _update_arcs(argument)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def with_checked_cache(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def call(fsa: Fsa, *args: Any, **kwargs: Any) -> Any:
+        _update_arcs(fsa)
+        # k2 drops every key with "score" in it whenever it clears the others.
+        cached_for = fsa._cache.get("k2grad_scores")
+        if cached_for is None or not holds_scores(fsa.arcs.values(), cached_for):
+            fsa._invalidate_cache_()
+            fsa._cache["k2grad_scores"] = fsa.scores.detach().clone()
+        return original(fsa, *args, **kwargs)
+
+    return call
+
+
+def with_copy_on_write(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def set_attribute(fsa: Fsa, name: str, value: Any) -> None:
+        if name != "scores":
+            original(fsa, name, value)
+            return
+        old = fsa._tensor_attr["scores"]
+        check_tensor("scores", value)
+        if value.dtype != torch.float32:
+            raise TypeError(f"scores must be a 1-D torch.float32 tensor, not {value.dtype}")
+        if value.shape != old.shape:
+            raise ValueError(
+                f"scores has shape {tuple(value.shape)}, but the Fsa has {len(old)} arcs"
+            )
+        check_same_device("scores", value, "the Fsa", old)
+        fsa._tensor_attr["scores"] = value
+        _update_arcs(fsa)
+        if fsa._cache:
+            fsa._invalidate_cache_()
+
+    return set_attribute
+
+
+def in_any_mode(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return call_outside_inference_mode(original, *args, **kwargs)
+
+    return call
+
+
+def get_graph(fsas: Fsa, i: int) -> Fsa:
+    """Graph i of an FsaVec, with arcs of its own."""
+    if fsas.arcs.num_axes() != 3:
+        raise ValueError("only an FsaVec can be indexed; see create_fsa_vec")
+    if not 0 <= as_int("the index", i) < fsas.arcs.dim0():
+        raise IndexError(f"graph {i} is not among {fsas.arcs.dim0()}")
+    arcs, begin = fsas.arcs.index(0, int(i))
+    end = begin + arcs.num_elements()
+    scores = fsas.scores[begin:end]
+    graph = _k2().Fsa(_copy_arcs(arcs, scores))
+    for name, value in fsas.named_tensor_attr(include_scores=False):
+        is_plain = isinstance(value, Tensor)
+        graph._tensor_attr[name] = value[begin:end] if is_plain else value.arange(0, begin, end)
+    graph._non_tensor_attr.update(plain_attributes(fsas))
+    attach(graph, [Source(scores)])
+    return graph
+
+
+def reduce_fsa(fsa: Fsa) -> tuple[Any, ...]:
+    """A pickle that k2 loads by itself."""
+    return _k2().Fsa.from_dict, (copyable_state(fsa),)
+
+
+def init_dense(
+    self: DenseFsaVec, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
+) -> None:
+    scores, row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
+    self.dense_fsa_vec = sys.modules["_k2"].DenseFsaVec(scores, row_splits.to(scores.device))
+    self.scores, self._duration = scores, row_splits.diff() - 1
+
+
+def with_determinize_gradients(original: _Function) -> _Function:
+    no_pushing = _k2().DeterminizeWeightPushingType.kNoWeightPushing
+
+    @functools.wraps(original)
+    def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
+        _update_arcs(fsa)
+        if not fsa.requires_grad:
+            return original(fsa, weight_pushing_type)
+        if fsa.properties & _k2().fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
+            return fsa
+        if not fsa.is_cpu():
+            raise ValueError("k2 can determinize only on the CPU; use fsa.to('cpu')")
+        if weight_pushing_type != no_pushing and torch.is_grad_enabled():
+            raise ValueError(
+                "determinize has no gradient with weight pushing, which moves scores between "
+                "arcs; use kNoWeightPushing, or detach the Fsa"
+            )
+        arcs, arc_map = sys.modules["_k2"].determinize(fsa.arcs, weight_pushing_type)
+        return _k2().utils.fsa_from_unary_function_ragged(fsa, arcs, arc_map)
+
+    return determinize
+
+
+def pruned_ctc_loss(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def forward(
+        self: Any,
+        decoding_graph: Fsa,
+        dense_fsa_vec: DenseFsaVec,
+        delay_penalty: float = 0.0,
+        target_lengths: Tensor | None = None,
+    ) -> Tensor:
+        ctc.check_loss_arguments(self.reduction, target_lengths)
+        if delay_penalty > 0.0:
+            ctc.starts_token(decoding_graph)  # for its error message
+        by_row = _k2().CtcLoss(self.output_beam, "none", self.use_double_scores)
+        losses = original(by_row, decoding_graph, dense_fsa_vec, delay_penalty)
+        return ctc.reduce_losses(losses, self.reduction, target_lengths)
+
+    return forward
+
+
+def fused_ctc_loss(original: _Function) -> _Function:
+    pruned = pruned_ctc_loss(original)
+
+    @functools.wraps(original)
+    def forward(
+        self: Any,
+        decoding_graph: Fsa,
+        dense_fsa_vec: DenseFsaVec,
+        delay_penalty: float = 0.0,
+        target_lengths: Tensor | None = None,
+    ) -> Any:
+        if not dense_fsa_vec.is_cpu():
+            return pruned(self, decoding_graph, dense_fsa_vec, delay_penalty, target_lengths)
+        return ctc.ctc_loss(
+            decoding_graph,
+            dense_fsa_vec,
+            delay_penalty=delay_penalty,
+            reduction=self.reduction,
+            target_lengths=target_lengths,
+        )
+
+    return forward

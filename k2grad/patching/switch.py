@@ -1,0 +1,92 @@
+"""patch() and unpatch()."""
+
+import sys
+import threading
+from typing import Any
+
+from k2grad.patching import table
+from k2grad.selection import get_backend
+
+_ABSENT = object()
+_lock = threading.RLock()
+_originals: list[tuple[Any, str, Any]] = []
+_fuse: bool | None = None  # None while nothing is patched
+
+
+class _Restorer:
+    """What `patch` returns: leaving its `with` brings back the state before that call."""
+
+    def __init__(self, fuse: bool | None) -> None:
+        self._fuse = fuse
+
+    def __enter__(self) -> "_Restorer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _switch(self._fuse)
+
+
+def patch(fuse: bool = False) -> _Restorer:
+    """Route the library that `get_backend` returns through k2grad, until `unpatch`.
+
+    With `fuse`, totals of `intersect_dense` and `ctc_loss` on the CPU skip the lattice, and are
+    unpruned. It also works in a `with`.
+    """
+    with _lock:
+        restorer = _Restorer(_fuse)
+        _switch(bool(fuse))
+        return restorer
+
+
+def unpatch() -> None:
+    """Put back every object that `patch` replaced."""
+    _switch(None)
+
+
+def _switch(fuse: bool | None) -> None:
+    global _fuse
+    with _lock:
+        if fuse == _fuse:
+            return
+        library, rows = None, {}
+        if fuse is not None:
+            library = get_backend()
+            rows = table.replacements(library, fuse)
+            missing = [path for path in rows if _find(library, path) is _ABSENT]
+            if missing:
+                raise RuntimeError(
+                    f"k2grad.patch() changed nothing: this k2 has no {', '.join(missing)}"
+                )
+        while _originals:
+            owner, name, original = _originals.pop()
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+        for path, replace in rows.items():
+            original = _find(library, path)
+            replacement = replace(original)
+            for owner, name in _holders(library, path, original):
+                _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+                setattr(owner, name, replacement)
+        _fuse = fuse
+
+
+def _find(library: Any, path: str) -> Any:
+    for name in path.split("."):
+        library = getattr(library, name, _ABSENT)
+    return library
+
+
+def _holders(library: Any, path: str, original: Any) -> list[tuple[Any, str]]:
+    """A method's class, or each of the library's modules that imported a function by name."""
+    parent, _, name = path.rpartition(".")
+    owner = _find(library, parent) if parent else library
+    if isinstance(owner, type):
+        return [(owner, name)]
+    prefix = f"{library.__name__}."
+    modules = [
+        library,
+        *(module for key, module in list(sys.modules.items()) if key.startswith(prefix)),
+    ]
+    return [(module, name) for module in modules if vars(module).get(name) is original]

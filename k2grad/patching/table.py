@@ -1,0 +1,66 @@
+"""What `patch` replaces: each name within k2, and a function from its object to the new one."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from k2grad.autograd import intersect, phantom, scores
+from k2grad.autograd.shortest_path import shortest_path
+from k2grad.autograd.union import union
+from k2grad.ops import index
+from k2grad.patching import lazy_lattice, mends
+
+Replace = Callable[[Any], Any]
+
+_K2GRAD_HAS_IT: dict[str, Callable[..., Any]] = {
+    "autograd_utils.phantom_set_scores_to": phantom.phantom_set_scores_to,
+    "autograd_utils.phantom_index_select_scores": phantom.phantom_index_select_scores,
+    "autograd_utils.phantom_index_and_sum_scores": phantom.phantom_index_and_sum_scores,
+    "index_add": index.index_add,
+    "index_select": index.index_select,
+    "ragged.index_and_sum": index.index_and_sum,
+    "intersect_dense": intersect.intersect_dense,
+    "intersect_dense_pruned": intersect.intersect_dense_pruned,
+    "shortest_path": shortest_path,
+    "union": union,
+    "Fsa.get_arc_post": scores.get_arc_post,
+    "Fsa.get_backward_scores": scores.get_backward_scores,
+    "Fsa.get_forward_scores": scores.get_forward_scores,
+    "Fsa.get_tot_scores": scores.get_tot_scores,
+    "Fsa.__getitem__": mends.get_graph,
+    "Fsa.__reduce__": mends.reduce_fsa,
+    "DenseFsaVec.__init__": mends.init_dense,
+}
+
+# These hand an Fsa's arcs, and so the copy of the scores within them, to k2's C++.
+_READS_ARCS = """
+    add_epsilon_self_loops arc_sort closure compose connect expand_ragged_attributes
+    intersect intersect_device is_rand_equivalent prune_on_arc_post remove_epsilon
+    remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse to_str
+    to_str_simple to_tensor top_sort Fsa.arcs_as_tensor Fsa.as_dict Fsa.clone Fsa.detach Fsa.to
+    Fsa.to_str
+"""
+_CACHES_SCORES = """
+    Fsa._get_arc_cdf Fsa._get_arc_post Fsa._get_backward_scores Fsa._get_entering_arcs
+    Fsa._get_forward_scores Fsa._get_tot_scores
+"""
+
+
+def _by(function: Callable[..., Any]) -> Replace:
+    return lambda original: function
+
+
+def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
+    fused = {"intersect_dense": _by(lazy_lattice.intersect_dense)} if fuse else {}
+    if library.__name__ == "k2grad.fallback":  # which has no faults, and an exact ctc_loss
+        return fused
+    return {
+        **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
+        **dict.fromkeys(_READS_ARCS.split(), mends.on_present_scores),
+        **dict.fromkeys(_CACHES_SCORES.split(), mends.with_checked_cache),
+        "Fsa.__init__": mends.in_any_mode,
+        "Fsa.__setattr__": mends.with_copy_on_write,
+        "determinize": mends.with_determinize_gradients,
+        "CtcLoss.forward": mends.fused_ctc_loss if fuse else mends.pruned_ctc_loss,
+        **fused,
+    }

@@ -1,0 +1,149 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from k2grad import fallback as k2
+from support import INF, close, ints, log_probs
+
+
+def arcs(fsa):
+    return fsa.arcs.values()[:, :3].tolist()
+
+
+def test_builders():
+    assert arcs(k2.linear_fsa([4])) == [[0, 1, 4], [1, 2, -1]]
+    graph = k2.ctc_graph([[3]])
+    assert arcs(graph) == [
+        [0, 0, 0],
+        [0, 1, 3],
+        [1, 2, 0],
+        [1, 1, 3],
+        [1, 3, -1],
+        [2, 2, 0],
+        [2, 3, -1],
+    ]
+    assert graph.aux_labels.tolist() == [0, 3, 0, 0, -1, 0, -1]
+    assert k2.ctc_topo(1).aux_labels.tolist() == [0, 1, -1, 0, 0, -1]
+    with pytest.raises(ValueError, match="modified=True"):
+        k2.ctc_topo(10**5)
+
+
+@pytest.mark.parametrize("modified", [False, True])
+def test_a_composed_topology_is_the_ctc_graph(modified):
+    composed = k2.connect(k2.compose(k2.ctc_topo(2, modified), k2.linear_fsa([[1, 1, 2]])))
+    dense = k2.DenseFsaVec(log_probs(1, 7, 3), ints([[0, 0, 7]]))
+    best = [
+        k2.intersect_dense(g, dense, 50.0).get_tot_scores(True, False)
+        for g in (composed, k2.ctc_graph([[1, 1, 2]], modified))
+    ]
+    close(*best)
+
+
+def test_sort_connect_and_best_path():
+    graph = k2.Fsa.from_str("0 3 -1 -9\n0 2 7 1\n0 1 5 2\n2 3 -1 0.5\n3").requires_grad_(True)
+    assert k2.arc_sort(graph, ret_arc_map=True)[1].tolist() == [2, 1, 0, 3]
+    assert arcs(k2.connect(graph)) == [[0, 2, -1], [0, 1, 7], [1, 2, -1]]
+    path = k2.shortest_path(k2.connect(k2.arc_sort(graph)), True)
+    path.scores.sum().backward()
+    assert (path.labels.tolist(), graph.grad.tolist()) == ([7, -1], [0, 1, 0, 1])
+    with pytest.raises(ValueError, match="b_fsa is not arc-sorted"):
+        k2.compose(k2.ctc_topo(1), graph)
+
+
+def test_attributes_are_checked():
+    fsa = k2.linear_fsa([1])
+    with pytest.raises(ValueError, match="has 2 arcs"):
+        fsa.weights = torch.zeros(3)
+    with pytest.raises(TypeError, match="float32"):
+        fsa.scores = torch.zeros(2).double()
+    with pytest.raises(
+        ValueError, match="only one of graphs 0 and 1 has the attribute 'aux_labels'"
+    ):
+        k2.create_fsa_vec([fsa, k2.ctc_topo(1)])
+    fsa.labels = ints([-1, 4])
+    assert fsa.labels.tolist() == [0, -1]
+
+
+def test_a_missing_name_says_so():
+    for owner in (k2, k2.ragged, k2.RaggedTensor([[1]]), k2.linear_fsa([1])):
+        with pytest.raises(AttributeError, match="fallback"):
+            owner.rnnt_loss  # noqa: B018
+
+
+def test_dicts():
+    graphs = k2.create_fsa_vec([k2.ctc_topo(2), k2.ctc_topo(1)])
+    graphs.scores = torch.randn(graphs.num_arcs)
+    for fsa in (graphs, graphs[1]):
+        assert str(k2.Fsa.from_dict(fsa.as_dict())) == str(fsa)
+    with pytest.raises(ValueError, match="whole FsaVec"):
+        k2.Fsa(graphs.as_dict()["arcs"][:-4])
+    with pytest.raises(ValueError, match="too many"):
+        k2.Fsa(ints([[0, 2**30, -1, 0]]))
+
+
+def test_text_as_people_save_it():
+    fsa = k2.Fsa.from_str(
+        "\ufeff\r\n0\t1  2 [3 4] -Infinity\r\n\r\n0 1 5 [ ]\r\n1 2 -1 [] 1E-2 \r\n2",
+        ragged_label_names=["words"],
+    )
+    assert (arcs(fsa), fsa.words.tolist()) == ([[0, 1, 2], [0, 1, 5], [1, 2, -1]], [[3, 4], [], []])
+    close(fsa.scores, [-INF, 0, 0.01])
+    fsa = k2.Fsa.from_openfst("1 0 7 0.5\n0 2\n1\n")
+    assert (arcs(fsa), fsa.scores.tolist()) == ([[0, 1, 7], [0, 2, -1], [1, 2, -1]], [-0.5, 0, -2])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0 1 1.5 0\n1 2 -1 0\n2", "line 1 .*label must be an integer"),
+        ("\n1 2 -1 0\n2", "line 2 .*start state"),
+        ("0 1 1 0\n1 2 -1 x\n2", "line 2 .*'x' is not a number"),
+        ("0 1 1 0,5\n1 2 -1 0\n2", "line 1 .*not a number"),
+        ("0 1 1 1 0\n1 2 -1 0\n2", "line 1 .*check acceptor"),
+        ("0 1 1 0\n1 2 -1 0", "line 2 .*final state"),
+        ("0 1 1 0\n1 2 1 0\n2", "line 2 .*label -1"),
+        ("0 1 1 0\n1 2 -1 0\n0 2 -1 0\n2", "line 3 .*ordered"),
+        ("0 2000000000 -1 0\n2000000000", "line 1 .*states must be below"),
+    ],
+)
+def test_bad_text_names_its_line(text, message):
+    with pytest.raises(ValueError, match=message):
+        k2.Fsa.from_str(text)
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False), min_size=1, max_size=5))
+def test_scores_read_back_to_the_same_bits(scores):
+    fsa = k2.linear_fsa([1] * (len(scores) - 1))
+    fsa.scores = torch.tensor(scores)
+    for openfst in (False, True):
+        assert torch.equal(
+            k2.Fsa.from_str(k2.to_str(fsa, openfst), openfst=openfst).arcs.values(),
+            fsa.arcs.values(),
+        )
+
+
+@given(
+    st.lists(
+        st.sampled_from(["0", "1", "2", "-1", "\n", "\n", "[", "]", "1.5", "inf", "é", "-"]),
+        max_size=14,
+    ),
+    st.booleans(),
+)
+def test_any_text_is_read_or_refused_by_line(tokens, openfst):
+    try:
+        fsa = k2.Fsa.from_str(" ".join(tokens), openfst=openfst)
+    except ValueError as error:
+        assert str(error).startswith("line ")
+    else:
+        assert fsa.properties & k2.fsa_properties.VALID
+
+
+def test_symbol_table(tmp_path):
+    table = k2.SymbolTable.from_str("\ufeff<blk> 0\r\n\r\n猫\t5\r\n\u3000 2\n")
+    assert (table["猫"], table[0], table.add("new"), table.ids) == (5, "<blk>", 6, [0, 2, 5, 6])
+    table.to_file(tmp_path / "words")
+    assert k2.SymbolTable.from_file(tmp_path / "words") == table
+    for text in ("a 1\nb 1", "a 1\na 2", "a 1\nb", "a 0\nb 0"):
+        with pytest.raises(ValueError, match="line 2"):
+            k2.SymbolTable.from_str(text)

@@ -1,0 +1,139 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from torch.autograd import gradcheck, gradgradcheck
+
+import k2grad
+from k2grad.kernels.cpu import frames
+from support import INF, close, grads, log_probs, pad, rngs, same_with_gradients, speech
+
+ctc_loss, torch_ctc = k2grad.nn.functional.ctc_loss, torch.nn.functional.ctc_loss
+
+
+@settings(max_examples=150)
+@given(rngs)
+def test_matches_torch(monkeypatch, rng):
+    monkeypatch.setattr(frames, "SCRATCH_BUDGET", rng.choice([0, 10**6]))
+    rows, length, blank = rng.choice([1, 1, 3]), rng.choice([5, 40]), rng.randrange(4)
+    tokens = [c for c in range(4) if c != blank]
+    spelled = [rng.choices(tokens, k=rng.randint(0, 2 + length // 2)) for _ in range(rows)]
+    targets, sizes = pad(spelled)
+    if rng.random() < 0.5:
+        targets = torch.tensor([token for target in spelled for token in target], dtype=torch.int32)
+    lengths = torch.tensor([rng.randint(1, length) for _ in spelled])
+    logits = log_probs(length, rows, 4, seed=rng.randrange(99), dtype=torch.float64)
+    options = blank, rng.choice(["none", "mean", "sum"])
+    given_lengths = (
+        (lengths, sizes) if rng.random() < 0.5 else (lengths.tolist(), tuple(sizes.tolist()))
+    )
+    arguments = logits.log_softmax(-1), targets, *given_lengths
+    close(ctc_loss(*arguments, *options), torch_ctc(*arguments, *options), 1e-10)
+    expected = torch_ctc(*arguments, *options, True)
+    same_with_gradients(k2grad.nn.CTCLoss(*options, True)(*arguments), expected, [logits], 1e-10)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("length", [6, 1])
+def test_unbatched(reduction, length):
+    arguments = log_probs(6, 4), torch.tensor([1, 2]), torch.tensor(length), torch.tensor(2)
+    close(ctc_loss(*arguments, reduction=reduction), torch_ctc(*arguments, reduction=reduction))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_gradient_is_true_for_unnormalised_input(rows):
+    def call(x):
+        return ctc_loss(
+            x, torch.tensor([[1, 1, 2], [2, 0, 0]])[:rows], [6, 3][:rows], [3, 1][:rows]
+        )
+
+    values = torch.randn(6, rows, 3, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(call, values)
+    assert gradgradcheck(call, values)
+
+
+def hard_case(kind):
+    if kind == "wrong transcript":
+        _, values, lengths, targets = speech()
+        return values.transpose(0, 1), targets[1:] + targets[:1], lengths
+    length = 5000 if kind == "blank dominates" else 200
+    logits = torch.randn(length, 4, 20) * (200 if kind == "scaled" else 2)
+    if kind == "blank dominates":
+        logits[:, :, 0] += 25
+    if kind == "-inf":
+        logits[:, :, 1:].masked_fill_(torch.rand(length, 4, 19) < 0.3, -INF)
+    targets = [torch.randint(1, 20, (n,)).tolist() for n in (50, 0, 30, 7)]
+    return logits.log_softmax(-1), targets, [length, length, 20, length // 2]
+
+
+@pytest.mark.parametrize("kind", ["scaled", "blank dominates", "wrong transcript", "-inf"])
+def test_hard_cases_are_exact(kind):
+    values, targets, lengths = hard_case(kind)
+    padded, sizes = pad(targets)
+    arguments = padded, torch.tensor(lengths), sizes, 0, "none", True
+    wide = values.double().clamp(min=-1e5).requires_grad_()  # torch's gradient is NaN at -inf
+    actual, expected = ctc_loss(values.requires_grad_(), *arguments), torch_ctc(wide, *arguments)
+    close(actual, expected, 1e-6)
+    # torch adds exp(log_probs) to the true gradient, on the frames that it scores.
+    scored = (torch.arange(len(values))[:, None] < arguments[1]) & (
+        k2grad.ctc_min_frames(padded, sizes) <= arguments[1]
+    )
+    close(
+        grads(actual, [values])[0],
+        grads(expected, [wide])[0] - wide.exp() * scored[:, :, None],
+        1e-6,
+    )
+
+
+def test_an_infeasible_row_has_no_gradient():
+    values = log_probs(3, 2, 3)
+    losses = ctc_loss(values, torch.tensor([[1, 1], [1, 2]]), [2, 3], [2, 2], reduction="none")
+    (grad,) = grads(losses, [values])
+    assert losses[0] == INF and not grad[:, 0].any()
+    close(grad[:, 1].sum(1), [-1] * 3)
+    assert k2grad.ctc_min_frames(torch.tensor([1, 1, 1, 2]), [2, 2]).tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types(dtype):
+    values, rest = (
+        log_probs(300, 2, 5, dtype=dtype),
+        (torch.tensor([[1, 2], [3, 3]]), [300, 200], [2, 2]),
+    )
+    actual, expected = ctc_loss(values, *rest), ctc_loss(values.double(), *rest)
+    close(actual, expected)
+    same_with_gradients(actual, expected, [values], 1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"token": 4}, "row 0 of targets has label 4 at position 1, but log_probs has 4"),
+        ({"token": -1}, "label -1"),
+        ({"token": 0}, "which is the blank"),
+        ({"frames": 6}, r"input_lengths\[0\] is 6"),
+        ({"frames": -1}, "cannot be negative"),
+        ({"size": 3}, r"target_lengths\[0\] is 3"),
+        ({"blank": 4}, "blank is 4"),
+        ({"reduction": "avg"}, "'avg'"),
+    ],
+)
+def test_bad_input(rows, options, message):
+    given_as = {"token": 2, "frames": 5, "size": 2, "blank": 0, "reduction": "sum", **options}
+    token, length, size, blank, reduction = given_as.values()
+    with pytest.raises(ValueError, match=message):
+        ctc_loss(
+            log_probs(5, rows, 4),
+            torch.tensor([[1, token]] * rows),
+            [length] * rows,
+            [size] * rows,
+            blank,
+            reduction,
+        )
+
+
+def test_too_large_is_refused():
+    with pytest.raises(ValueError, match="limit on their product"):
+        ctc_loss(
+            torch.zeros(10**6, 1, 2), torch.ones(1, 10**5, dtype=torch.int64), [10**6], [10**5]
+        )

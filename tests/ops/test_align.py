@@ -1,0 +1,65 @@
+import pytest
+import torch
+from hypothesis import given
+
+import k2grad
+from support import INF, NAN, close, k2, log_probs, pad, reference_total, rngs, speech
+
+
+def collapse(labels, blank=0):
+    return [x for x in labels.unique_consecutive().tolist() if x not in (blank, -1)]
+
+
+@given(rngs)
+def test_paths_are_best_and_spell_the_target(rng):
+    targets = [[rng.randint(1, 3) for _ in range(rng.randint(0, 9))] for _ in range(3)]
+    lengths, values = (
+        [rng.randint(0, 14) for _ in targets],
+        log_probs(3, 14, 4, seed=rng.randrange(99)),
+    )
+    padded, sizes = pad(targets)
+    labels, scores = k2grad.forced_align(values, padded, lengths, sizes)
+    needed = k2grad.ctc_min_frames(padded, sizes)
+    for row, (target, length) in enumerate(zip(targets, lengths, strict=True)):
+        best = reference_total(k2.ctc_graph([target])[0], values[row, :length], log_semiring=False)
+        close(scores[row].sum(), best)
+        assert (best == -INF) == (needed[row] > length)
+        if best == -INF:
+            assert (labels[row] == -1).all() and (scores[row] == -INF).all()
+        else:
+            assert collapse(labels[row]) == target
+            assert (labels[row, length:] == -1).all() and not scores[row, length:].any()
+
+
+def test_real_speech():
+    names, values, lengths, targets = speech()
+    padded, sizes = pad(targets)
+    scores = k2grad.forced_align(values, padded, lengths, sizes)[1].sum(1)
+    close(
+        [scores[names.index(name)] for name in ("librivox-0870", "cards-002")],
+        [-14.65783, -11.29194],
+    )
+
+
+@pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
+def test_inputs_of_several_blocks(frames, tokens):
+    values, target = (
+        log_probs(1, frames, 50, dtype=torch.float64),
+        torch.randint(1, 50, (1, tokens)),
+    )
+    labels, scores = k2grad.forced_align(values, target, [frames], [tokens])
+    assert collapse(labels[0]) == target[0].tolist()
+    best = k2grad.intersect_tot_scores(k2.ctc_graph(target.tolist()), values, log_semiring=False)
+    close(scores.sum(1), best, 1e-12)
+
+
+def test_another_blank_nan_and_gradient():
+    values = log_probs(2, 6, 3).detach()
+    values[1, 2, 0] = NAN
+    labels, scores = k2grad.forced_align(
+        values.requires_grad_(), torch.tensor([[0, 0]] * 2), [6, 6], [2, 2], blank=2
+    )
+    assert collapse(labels[0], blank=2) == [0, 0]
+    assert (labels[1] == -1).all() and scores[1].isnan().all()
+    scores[0].sum().backward()
+    close(values.grad[0], torch.nn.functional.one_hot(labels[0], 3))
