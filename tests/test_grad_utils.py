@@ -36,7 +36,7 @@ def test_grad_insert(features, extra):
     expected = (
         (jacobian * x.view(3, *[1] * len(extra), *features)).reshape(3, *extra, -1).sum(-1)[[0, 2]]
     )
-    jacobian[1] = NAN
+    jacobian = jacobian.index_fill(0, torch.tensor(1), NAN)
     given = jacobian[:, 0] if extra == (1,) else jacobian
     same_with_gradients(GradInsert.apply(x, expected.detach(), given, mask), expected, [x])
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from k2grad.autograd.fused import as_segments, totals_over
+from k2grad.autograd.dense import as_segments
+from k2grad.autograd.fused import totals_over
 from k2grad.autograd.intersect import read_dense
 from k2grad.autograd.prepared import PreparedGraphs, check_arcs
 from k2grad.backend.arcs import row_ids

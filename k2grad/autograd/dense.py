@@ -1,15 +1,16 @@
-"""Cuts segments out of log-probabilities, in the form that a DenseFsaVec holds."""
+"""Between log-probabilities with segments and the form that a DenseFsaVec holds."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import row_ids, splits_from_sizes
-from k2grad.backend.interface import Dense
+from k2grad.backend.arcs import splits_from_sizes
+from k2grad.backend.interface import Dense, DenseFsaVec
 from k2grad.ops.checks import as_int, check_floats
 from k2grad.ops.fused import spans_of
-from k2grad.ops.fused_inputs import segments_of
+from k2grad.ops.fused_inputs import int64_array, segments_of
 from k2grad.ops.index import gather
 
 
@@ -21,17 +22,40 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     if supervision_segments is None:
         raise TypeError("supervision_segments must be a tensor of shape (S, 3), not None")
     rows, num_frames, classes = log_probs.shape
-    spans = spans_of(log_probs, None, supervision_segments).to(torch.int64, copy=True)
+    spans = int64_array(spans_of(log_probs, None, supervision_segments))
     excess = spans[:, 1] + spans[:, 2] - num_frames
-    fits = (excess <= allow_truncate) & (spans[:, 1] <= num_frames)
-    spans[:, 2] -= excess.clamp(min=0) * fits
-    segments_of("supervision_segments", spans, log_probs.shape)
+    spans[:, 2] -= excess * (
+        (excess > 0) & (excess <= allow_truncate) & (spans[:, 1] <= num_frames)
+    )
+    segments_of("supervision_segments", torch.from_numpy(spans), log_probs.shape)
 
-    row_splits = splits_from_sizes(spans[:, 2] + 1)
-    shifts = spans[:, 0] * num_frames + spans[:, 1] - row_splits[:-1]
-    frames = shifts[row_ids(row_splits)] + torch.arange(int(row_splits[-1]))
-    frames[row_splits[1:].long() - 1] = -1
-    frames = frames.to(log_probs.device)
-    values = gather(log_probs.reshape(rows * num_frames, classes).float(), frames, -math.inf)
-    finals = values.new_zeros((len(frames), 1)).masked_fill_(frames[:, None] >= 0, -math.inf)
-    return Dense(torch.cat([finals, values], dim=1), row_splits)
+    sizes = spans[:, 2] + 1
+    ends = sizes.cumsum()
+    frames = np.repeat(spans[:, 0] * num_frames + spans[:, 1] - ends + sizes, sizes)
+    frames += np.arange(len(frames))
+    frames[ends - 1] = -1
+    index = torch.from_numpy(frames).to(log_probs.device)
+    values = gather(log_probs.reshape(rows * num_frames, classes).float(), index, -math.inf)
+    finals = torch.from_numpy(np.where(frames[:, None] < 0, np.float32(0), np.float32(-np.inf)))
+    scores = torch.cat([finals.to(values.device), values], dim=1)
+    return Dense(scores, splits_from_sizes(torch.from_numpy(sizes)))
+
+
+def as_segments(dense: Dense) -> tuple[Tensor, Tensor]:
+    """A DenseFsaVec as log-probabilities (1, rows, C) and segments."""
+    starts = dense.row_splits[:-1]
+    spans = torch.stack([torch.zeros_like(starts), starts, dense.row_splits.diff() - 1], dim=1)
+    return dense.scores[None, :, 1:], spans
+
+
+def remake_arguments(dense: Dense) -> tuple[Tensor, Tensor]:
+    """The arguments of a DenseFsaVec like this one, without its history."""
+    log_probs, segments = as_segments(dense)
+    return log_probs.detach(), segments
+
+
+def shallow_copy(dense: DenseFsaVec) -> DenseFsaVec:
+    """A copy that, unlike a deep one, keeps the history."""
+    other = object.__new__(type(dense))
+    other.__dict__.update(dense.__dict__)
+    return other

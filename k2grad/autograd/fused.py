@@ -1,21 +1,22 @@
 """Totals of a dense intersection, with no lattice."""
 
-import torch
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Dense, Fsa
+from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, untransformed
 from k2grad.ops.fused import Integers, graph_totals, spans_of
 
 
 @eager
 def _lay_out(name: str, graphs: Fsa, num_classes: int) -> PreparedGraphs:
     # Anew at every call: that costs about as much as checking a cached layout would.
-    arcs = backend_of(name, graphs).read_arcs(graphs)
-    return PreparedGraphs(arcs, graphs.scores, num_classes)
+    backend = backend_of(name, graphs)
+    return untransformed(
+        lambda: PreparedGraphs(backend.read_arcs(graphs), graphs.scores, num_classes)
+    )
 
 
 def totals_over(
@@ -44,10 +45,3 @@ def intersect_tot_scores(
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     spans = spans_of(log_probs, lengths, segments)
     return totals_over("graphs", graphs, log_probs, spans, log_semiring)
-
-
-def as_segments(dense: Dense) -> tuple[Tensor, Tensor]:
-    """A DenseFsaVec as log-probabilities (1, rows, C) and segments."""
-    starts = dense.row_splits[:-1]
-    spans = torch.stack([torch.zeros_like(starts), starts, dense.row_splits.diff() - 1], dim=1)
-    return dense.scores[None, :, 1:], spans

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.fused import as_segments, totals_over
+from k2grad.autograd.dense import as_segments
+from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.prepared import PreparedGraphs, check_arcs
 from k2grad.backend import arcs as flat
@@ -116,7 +117,7 @@ def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
 
 
 def _has_poison(scores: Tensor) -> bool:
-    return bool(scores.numel()) and not scores.max() < math.inf
+    return bool(scores.numel()) and not float(scores.max()) < math.inf
 
 
 def _tame(scores: Tensor) -> Tensor:

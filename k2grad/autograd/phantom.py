@@ -1,17 +1,19 @@
 """The phantom Functions: they give an Fsa's scores a history, and compute nothing."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Fsa, RaggedTensor
+from k2grad.autograd.phantom_cpu import try_to_attach
+from k2grad.backend.interface import Backend, Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats, check_same_device
-from k2grad.ops.function import as_function, eager, needs_autograd
-from k2grad.ops.index import check_index, checked_copy, gather, ragged_parts, scatter, sum_rows
+from k2grad.ops.function import eager
+from k2grad.ops.index import check_index, gather, ragged_parts, scatter
+from k2grad.ops.index_routes import checked_copy, sum_rows
 
 
 class Source(NamedTuple):
@@ -22,64 +24,64 @@ class Source(NamedTuple):
     row_ids: Tensor | None = None  # the arc of each entry of a ragged map
 
 
-class _Phantom:
-    """Takes the finished scores, then the three fields of each source."""
+class _Phantom(torch.autograd.Function):
+    """Sends the gradient of an Fsa's scores back to each of their sources."""
 
     @staticmethod
-    def forward(scores: Tensor, *fields: Tensor | None) -> Tensor:
+    def forward(ctx: Any, result: tuple[Tensor, Sequence[Source]], *sources: Tensor) -> Tensor:
+        # Hidden in a tuple, the Fsa's old scores are no input and leave no trace in the graph.
+        scores, described = result
+        ctx.sources = [(x.shape, x.dtype, arc_map, row_ids) for x, arc_map, row_ids in described]
         return scores.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.sources = [(source.shape, source.dtype) for source in inputs[1::3]]
-        ctx.save_for_backward(*inputs[2::3], *inputs[3::3])
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        maps, count = ctx.saved_tensors, len(ctx.sources)
-        grads: list[Tensor | None] = [None] * (1 + 3 * count)
-        for i, (shape, dtype) in enumerate(ctx.sources):
-            if not ctx.needs_input_grad[1 + 3 * i]:
-                continue
-            arc_map, row_ids = maps[i], maps[count + i]
-            result = grad.double() if dtype == torch.float64 else grad
-            if row_ids is not None:
-                result = gather(result, row_ids)
-            if arc_map is not None:
-                result = scatter(arc_map, result, shape.numel())
-            grads[1 + 3 * i] = (result if len(shape) == 1 else result.view(shape)).to(dtype)
+        grads: list[Tensor | None] = [None]
+        for needed, source in zip(ctx.needs_input_grad[1:], ctx.sources, strict=True):
+            grads.append(_send_back(grad, *source) if needed else None)
         return tuple(grads)
 
 
-_phantom = as_function(_Phantom)
+def _send_back(
+    grad: Tensor,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    arc_map: Tensor | None,
+    row_ids: Tensor | None,
+) -> Tensor:
+    """Autograd converts the result to the source's dtype."""
+    if dtype is torch.float64:
+        grad = grad.double()
+    if row_ids is not None:
+        grad = gather(grad, row_ids)
+    if arc_map is not None:
+        grad = scatter(arc_map, grad, shape.numel())
+    return grad if len(shape) == 1 else grad.view(shape)
+
+
+_phantom: Callable[..., Tensor] = _Phantom.apply
 
 
 def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
     """Declare that `fsa.scores` is the sum of the sources."""
-    # On an alias, since the old tensor may be the caller's own.
-    scores = fsa.scores.detach()
-    if any(needs_autograd(source.scores) for source in sources):
-        scores = _phantom(scores, *(field for source in sources for field in source))
-    backend_of("fsa", fsa).replace_scores(fsa, scores)
+    _attach(backend_of("fsa", fsa), fsa, fsa.scores, sources)
 
 
-def _check(fsa: Fsa, scores_value: Tensor) -> int:
-    backend_of("fsa", fsa)
-    check_floats("scores_value", scores_value, 1)
+def _attach(backend: Backend, fsa: Fsa, scores: Tensor, sources: Sequence[Source]) -> None:
+    # A new tensor on the same memory, since the old one may be the caller's own.
+    backend.replace_scores(fsa, _phantom((scores, sources), *[source[0] for source in sources]))
+
+
+def _declare(fsa: Fsa, source: Source, count: int, described: str, verify: bool) -> None:
+    backend = backend_of("fsa", fsa)
     scores = fsa.scores
-    check_same_device("scores_value", scores_value, "fsa", scores)
-    return int(scores.shape[0])
-
-
-def _check_count(name: str, count: int, unit: str, num_arcs: int) -> None:
-    if count != num_arcs:
-        raise ValueError(f"{name} has {count} {unit}, but fsa has {num_arcs} arcs")
-
-
-def _declare(fsa: Fsa, source: Source, verify: bool) -> None:
-    if verify or os.environ.get("K2GRAD_VERIFY", "0").lower() not in ("", "0", "false"):
-        _verify(fsa.scores.detach().double(), source)
-    attach(fsa, [source])
+    if not (scores.is_cpu and source.scores.is_cpu):
+        check_same_device("scores_value", source.scores, "fsa", scores)
+    if count != scores.shape[0]:
+        raise ValueError(f"{described.format(count)}, but fsa has {len(scores)} arcs")
+    if verify or os.environ.get("K2GRAD_VERIFY", "0") not in ("", "0", "false"):
+        _verify(scores.detach().double(), source)
+    _attach(backend, fsa, scores, (source,))
 
 
 def _verify(actual: Tensor, source: Source) -> None:
@@ -100,23 +102,31 @@ def _verify(actual: Tensor, source: Source) -> None:
 
 
 @eager
-def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
-    """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
-    num_arcs = _check(fsa, scores_value)
-    _check_count("scores_value", scores_value.shape[0], "entries", num_arcs)
-    _declare(fsa, Source(scores_value), verify)
+def _set_scores(fsa: Fsa, scores_value: Tensor, verify: bool) -> None:
+    check_floats("scores_value", scores_value, 1)
+    _declare(fsa, Source(scores_value), len(scores_value), "scores_value has {} entries", verify)
 
 
 @eager
+def _select_scores(fsa: Fsa, scores_value: Tensor, arc_map: Tensor, verify: bool) -> None:
+    check_floats("scores_value", scores_value, 1)
+    check_index("arc_map", arc_map, "scores_value", scores_value)
+    source = Source(scores_value, checked_copy("arc_map", arc_map, scores_value.shape[0]))
+    _declare(fsa, source, arc_map.shape[0], "arc_map has {} entries", verify)
+
+
+def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
+    """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
+    if verify or not try_to_attach(fsa, scores_value, None):
+        _set_scores(fsa, scores_value, verify)
+
+
 def phantom_index_select_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: Tensor, *, verify: bool = False
 ) -> None:
     """Declare that fsa.scores[i] is scores_value[arc_map[i]], or 0 where that index is -1."""
-    num_arcs = _check(fsa, scores_value)
-    check_index("arc_map", arc_map, "scores_value", scores_value)
-    _check_count("arc_map", arc_map.shape[0], "entries", num_arcs)
-    arc_map = checked_copy("arc_map", arc_map, scores_value.shape[0])
-    _declare(fsa, Source(scores_value, arc_map), verify)
+    if verify or arc_map is None or not try_to_attach(fsa, scores_value, arc_map):
+        _select_scores(fsa, scores_value, arc_map, verify)
 
 
 @eager
@@ -124,10 +134,9 @@ def phantom_index_and_sum_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: RaggedTensor, *, verify: bool = False
 ) -> None:
     """Declare that fsa.scores[i] is the sum of scores_value over row i of the ragged arc_map."""
-    num_arcs = _check(fsa, scores_value)
+    check_floats("scores_value", scores_value, 1)
     values, row_ids, num_rows = ragged_parts("arc_map", arc_map)
     check_index("arc_map.values", values, "scores_value", scores_value)
-    _check_count("arc_map", num_rows, "rows", num_arcs)
     values = checked_copy("arc_map.values", values, scores_value.shape[0])
     row_ids = checked_copy("the row ids of arc_map", row_ids, num_rows)
-    _declare(fsa, Source(scores_value, values, row_ids), verify)
+    _declare(fsa, Source(scores_value, values, row_ids), num_rows, "arc_map has {} rows", verify)

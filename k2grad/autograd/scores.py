@@ -13,7 +13,7 @@ from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.cpu.jit import Array
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, untransformed
 from k2grad.ops.index import gather
 from k2grad.ops.sweep import Dag, make_dag, sweep
 
@@ -36,7 +36,8 @@ class _Scorer(NamedTuple):
 
 
 def _scorer(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> _Scorer:
-    graphs = make_dag(*backend_of("fsas", fsas).read_arcs(fsas).arrays())
+    backend = backend_of("fsas", fsas)
+    graphs = untransformed(lambda: make_dag(*backend.read_arcs(fsas).arrays()))
     dtype = torch.float64 if use_double_scores else torch.float32
     weights = fsas.scores.to("cpu", torch.float64)
     return _Scorer(graphs, weights, bool(log_semiring), dtype, fsas.scores.device)
@@ -71,9 +72,11 @@ def get_tot_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Te
 def get_arc_post(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
     """(arcs,): the score of the paths through each arc, less the total; -inf with no path."""
     scorer = _scorer(fsas, use_double_scores, log_semiring)
-    graphs, forward = scorer.graphs, scorer.forward()
-    before, after = _at(forward, graphs.tail), _at(scorer.backward(), graphs.head)
+    graphs, forward, backward = scorer.graphs, scorer.forward(), scorer.backward()
+    before, after = _at(forward, graphs.tail), _at(backward, graphs.head)
+    # The two are equal. Their mean shares the gradient between tied paths as k2 does.
+    totals = (_at(forward, graphs.ends) + _at(backward, graphs.starts)) / 2
     graph = graph_of_arcs(backend_of("fsas", fsas).read_arcs(fsas)).cpu()
-    post = before + scorer.weights + after - gather(_at(forward, graphs.ends), graph)
+    post = before + scorer.weights + after - gather(totals, graph)
     unused = (before == -math.inf) | (scorer.weights == -math.inf) | (after == -math.inf)
     return scorer.finish(post.masked_fill(unused, -math.inf))

@@ -22,5 +22,5 @@ def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
     sizes, moved = np.diff(splits), arrays[0][path]
     moved[:, 0] = np.arange(len(path)) - np.repeat(splits[:-1], sizes)
     moved[:, 1] = moved[:, 0] + 1
-    arcs = arcs_from_sizes(*map(torch.from_numpy, (moved, sizes + (sizes > 0), sizes)))
+    arcs = arcs_from_sizes(moved, sizes + (sizes > 0), sizes)
     return derive(fsa, arcs, torch.from_numpy(path), len(fsa.shape) == 2)

@@ -1,21 +1,35 @@
-"""Rearranges flat arcs with torch ops, on any device."""
+"""Rearranges flat arcs on any device."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs
+from k2grad.kernels.cpu.jit import Array
 
 MAX_INT32 = 2**31 - 1
 
 
+def _check_total(total: int) -> None:
+    if total > MAX_INT32:
+        raise ValueError(f"the result would have {total} entries; the limit is {MAX_INT32}")
+
+
+def _array_splits(sizes: Any) -> Array:
+    splits = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=splits[1:], dtype=np.int64)
+    _check_total(splits[-1])
+    return splits.astype(np.int32)
+
+
 def splits_from_sizes(sizes: Tensor) -> Tensor:
+    if sizes.is_cpu:
+        return torch.from_numpy(_array_splits(sizes.numpy()))
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
-    if splits[-1] > MAX_INT32:
-        raise ValueError(
-            f"the result would have {int(splits[-1])} entries; the limit is {MAX_INT32}"
-        )
+    _check_total(int(splits[-1]))
     return splits.int()
 
 
@@ -57,9 +71,13 @@ def score_column(values: Tensor) -> Tensor:
     return values.view(torch.float32)[:, 3]
 
 
+def score_address(values: Tensor) -> int:
+    return values.data_ptr() + 3 * values.element_size()
+
+
 def holds_scores(values: Tensor, scores: Tensor) -> bool:
     """Whether the arcs' score bits are these scores."""
-    if scores.data_ptr() == values.data_ptr() + 12 and scores.stride() == (4,):
+    if scores.data_ptr() == score_address(values) and scores.stride() == (4,):
         return True
     return torch.equal(scores.detach().view(torch.int32), values[:, 3])
 
@@ -73,9 +91,9 @@ def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
     return arcs._replace(values=values)
 
 
-def arcs_from_sizes(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
+def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     """Arcs that are ordered by graph and source, given each graph's number of states and arcs."""
-    state_splits = splits_from_sizes(state_counts)
-    sources = values[:, 0] + state_splits[:-1].repeat_interleave(arc_counts.long())
-    degrees = torch.bincount(sources, minlength=int(state_splits[-1]))
-    return Arcs(values, state_splits, splits_from_sizes(degrees))
+    state_splits = _array_splits(state_counts)
+    sources = values[:, 0] + np.repeat(state_splits[:-1], arc_counts)
+    arc_splits = _array_splits(np.bincount(sources, minlength=state_splits[-1]))
+    return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))

@@ -25,9 +25,11 @@ class Arcs(NamedTuple):
 
     @property
     def num_graphs(self) -> int:
-        return len(self.state_splits) - 1
+        return self.state_splits.shape[0] - 1
 
     def to(self, device: torch.device | str) -> "Arcs":
+        if self.values.is_cpu and str(device) == "cpu":
+            return self
         return Arcs(*(part.to(device) for part in self))
 
     def arrays(self) -> tuple[Any, Any, Any]:
@@ -76,9 +78,14 @@ class Backend(ABC):
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
 
-    @abstractmethod
+    def read_scores(self, fsa: Fsa) -> Tensor:
+        """`fsa.scores`, without the slow attribute look-up."""
+        scores: Tensor = fsa._tensor_attr["scores"]
+        return scores
+
     def replace_scores(self, fsa: Fsa, scores: Tensor) -> None:
         """Make `scores`, which has the values of `fsa.scores` already, that attribute."""
+        fsa._tensor_attr["scores"] = scores
 
     @abstractmethod
     def read_dense(self, dense: DenseFsaVec) -> Dense: ...

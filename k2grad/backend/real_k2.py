@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,9 +48,6 @@ class RealK2(Backend):
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
 
-    def replace_scores(self, fsa: Fsa, scores: Tensor) -> None:
-        fsa._tensor_attr["scores"] = scores
-
     def read_dense(self, dense: DenseFsaVec) -> Dense:
         return Dense(dense.scores, dense.dense_fsa_vec.shape().row_splits(1).cpu())
 
@@ -59,16 +57,17 @@ class RealK2(Backend):
     def intersect_dense(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        sizes = dense.row_splits.diff()
-        if self._overflows(graphs, dense):
+        sizes, paired_with = np.diff(dense.row_splits.numpy()), a_to_b_map.numpy()
+        most_states = np.diff(graphs.state_splits.cpu().numpy()).max()
+        if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
             wide = BeamSearch(_NO_BEAM, search.output_beam, 0, _NO_LIMIT, False)
             paired, rows = _select_segments(dense, a_to_b_map)
             return _restore_rows(self.intersect_dense_pruned(graphs, paired, wide), rows, dense)
-        if (sizes.diff() <= 0).all() and (a_to_b_map.diff() >= 0).all():
+        if (sizes[1:] <= sizes[:-1]).all() and (paired_with[1:] >= paired_with[:-1]).all():
             return self._intersect_sorted(graphs, dense, a_to_b_map, search)
 
         # k2 wants the longest segment first, and the graphs in the order of their segments.
-        longest_first = sizes.sort(descending=True, stable=True).indices
+        longest_first = torch.from_numpy(np.argsort(-sizes, kind="stable"))
         sorted_dense, rows = _select_segments(dense, longest_first)
         sorted_map, order = longest_first.argsort()[a_to_b_map.long()].sort(stable=True)
         sorted_graphs, graph_arcs = select_graphs(graphs, order)
@@ -98,11 +97,6 @@ class RealK2(Backend):
             **search._asdict(),
         )
         return Lattice(self._unwrap(arcs), *maps)
-
-    @staticmethod
-    def _overflows(graphs: Arcs, dense: Dense) -> bool:
-        states, frames = graphs.state_splits.diff().max(), dense.row_splits.diff().max()
-        return max(dense.scores.shape[1], int(states), int(frames)) > _MAX_16_BIT
 
     @staticmethod
     def _unwrap(arcs: Any) -> Arcs:

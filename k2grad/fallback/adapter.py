@@ -33,9 +33,6 @@ class Fallback(Backend):
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return adopt(unflatten(arcs, single))
 
-    def replace_scores(self, fsa: Fsa, scores: Tensor) -> None:
-        fsa._tensor_attr["scores"] = scores
-
     def read_dense(self, dense: DenseFsaVec) -> Dense:
         return Dense(dense.scores, dense._row_splits)
 

@@ -60,6 +60,6 @@ def connect(fsa: Fsa) -> Fsa:
         np.diff(before[state_splits]),
         np.diff(np.searchsorted(arc_map, arc_splits[state_splits])),
     )
-    arcs = flat.arcs_from_sizes(*map(torch.from_numpy, (moved, *counts)))
+    arcs = flat.arcs_from_sizes(moved, *counts)
     result: Fsa = derive(fsa, arcs, torch.from_numpy(arc_map), len(fsa.shape) == 2)
     return result

@@ -21,8 +21,7 @@ def _build(columns: Sequence[Array], state_counts: Any, arc_counts: Any, single:
     """From sources, destinations, labels and, if there is a fourth column, aux_labels."""
     values = np.zeros((len(columns[0]), 4), np.int32)
     values[:, 0], values[:, 1], values[:, 2] = columns[:3]
-    counts = torch.as_tensor(state_counts), torch.as_tensor(arc_counts)
-    fsa = adopt(unflatten(arcs_from_sizes(torch.from_numpy(values), *counts), single))
+    fsa = adopt(unflatten(arcs_from_sizes(values, state_counts, arc_counts), single))
     if len(columns) == 4:
         fsa.aux_labels = torch.from_numpy(columns[3].astype(np.int32))
     return fsa

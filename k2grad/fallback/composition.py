@@ -26,13 +26,9 @@ def states_of(state_splits: Array, arc_splits: Array, graph: int) -> Array:
 
 def stack_results(rows: list[Array], state_counts: list[int]) -> tuple[Arcs, Tensor, Tensor]:
     """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
-    table = torch.from_numpy(np.concatenate([np.empty((0, 5), np.int32), *rows]))
-    counts = torch.tensor([state_counts, [len(part) for part in rows]], dtype=torch.int64)
-    values, first, second = (
-        part.clone(memory_format=torch.contiguous_format)
-        for part in (table[:, :4], table[:, 3], table[:, 4])
-    )
-    return arcs_from_sizes(values, *counts), first, second
+    table = np.concatenate([np.empty((0, 5), np.int32), *rows])
+    arcs = arcs_from_sizes(table[:, :4].copy(), state_counts, np.fromiter(map(len, rows), np.int64))
+    return arcs, torch.from_numpy(table[:, 3].copy()), torch.from_numpy(table[:, 4].copy())
 
 
 @eager

@@ -1,11 +1,13 @@
 """k2.DenseFsaVec."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from k2grad.autograd.dense import make_dense
+from k2grad.autograd.dense import make_dense, remake_arguments, shallow_copy
+from k2grad.backend.interface import Dense
 from k2grad.fallback.missing import PartOfK2
 
 
@@ -42,3 +44,8 @@ class DenseFsaVec(PartOfK2):
         other = copy.copy(self)
         other.scores = self.scores.to(device)
         return self if other.scores is self.scores else other
+
+    __copy__ = shallow_copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DenseFsaVec, remake_arguments(Dense(self.scores, self._row_splits))

@@ -11,7 +11,8 @@ from k2grad.fallback import shape as shapes
 from k2grad.fallback.missing import PartOfK2, refuse
 from k2grad.fallback.shape import RaggedShape
 from k2grad.ops.checks import as_int, as_integers, check_same_device, check_tensor
-from k2grad.ops.index import check_index, checked_copy, gather, index_and_sum, scatter
+from k2grad.ops.index import check_index, gather, index_and_sum, scatter
+from k2grad.ops.index_routes import checked_copy
 
 __all__ = [
     "RaggedShape",

@@ -89,7 +89,8 @@ def _checked(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
             f"arc {arc} leaves state {int(sources[arc])}; arcs must be ordered by source state, "
             "and the final state must be the last"
         )
-    return flat.arcs_from_sizes(values, state_counts, arc_counts)
+    arrays = (part.cpu().numpy() for part in (values, state_counts, arc_counts))
+    return flat.arcs_from_sizes(*arrays).to(values.device)
 
 
 def from_tensor(tensor: Tensor) -> RaggedArc:

@@ -164,8 +164,8 @@ def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) ->
     elif len(lines):
         final = _check_k2_format(text, is_arc, source, dest, label)
 
-    values = torch.from_numpy(np.column_stack([table[:, :3], scores.view(np.int32)])[order])
-    arcs = flat.arcs_from_sizes(values, torch.tensor([final + 1]), torch.tensor([len(order)]))
+    values = np.column_stack([table[:, :3], scores.view(np.int32)])[order]
+    arcs = flat.arcs_from_sizes(values, [final + 1], [len(order)])
     rows = torch.from_numpy(np.where(is_arc, is_arc.cumsum() - 1, -1)[order])
     return Parsed(
         arcs,

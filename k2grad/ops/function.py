@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
@@ -120,3 +121,30 @@ class _Refusal:
 # (message, *tensors) -> a zero that depends on the tensors, and raises if it is differentiated.
 # Adding it to a result keeps a derivative that is unknown from reading as zero.
 refuse_derivative = as_function(_Refusal)
+
+
+class _Untransformed:
+    @staticmethod
+    def forward(work: Callable[[], None]) -> Tensor:
+        work()
+        return torch.empty(0, dtype=torch.bool)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        return None
+
+
+_untransformed = as_function(_Untransformed)
+
+
+def untransformed(read: Callable[[], _T]) -> _T:
+    """Call `read` where it can see tensors' memory, which torch.func hides even for constants."""
+    if not is_transformed():
+        return read()
+    results: list[_T] = []
+    _untransformed(lambda: results.append(read()))
+    return results[0]

@@ -64,7 +64,8 @@ class _FusedTotals:
         second = None
         if is_curved and (to_posteriors is not None or to_counts is not None):
             kept = (totals, log_probs, None if scores is None else scores.detach(), *ctx.rest)
-            second = _hessian_product(call, to_posteriors, to_counts, *kept)
+            along_frames = torch.zeros_like(posteriors) if to_posteriors is None else to_posteriors
+            second = _hessian_product(call, along_frames, to_counts, *kept)
             refusal = refuse_derivative(_NO_THIRD_DERIVATIVE, posteriors, counts)
             second = [part + refusal.to(part.dtype) for part in second]
         if weights is None:
@@ -102,11 +103,7 @@ class _HessianProduct:
     def forward(
         call: _Call, along_frames: Any, along_arcs: Any, totals: Tensor, *inputs: Any
     ) -> Any:
-        wanted = call.wanted
-        if along_frames is not None:  # under vmap, the forward pass had static shapes
-            static = along_frames.shape[1] == inputs[0].shape[1]
-            wanted = replace(wanted, static_shapes=static or wanted.static_shapes)
-        result = call.run(wanted, (along_frames, along_arcs), *inputs)
+        result = call.run(call.wanted, (along_frames, along_arcs), *inputs)
         if not torch.allclose(result.totals, totals, rtol=1e-11, atol=1e-11, equal_nan=True):
             raise RuntimeError(
                 "k2grad: log_probs, lengths or targets were edited in place after the forward "

@@ -1,7 +1,7 @@
 """One run of the fused kernels on CPU tensors: totals and, where wanted, their gradients."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.layout import MAX_LABEL
 from k2grad.ops.fused_inputs import frames_of, segments_of, targets_of
 from k2grad.ops.registry import opaque_operator
+
+# Shaped like the posteriors and the counts; None is zero.
+_Direction: TypeAlias = tuple[Tensor, Tensor | None] | None
 
 
 class Pass(NamedTuple):
@@ -41,9 +44,13 @@ def label_error(graph: int, label: int, num_classes: int) -> ValueError:
     )
 
 
-def _new_sums(frames: Frames, num_frames: int, slots: int, counts: int, wanted: Wanted) -> Sums:
+def _new_sums(
+    frames: Frames, num_frames: int, slots: int, counts: int, wanted: Wanted, direction: _Direction
+) -> Sums:
     count = len(frames.segments)
-    if not wanted.static_shapes:
+    if direction is not None:
+        _, num_frames, slots = direction[0].shape
+    elif not wanted.static_shapes:
         num_frames = max(frames.segments[:, 2].tolist(), default=0)
     return Sums(
         np.empty(count),
@@ -64,7 +71,7 @@ def _slopes(direction: Tensor | None, like: Array) -> Array:
 
 def ctc_pass(
     wanted: Wanted,
-    direction: tuple[Tensor | None, Tensor | None] | None,
+    direction: _Direction,
     log_probs: Tensor,
     scores: None,
     targets: Tensor,
@@ -79,7 +86,7 @@ def ctc_pass(
         targets.shape[-1] if wanted.static_shapes else max(spelled.lengths.tolist(), default=0)
     )
     frames = frames_of(log_probs, segments)
-    sums = _new_sums(frames, num_frames, min(num_classes, longest + 1), 0, wanted)
+    sums = _new_sums(frames, num_frames, min(num_classes, longest + 1), 0, wanted, direction)
     slopes = None if direction is None else _slopes(direction[0], sums.posteriors)
     ctc_sums(frames, spelled, num_classes, sums, slopes)
     return _as_pass(sums, segments)
@@ -87,7 +94,7 @@ def ctc_pass(
 
 def graph_pass(
     wanted: Wanted,
-    direction: tuple[Tensor | None, Tensor | None] | None,
+    direction: _Direction,
     log_probs: Tensor,
     scores: Tensor,
     layout: Tensor,
@@ -103,7 +110,7 @@ def graph_pass(
         raise label_error(too_large[0], graphs[too_large[0], MAX_LABEL], num_classes)
     frames = frames_of(log_probs, segments)
     counts = len(scores) * (len(segments) if len(graphs) == 1 else 1)
-    sums = _new_sums(frames, num_frames, slots, counts, wanted)
+    sums = _new_sums(frames, num_frames, slots, counts, wanted, direction)
     weights = scores.detach().contiguous().numpy()
     along = None
     if direction is not None:

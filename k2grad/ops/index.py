@@ -8,6 +8,7 @@ from torch import Tensor
 from k2grad.ops import index_routes as routes
 from k2grad.ops.checks import check_same_device, check_tensor
 from k2grad.ops.function import as_function, eager, is_compiling, is_transformed, needs_autograd
+from k2grad.ops.index_routes import checked_copy, sum_rows
 from k2grad.ops.registry import differentiable_operator, opaque_operator
 
 
@@ -22,13 +23,6 @@ def check_index(name: str, index: Tensor, data_name: str, data: Tensor) -> None:
     check_same_device(name, index, data_name, data)
 
 
-def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
-    """A copy for a Function to keep: the caller may edit `index`, and kernels trust it."""
-    copy = index.clone(memory_format=torch.contiguous_format)
-    routes.check_range(name, copy, size)
-    return copy
-
-
 def ragged_parts(name: str, ragged: Any) -> tuple[Tensor, Tensor, int]:
     """The values, row ids and row count of a ragged tensor with two axes."""
     if not hasattr(ragged, "num_axes") or not isinstance(getattr(ragged, "values", None), Tensor):
@@ -36,12 +30,6 @@ def ragged_parts(name: str, ragged: Any) -> tuple[Tensor, Tensor, int]:
     if ragged.num_axes != 2:
         raise ValueError(f"{name} must have 2 axes, but has {ragged.num_axes}")
     return ragged.values, ragged.shape.row_ids(1), ragged.dim0
-
-
-def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
-    out = value.new_zeros((size, *value.shape[1:]))
-    routes.add(index, value, out)
-    return out
 
 
 _checked_copy_op = opaque_operator(
@@ -149,8 +137,10 @@ def _check_select(src: Tensor, index: Tensor, default_value: float) -> float:
     if src.dim() > 1:
         return 0
     if not src.is_floating_point() and not src.is_complex() and src.dtype != torch.bool:
-        limits = torch.iinfo(src.dtype)
-        if not limits.min <= default_value <= limits.max:
+        if (
+            default_value
+            and not torch.iinfo(src.dtype).min <= default_value <= torch.iinfo(src.dtype).max
+        ):
             raise ValueError(f"default_value {default_value} does not fit {src.dtype}")
         return int(default_value)
     return default_value

@@ -37,6 +37,11 @@ def _numba() -> ModuleType:
     return index
 
 
+def cpu_kernels() -> ModuleType | None:
+    """The Numba kernels, unless CPU tensors are being sent elsewhere."""
+    return None if _forced_route else _numba()
+
+
 def _route(data: Tensor, index: Tensor) -> str:
     if data.is_cpu and _forced_route is None:
         return "numba" if data.dtype in _NUMBA_TYPES else "torch"
@@ -70,7 +75,7 @@ def _for_k2(data: Tensor) -> Tensor:
 
 def check_range(name: str, index: Tensor, size: int) -> None:
     if index.is_cpu and _forced_route is None:
-        position = _numba().first_out_of_range(_flat(index), size)
+        position = _numba().first_out_of_range(index.numpy(), size)
     else:
         bad = ((index < -1) | (index > min(size - 1, torch.iinfo(index.dtype).max))).nonzero()
         position = int(bad[0]) if len(bad) else -1
@@ -78,6 +83,28 @@ def check_range(name: str, index: Tensor, size: int) -> None:
         raise IndexError(
             f"{name}[{position}] is {int(index[position])}, but it must be from -1 to {size - 1}"
         )
+
+
+def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
+    """A copy for a Function to keep: the caller may edit `index`, and kernels trust it."""
+    if index.is_cpu and _forced_route is None:
+        array = index.numpy().copy()
+        if _numba().first_out_of_range(array, size) < 0:
+            return torch.from_numpy(array)
+    check_range(name, index, size)
+    return index.clone(memory_format=torch.contiguous_format)
+
+
+def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
+    """`add`, into `size` rows of zeros."""
+    if value.dim() == 1 and _route(value, index) == "numba":  # NumPy's calls cost less
+        values = _flat(value)
+        sums = np.zeros(size, values.dtype)
+        _numba().add_rows(index.numpy(), values, 1, sums)
+        return torch.from_numpy(sums)
+    out = value.new_zeros((size, *value.shape[1:]))
+    add(index, value, out)
+    return out
 
 
 def add(index: Tensor, value: Tensor, out: Tensor) -> None:

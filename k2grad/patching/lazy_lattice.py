@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd import intersect, scores
-from k2grad.autograd.fused import as_segments, totals_over
+from k2grad.autograd.dense import as_segments
+from k2grad.autograd.fused import totals_over
 from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
 from k2grad.ops.function import eager
 

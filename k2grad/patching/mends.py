@@ -15,10 +15,11 @@ from torch import Tensor
 
 from k2grad.autograd import ctc
 from k2grad.autograd.attributes import copyable_state, plain_attributes
-from k2grad.autograd.dense import make_dense
+from k2grad.autograd.dense import make_dense, remake_arguments
 from k2grad.autograd.phantom import Source, attach
-from k2grad.backend.arcs import holds_scores, score_column
+from k2grad.backend.arcs import holds_scores, score_address, score_column
 from k2grad.backend.interface import DenseFsaVec, Fsa
+from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode
 from k2grad.ops.checks import as_int, check_same_device, check_tensor
 
@@ -35,41 +36,50 @@ def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
     return copy
 
 
-def _update_arcs(fsa: Fsa) -> None:
-    tensors = fsa._tensor_attr
-    if holds_scores(fsa.arcs.values(), tensors["scores"]):
-        return
-    fields = fsa.__dict__
+def _stored_arcs(fsa: Fsa) -> Any:
+    fsa._tensor_attr  # noqa: B018 - builds a lazy lattice
+    return fsa.__dict__["arcs"]
+
+
+def _present_arcs(fsa: Fsa) -> Any:
+    tensors, fields = fsa._tensor_attr, fsa.__dict__
+    arcs, scores = fields["arcs"], tensors.get("scores")
+    if "labels" not in tensors or scores.data_ptr() == fields.get("_score_address"):
+        return arcs
+    values = arcs.values()
+    fields["_score_address"] = score_address(values)
+    if holds_scores(values, scores):
+        return arcs
     if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
         fields["_properties"] = None
-    fields["arcs"] = _copy_arcs(fsa.arcs, tensors["scores"])
-    tensors["labels"] = call_outside_inference_mode(lambda: fsa.arcs.values()[:, 2])
+    fields["arcs"] = arcs = _copy_arcs(arcs, scores)
+    del fields["_score_address"]
+    tensors["labels"] = call_outside_inference_mode(lambda: arcs.values()[:, 2])
     for holder in (fields, fsa._non_tensor_attr):
         if "labels_version" in holder:
             holder["labels_version"] = tensors["labels"]._version
     fsa._invalidate_cache_()
+    return arcs
 
 
-def on_present_scores(original: _Function) -> _Function:
-    fsa_type = _k2().Fsa
+def _shape(fsa: Fsa) -> tuple[int | None, ...]:
+    arcs = _stored_arcs(fsa)
+    return (arcs.dim0(), *[None] * (arcs.num_axes() - 1))
 
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, fsa_type):
-                _update_arcs(argument)
-        return original(*args, **kwargs)
 
-    return call
+# Every algorithm gets its input from `arcs`. The other two skip its look at the scores.
+arcs = property(_present_arcs)
+shape = property(_shape)
+num_arcs = property(lambda fsa: _stored_arcs(fsa).num_elements())
 
 
 def with_checked_cache(original: _Function) -> _Function:
     @functools.wraps(original)
     def call(fsa: Fsa, *args: Any, **kwargs: Any) -> Any:
-        _update_arcs(fsa)
+        values = fsa.arcs.values()
         # k2 drops every key with "score" in it whenever it clears the others.
         cached_for = fsa._cache.get("k2grad_scores")
-        if cached_for is None or not holds_scores(fsa.arcs.values(), cached_for):
+        if cached_for is None or not holds_scores(values, cached_for):
             fsa._invalidate_cache_()
             fsa._cache["k2grad_scores"] = fsa.scores.detach().clone()
         return original(fsa, *args, **kwargs)
@@ -93,7 +103,7 @@ def with_copy_on_write(original: _Function) -> _Function:
             )
         check_same_device("scores", value, "the Fsa", old)
         fsa._tensor_attr["scores"] = value
-        _update_arcs(fsa)
+        _present_arcs(fsa)
         if fsa._cache:
             fsa._invalidate_cache_()
 
@@ -110,11 +120,12 @@ def in_any_mode(original: _Function) -> _Function:
 
 def get_graph(fsas: Fsa, i: int) -> Fsa:
     """Graph i of an FsaVec, with arcs of its own."""
-    if fsas.arcs.num_axes() != 3:
+    stored = _stored_arcs(fsas)
+    if stored.num_axes() != 3:
         raise ValueError("only an FsaVec can be indexed; see create_fsa_vec")
-    if not 0 <= as_int("the index", i) < fsas.arcs.dim0():
-        raise IndexError(f"graph {i} is not among {fsas.arcs.dim0()}")
-    arcs, begin = fsas.arcs.index(0, int(i))
+    if not 0 <= as_int("the index", i) < stored.dim0():
+        raise IndexError(f"graph {i} is not among {stored.dim0()}")
+    arcs, begin = stored.index(0, int(i))
     end = begin + arcs.num_elements()
     scores = fsas.scores[begin:end]
     graph = _k2().Fsa(_copy_arcs(arcs, scores))
@@ -131,6 +142,17 @@ def reduce_fsa(fsa: Fsa) -> tuple[Any, ...]:
     return _k2().Fsa.from_dict, (copyable_state(fsa),)
 
 
+def copy_fsa(fsa: Fsa) -> Fsa:
+    """A shallow copy, which keeps the history."""
+    return _k2().Fsa.from_dict(
+        {"arcs": fsa.arcs, **dict(fsa.named_tensor_attr()), **plain_attributes(fsa)}
+    )
+
+
+def reduce_dense(dense: DenseFsaVec) -> tuple[Any, ...]:
+    return type(dense), remake_arguments(backend_of_dense("dense", dense).read_dense(dense))
+
+
 def init_dense(
     self: DenseFsaVec, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
 ) -> None:
@@ -144,7 +166,6 @@ def with_determinize_gradients(original: _Function) -> _Function:
 
     @functools.wraps(original)
     def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
-        _update_arcs(fsa)
         if not fsa.requires_grad:
             return original(fsa, weight_pushing_type)
         if fsa.properties & _k2().fsa_properties.ARC_SORTED_AND_DETERMINISTIC:

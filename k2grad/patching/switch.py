@@ -52,7 +52,9 @@ def _switch(fuse: bool | None) -> None:
         if fuse is not None:
             library = get_backend()
             rows = table.replacements(library, fuse)
-            missing = [path for path in rows if _find(library, path) is _ABSENT]
+            missing = [
+                path for path in rows if _find(library, path) is _ABSENT and path not in table.ADDED
+            ]
             if missing:
                 raise RuntimeError(
                     f"k2grad.patch() changed nothing: this k2 has no {', '.join(missing)}"
@@ -63,10 +65,15 @@ def _switch(fuse: bool | None) -> None:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+        prefix = f"{getattr(library, '__name__', '')}."
+        modules = [
+            library,
+            *(m for name, m in list(sys.modules.items()) if name.startswith(prefix)),
+        ]
         for path, replace in rows.items():
             original = _find(library, path)
             replacement = replace(original)
-            for owner, name in _holders(library, path, original):
+            for owner, name in _holders(library, modules, path, original):
                 _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
                 setattr(owner, name, replacement)
         _fuse = fuse
@@ -78,15 +85,10 @@ def _find(library: Any, path: str) -> Any:
     return library
 
 
-def _holders(library: Any, path: str, original: Any) -> list[tuple[Any, str]]:
+def _holders(library: Any, modules: list[Any], path: str, original: Any) -> list[tuple[Any, str]]:
     """A method's class, or each of the library's modules that imported a function by name."""
     parent, _, name = path.rpartition(".")
     owner = _find(library, parent) if parent else library
     if isinstance(owner, type):
         return [(owner, name)]
-    prefix = f"{library.__name__}."
-    modules = [
-        library,
-        *(module for key, module in list(sys.modules.items()) if key.startswith(prefix)),
-    ]
     return [(module, name) for module in modules if vars(module).get(name) is original]

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from k2grad.autograd import intersect, phantom, scores
+from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops import index
@@ -12,7 +13,7 @@ from k2grad.patching import lazy_lattice, mends
 
 Replace = Callable[[Any], Any]
 
-_K2GRAD_HAS_IT: dict[str, Callable[..., Any]] = {
+_K2GRAD_HAS_IT: dict[str, Any] = {
     "autograd_utils.phantom_set_scores_to": phantom.phantom_set_scores_to,
     "autograd_utils.phantom_index_select_scores": phantom.phantom_index_select_scores,
     "autograd_utils.phantom_index_and_sum_scores": phantom.phantom_index_and_sum_scores,
@@ -27,26 +28,26 @@ _K2GRAD_HAS_IT: dict[str, Callable[..., Any]] = {
     "Fsa.get_backward_scores": scores.get_backward_scores,
     "Fsa.get_forward_scores": scores.get_forward_scores,
     "Fsa.get_tot_scores": scores.get_tot_scores,
+    "Fsa.arcs": mends.arcs,
+    "Fsa.num_arcs": mends.num_arcs,
+    "Fsa.shape": mends.shape,
     "Fsa.__getitem__": mends.get_graph,
     "Fsa.__reduce__": mends.reduce_fsa,
+    "Fsa.__copy__": mends.copy_fsa,
+    "DenseFsaVec.__copy__": shallow_copy,
+    "DenseFsaVec.__reduce__": mends.reduce_dense,
     "DenseFsaVec.__init__": mends.init_dense,
 }
+# The names that k2 does not have to have.
+ADDED = ("Fsa.arcs", "Fsa.__copy__", "DenseFsaVec.__copy__")
 
-# These hand an Fsa's arcs, and so the copy of the scores within them, to k2's C++.
-_READS_ARCS = """
-    add_epsilon_self_loops arc_sort closure compose connect expand_ragged_attributes
-    intersect intersect_device is_rand_equivalent prune_on_arc_post remove_epsilon
-    remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse to_str
-    to_str_simple to_tensor top_sort Fsa.arcs_as_tensor Fsa.as_dict Fsa.clone Fsa.detach Fsa.to
-    Fsa.to_str
-"""
 _CACHES_SCORES = """
     Fsa._get_arc_cdf Fsa._get_arc_post Fsa._get_backward_scores Fsa._get_entering_arcs
     Fsa._get_forward_scores Fsa._get_tot_scores
 """
 
 
-def _by(function: Callable[..., Any]) -> Replace:
+def _by(function: Any) -> Replace:
     return lambda original: function
 
 
@@ -56,7 +57,6 @@ def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
         return fused
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
-        **dict.fromkeys(_READS_ARCS.split(), mends.on_present_scores),
         **dict.fromkeys(_CACHES_SCORES.split(), mends.with_checked_cache),
         "Fsa.__init__": mends.in_any_mode,
         "Fsa.__setattr__": mends.with_copy_on_write,

@@ -191,9 +191,7 @@ def test_empty_inputs():
 
 def test_the_wsj_denominator():
     if not os.environ.get("K2GRAD_DATA"):
-        pytest.skip(
-            "K2GRAD_DATA does not name the WSJ graphs; the benchmark's test uses a generated one"
-        )
+        pytest.skip("K2GRAD_DATA does not name the WSJ graphs")
     text = next(Path(os.environ["K2GRAD_DATA"]).rglob("den_fsm_wsj.txt")).read_text()
     graph = k2.Fsa.from_openfst(text, acceptor=False)
     graph.labels = torch.where(graph.labels > 0, graph.labels - 1, graph.labels)

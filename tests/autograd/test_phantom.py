@@ -51,12 +51,8 @@ def test_maps_from_k2s_algorithms(device, algorithm, rng):
     import _k2
     import k2
 
-    src = transducer(
-        graph_text(
-            rng, acyclic=True, connected=True, lowest=(algorithm == "determinize" and 1) or 0
-        ),
-        k2,
-    )
+    lowest = int(algorithm == "determinize")
+    src = transducer(graph_text(rng, acyclic=True, connected=True, lowest=lowest), k2)
     src = k2.arc_sort(src) if algorithm == "determinize" else src
     extra = {
         "arc_sort": True,

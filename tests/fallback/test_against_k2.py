@@ -55,7 +55,7 @@ def test_compose(special, rng):
         a.words = k2.RaggedTensor([[i] * (i % 3) for i in range(a.num_arcs)], dtype=torch.int32)
         return k2.compose(a, k2.arc_sort(k2.create_fsa_vec([b, c])), special, inner_labels="inner")
 
-    compare(build, *(graph_text(rng, classes=3) for _ in range(3)))
+    compare(build, *(graph_text(rng, classes=3, connected=True) for _ in range(3)))
 
 
 @given(rngs)

@@ -71,7 +71,8 @@ def test_an_install_with_no_writable_folder(tmp_path):
     # A file where each folder would go, since permissions do not bind root.
     blocked = tmp_path / "k2grad" / "kernels" / "cpu" / "__pycache__"
     blocked.touch()
-    code = "import k2grad, torch; print(k2grad.__file__, k2grad.index_select(torch.ones(1), torch.tensor([0])))"
+    code = "import k2grad, torch; print(k2grad.__file__)\n"
+    code += "print(k2grad.index_select(torch.ones(1), torch.tensor([0])))"
     output = run_python(
         "-c", code, cwd=tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked), NUMBA_CACHE_DIR=""
     )

@@ -91,6 +91,7 @@ def test_autocast_loss_scaling_and_checkpointing(reentrant):
         close(parameter.grad / 2**16, wanted, 0.05)
 
 
+@pytest.mark.skipif(torch.__version__ < "2", reason="this torchrun fails on Python 3.11")
 def test_two_ranks_give_one_process_s_gradients():
     launcher = (
         "-m",

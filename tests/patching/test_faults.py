@@ -200,6 +200,7 @@ def test_copies(duplicate):
         twin.scores = twin.scores + 1
         assert not fsa.num_arcs or fsa.scores.min() == 0
     assert duplicate(leaf).requires_grad
+    assert duplicate(leaf.clone()).requires_grad == (duplicate is copy.copy)
     dense = duplicate(k2.DenseFsaVec(torch.zeros(1, 1, 3), segments_of([1])))
     close(total(k2.intersect_dense(leaf, dense, 9.0)), [1])
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, note
 
 import k2grad
 from support import (
@@ -59,7 +59,8 @@ def test_a_k2_that_lacks_something_is_left_alone(monkeypatch):
 def test_a_pickle_loads_without_the_patch(tmp_path):
     with k2grad.patch():
         torch.save(k2.ctc_topo(2), tmp_path / "graph")
-    code = "import pickle, sys, torch; print(torch.load('graph', weights_only=False), 'k2grad' in sys.modules)"
+    code = "import sys, torch; graph = torch.load('graph', weights_only=False)\n"
+    code += "print(graph, 'k2grad' in sys.modules)"
     assert run_python("-c", code, cwd=tmp_path).strip() == f"{k2.ctc_topo(2)} False"
 
 
@@ -98,6 +99,8 @@ def test_chains_against_finite_differences(patched, rng):
     graph = k2.create_fsa_vec([transducer(graph_text(rng, states=4, acyclic=True, connected=True))])
     graph.scores = weights = torch.nn.Parameter(graph.scores.clone())
     names = rng.choices(sorted(STEPS), k=rng.randint(1, 4))
+
+    note(names)
 
     def run():
         fsa = graph
@@ -151,7 +154,7 @@ def test_the_lattice_has_the_values_and_history_of_the_call(case):
 
 @pytest.mark.parametrize("edit", ["assign", "in place", "data", "labels"])
 def test_an_edit_ends_the_fusion(case, edit):
-    graphs, values, dense = case
+    graphs, _, dense = case
     lattice = k2.intersect_dense(graphs, dense, 0.01)
     if edit == "assign":
         lattice.scores = lattice.scores * 1

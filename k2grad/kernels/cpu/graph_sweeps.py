@@ -10,7 +10,7 @@ import numpy as np
 
 from k2grad.kernels.cpu import packs
 from k2grad.kernels.cpu.frames import Frames, Sums, frame_start, read_score
-from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
 from k2grad.kernels.cpu.layout import Graph
 from k2grad.kernels.cpu.rings import MIN_OVERLAP
 
@@ -58,16 +58,30 @@ def fill_weights(
 
 
 @inlined
+def _term(ring: Any, values: Array, first: int, index: Array, weights: Array, arc: int) -> Any:
+    value = packs.load(ring, values, first + index[np.uint64(arc)])
+    return packs.times(value, packs.load_weight(ring, weights, arc))
+
+
+@inlined
 def _weighted_sum(
     ring: Any, values: Array, first: int, index: Array, weights: Array, begin: int, end: int
 ) -> Any:
     if begin == end:
         return packs.zero(ring)
-    value = packs.load(ring, values, first + index[begin])
-    total = packs.times(value, packs.load_weight(ring, weights, begin))
-    for i in range(begin + 1, end):
-        value = packs.load(ring, values, first + index[i])
-        total = packs.plus(total, packs.times(value, packs.load_weight(ring, weights, i)))
+    total, arc = _term(ring, values, first, index, weights, begin), int64(begin) + 1
+    if packs.has_narrow_range(ring) and arc + 2 < end:
+        # Two sums, since one would wait on its own last multiply-add.
+        other = _term(ring, values, first, index, weights, arc)
+        arc += 1
+        while arc + 1 < end:
+            total = packs.plus(total, _term(ring, values, first, index, weights, arc))
+            other = packs.plus(other, _term(ring, values, first, index, weights, arc + 1))
+            arc += 2
+        total = packs.plus(total, other)
+    while arc < end:
+        total = packs.plus(total, _term(ring, values, first, index, weights, arc))
+        arc += 1
     return total
 
 
@@ -280,7 +294,7 @@ def trace_back(
             best, chosen, slot = -np.inf, -1, 0
             for node in range(graph.node_splits[states[lane]], graph.node_splits[states[lane] + 1]):
                 emission = old + row.size + row.emissions + graph.node_slots[node]
-                for i in range(graph.in_splits[node], graph.in_splits[node + 1]):
+                for i in range(int64(graph.in_splits[node]), int64(graph.in_splits[node + 1])):
                     score = history[(old + graph.in_sources[i]) * width + lane] + weights[i]
                     score += history[emission * width + lane]
                     if score > best or (score == best and graph.in_arcs[i] > graph.in_arcs[chosen]):

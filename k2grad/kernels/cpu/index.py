@@ -3,6 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numba import carray
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from k2grad.kernels.cpu.jit import Array, kernel
 
@@ -19,6 +22,22 @@ def first_out_of_range(index: Array, size: int) -> int:
             if index[i] < -1 or index[i] >= size:
                 return i
     return -1
+
+
+def _lower_as_pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.inttoptr(values[0], cgutils.voidptr_t)
+
+
+_as_pointer: Any = intrinsic(lambda _, address: (types.voidptr(address), _lower_as_pointer))
+
+
+@kernel
+def copy_index(address: int, size: int, out: Array) -> bool:
+    """Fill `out` from memory, which is quicker than making an array of it. True if in range."""
+    index = carray(_as_pointer(address), len(out), out.dtype)
+    for i in range(len(out)):
+        out[i] = index[i]
+    return first_out_of_range(out, size) < 0
 
 
 @kernel

@@ -1,0 +1,98 @@
+"""Runs each workload beside every peer that is installed, and prints a Markdown table.
+
+"ratio" is a row's time over that of its workload's first row. Peak memory is what one step adds
+to a new process, its gradient included.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+
+import measure
+import torch
+
+import k2grad
+
+FIRST_CALL = "first-call"
+
+
+def first_call(kind: str) -> float:
+    values = torch.randn(8, 100, 32, requires_grad=True)
+    start = time.perf_counter()
+    if kind == "ctc":
+        targets = torch.ones(8, 10, dtype=torch.int64)
+        loss = k2grad.nn.functional.ctc_loss(values.transpose(0, 1), targets, [100] * 8, [10] * 8)
+    else:
+        k2 = k2grad.get_backend()
+        loss = k2grad.nn.functional.lfmmi_loss(values, k2.ctc_graph([[1, 2]] * 8), k2.ctc_topo(31))
+    loss.backward()
+    return time.perf_counter() - start
+
+
+def report_first_calls() -> None:
+    for kind in ("ctc", "lfmmi"):
+        with tempfile.TemporaryDirectory() as cache:
+            for state in ("cold", "warm"):
+                seconds = measure.in_new_process("--first-call", kind, NUMBA_CACHE_DIR=cache)
+                print(
+                    f"| {FIRST_CALL} | {kind}, {state} cache | {1e3 * seconds:,.0f} | | |",
+                    flush=True,
+                )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help="by default, all")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=3, help="how long to time each workload")
+    parser.add_argument("--scale", type=float, default=1, help="below 1, a smoke test")
+    parser.add_argument("--no-memory", action="store_true", help="skip the slow memory column")
+    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
+    parser.add_argument("--first-call", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    if args.first_call:
+        print(json.dumps(first_call(args.first_call)))
+        return
+
+    from workloads import WORKLOADS, k2  # after the above, which times the imports too
+
+    if args.peak_of:
+        make = WORKLOADS[args.workloads[0]]
+        make(0.01 * args.scale).run(args.peak_of)  # loads the kernels
+        print(json.dumps(measure.peak_mb(make(args.scale), args.peak_of)))
+        return
+    known = [*WORKLOADS, FIRST_CALL]
+    if set(args.workloads) - set(known):
+        parser.error(f"the workloads are {', '.join(known)}")
+
+    print(f"torch {torch.__version__}, {k2.__name__}, {args.threads} threads\n")
+    print("| workload | implementation | median ms | ratio | peak MB |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    for name in args.workloads or known:
+        if name == FIRST_CALL:
+            report_first_calls()
+            continue
+        workload = WORKLOADS[name](args.scale)
+        measure.check_values(workload)
+        medians = measure.median_seconds(workload, args.seconds, min_rounds=3)
+        for step, seconds in medians.items():
+            peak = ""
+            if not args.no_memory and sys.platform == "linux":
+                options = (
+                    "--peak-of",
+                    step,
+                    "--scale",
+                    str(args.scale),
+                    "--threads",
+                    str(args.threads),
+                )
+                peak = f"{measure.in_new_process(name, *options):,.0f}"
+            ratio, shown = seconds / next(iter(medians.values())), float(f"{1e3 * seconds:.3g}")
+            print(f"| {name} | {step} | {shown:,g} | {ratio:.2f} | {peak} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

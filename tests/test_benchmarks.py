@@ -1,0 +1,11 @@
+"""The benchmark runs, and its peers' values agree. Nothing here is timed."""
+
+from support import ROOT, run_python
+
+NAMES = "ctc-char ctc-speech hard-mixed wsj hessian-wsj align index-add phantom-100 patch"
+
+
+def test_workloads_run_and_agree():
+    options = "--scale", "0.05", "--seconds", "0", "--no-memory"
+    output = run_python(ROOT / "benchmarks" / "run.py", *NAMES.split(), *options, K2GRAD_DATA="")
+    assert {line.split()[1] for line in output.splitlines()[4:]} == set(NAMES.split())
