@@ -249,6 +249,89 @@ def partial_grad(scale: float) -> Workload:
     )
 
 
+def on_both(step: Callable[[Any], Step]) -> Workload:
+    return Workload({"fallback": step(k2grad.fallback), **({"k2": step(k2)} if HAS_K2 else {})})
+
+
+def lattices(is_pruned: bool, scale: float) -> Workload:
+    values = noise(32, scaled(400, scale), 32)
+    spans = segments([values.shape[1]] * 32)
+    targets = np.random.default_rng(1).integers(1, 32, (32, scaled(120, scale))).tolist()
+
+    def step(library: Any) -> Step:
+        graphs = (
+            library.create_fsa_vec([library.ctc_topo(31)])
+            if is_pruned
+            else library.ctc_graph(targets)
+        )
+
+        def total(x: Tensor) -> Tensor:
+            intersect = library.intersect_dense_pruned if is_pruned else library.intersect_dense
+            limits = (20, 5, 30, 10000) if is_pruned else (10,)
+            return intersect(graphs, library.DenseFsaVec(x, spans), *limits).get_tot_scores(
+                True, True
+            )
+
+        return differentiated(total, values)
+
+    return on_both(step)
+
+
+def hlg_sources(num_words: int) -> tuple[str, str]:
+    """A lexicon over 40 tokens and a bigram model with backoff. Token 41 is the backoff symbol."""
+    rng, spellings = np.random.default_rng(0), set()
+    while len(spellings) < num_words:  # each ends with token 40, so none is another's prefix
+        spellings.add((*rng.integers(1, 40, rng.integers(2, 9)).tolist(), 40))
+    lexicon, size, backoff = [f"0 0 41 {num_words + 1}"], 1, num_words + 1
+    for word, spelling in enumerate(sorted(spellings), 1):
+        states, size = [0, *range(size, size + len(spelling) - 1), 0], size + len(spelling) - 1
+        lexicon += [
+            f"{states[i]} {states[i + 1]} {t} {0 if i else word}" for i, t in enumerate(spelling)
+        ]
+    grammar = [f"0 {word} {word} {word} {rng.uniform(5, 12)}" for word in range(1, backoff)]
+    for word in range(1, backoff):
+        grammar.append(f"{word} 0 {backoff} 0 {rng.uniform(0, 2)}")
+        grammar += [
+            f"{word} {w} {w} {w} {rng.uniform(1, 5)}"
+            for w in set(rng.integers(1, backoff, 10).tolist())
+        ]
+    return "\n".join([*lexicon, "0"]), "\n".join([*grammar, "0"])
+
+
+def hlg(num_words: int, scale: float) -> Workload:
+    """icefall's compile_hlg."""
+    texts = hlg_sources(scaled(num_words, scale))
+
+    def step(library: Any) -> Step:
+        lexicon, grammar = (library.Fsa.from_openfst(text, acceptor=False) for text in texts)
+
+        def build() -> Tensor:
+            graph = library.connect(
+                library.compose(library.arc_sort(lexicon), library.arc_sort(grammar))
+            )
+            graph = library.connect(library.determinize(graph))
+            graph.labels = graph.labels.masked_fill(graph.labels > 40, 0)
+            graph = library.arc_sort(library.connect(library.remove_epsilon(graph)))
+            graph = library.compose(library.ctc_topo(40), graph, inner_labels="tokens")
+            graph = library.arc_sort(library.connect(graph))
+            return torch.tensor([graph.shape[0], graph.num_arcs, graph.scores.double().sum()])
+
+        return build
+
+    return on_both(step)
+
+
+def read_text(arcs: int, scale: float) -> Workload:
+    count = scaled(arcs, scale)
+    scores = np.random.default_rng(0).standard_normal(count).tolist()
+    lines = [
+        f"{i // 4} {i // 4 + 1} {i % 97} {i % 89} {score:.6g}" for i, score in enumerate(scores)
+    ]
+    final = (count - 1) // 4 + 2
+    text = "\n".join([*lines, f"{final - 1} {final} -1 -1 0", str(final)])
+    return on_both(lambda library: lambda: library.Fsa.from_str(text, acceptor=False).scores)
+
+
 CHAR = (32, 400, 32, 120)
 WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "ctc-char": partial(random_ctc, CHAR, kind="graphs"),
@@ -273,4 +356,10 @@ WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "patch": partial(patched, CHAR),
     "patch-small": partial(patched, (4, 50, 10, 8)),
     "partial-grad": partial_grad,
+    "lattice": partial(lattices, False),
+    "lattice-pruned": partial(lattices, True),
+    "hlg": partial(hlg, 5000),
+    "hlg-10x": partial(hlg, 50_000),
+    "read": partial(read_text, 10**6),
+    "read-10x": partial(read_text, 10**7),
 }

@@ -34,6 +34,13 @@ class GradExpNormalize(torch.autograd.Function):
 
     @classmethod
     def apply(cls, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean") -> Any:
+        # Only for keywords: torch.compile goes straight to forward.
+        return super().apply(log_probs, input_lengths, reduction)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def forward(
+        ctx: Any, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean"
+    ) -> Tensor:
         check_reduction(reduction)
         check_floats("log_probs", log_probs, 3, "(B, T, C)")
         rows, frames, _ = log_probs.shape
@@ -45,11 +52,7 @@ class GradExpNormalize(torch.autograd.Function):
         check_lengths(
             "input_lengths", torch.as_tensor(input_lengths), frames, "log_probs has {} frames"
         )
-        return super().apply(log_probs, mask.to(log_probs.device), reduction)  # type: ignore[no-untyped-call]
-
-    @staticmethod
-    def forward(ctx: Any, log_probs: Tensor, mask: Tensor, reduction: str) -> Tensor:
-        ctx.save_for_backward(log_probs, mask)
+        ctx.save_for_backward(log_probs, mask.to(log_probs.device))
         ctx.reduction = reduction
         return log_probs
 
@@ -110,29 +113,25 @@ class GradInsert(torch.autograd.Function):
     exactly 0.
     """
 
-    @classmethod
-    def apply(cls, input_tensor: Tensor, output_tensor: Tensor, grad: Tensor, mask: Tensor) -> Any:
+    @staticmethod
+    def forward(
+        ctx: Any, input_tensor: Tensor, output_tensor: Tensor, grad: Tensor, mask: Tensor
+    ) -> Tensor:
         check_floats("input_tensor", input_tensor)
         check_floats("grad", grad)
         if input_tensor.dim() == 0:
             raise ValueError("input_tensor must have at least one axis")
         mask = checked_mask(mask, len(input_tensor), output_tensor, "output_tensor")
         jacobian = _as_jacobian(grad.detach(), input_tensor.shape, output_tensor.shape[1:])
-        return super().apply(input_tensor, output_tensor.detach(), jacobian, mask)[0]  # type: ignore[no-untyped-call]
+        ctx.save_for_backward(input_tensor, jacobian, mask)
+        return output_tensor.clone()
 
     @staticmethod
-    def forward(
-        ctx: Any, input_tensor: Tensor, output: Tensor, jacobian: Tensor, mask: Tensor
-    ) -> Any:
-        link = output.new_zeros(())  # ties a second derivative to the input, without keeping it
-        ctx.save_for_backward(jacobian, mask, link)
-        ctx.device = input_tensor.device
-        return output.clone(), link
-
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor, _: Tensor) -> Any:
-        jacobian, mask, link = ctx.saved_tensors
+    def backward(ctx: Any, weights: Tensor) -> Any:
+        input_tensor, jacobian, mask = ctx.saved_tensors
         grad = scale_rows(jacobian, weights.reshape(len(weights), jacobian.shape[1]), mask)
         if torch.is_grad_enabled():
-            grad = grad + refuse_derivative("GradInsert was given no second derivative", link)
-        return grad.to(ctx.device), None, None, None
+            grad = grad + refuse_derivative(
+                "GradInsert was given no second derivative", input_tensor
+            )
+        return grad.to(input_tensor.device), None, None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k2grad.ops import nesting
-from k2grad.ops.function import as_function, needs_autograd
+from k2grad.ops.function import as_function, eager, needs_autograd, refuse_derivative
 
 __all__ = ["make_function", "supports_tensorlist"]
 
@@ -32,7 +32,7 @@ class _Call:
 
     def flat_outputs(self, output: Any) -> tuple[Any, ...]:
         self.returns_tuple = isinstance(output, tuple)
-        leaves, self.outputs = nesting.flatten(tuple(output) if self.returns_tuple else (output,))
+        leaves, self.outputs = nesting.flatten(output if self.returns_tuple else (output,))
         return tuple(leaves)
 
     def nested_output(self, leaves: Any) -> Any:
@@ -67,12 +67,18 @@ def _flat_backward(backward: _Callable, ctx: Any, *grads: Any) -> tuple[Any, ...
     if len(result) >= count - call.defaulted and all(grad is None for grad in result[count:]):
         padded = (*result, *[None] * count)[:count]
     try:
-        return None, *nesting.flatten_like(call.inputs, padded)
+        found = nesting.flatten_like(call.inputs, padded)
     except LookupError:
         raise RuntimeError(
             f"the backward of {call.name} returned {nesting.outline(result)}, "
             f"but its inputs were {call.outline}"
         ) from None
+    # once_differentiable, which leaves this mark, does not look inside lists.
+    live = [grad for grad in grads if isinstance(grad, Tensor) and grad.requires_grad]
+    if live and torch.is_grad_enabled() and hasattr(backward, "__wrapped__"):
+        zero = refuse_derivative(f"the backward of {call.name} is once_differentiable", *live)
+        found = [x if x is None or x.requires_grad else x + zero for x in found]
+    return None, *found
 
 
 def _flat_function(
@@ -183,12 +189,16 @@ def make_function(
     return call
 
 
+def _backward_of(cls: Any) -> Any:
+    return cls.vjp if cls.backward is torch.autograd.Function.backward else cls.backward
+
+
 def _classic_function(cls: Any) -> _Callable:
     def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
         inputs = nesting.unflatten(call.inputs, leaves)
         return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
 
-    backward = functools.partial(_flat_backward, cls.backward)
+    backward = functools.partial(_flat_backward, _backward_of(cls))
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(cls.__name__, (torch.autograd.Function,), members)
     apply: _Callable = function.apply
@@ -201,7 +211,7 @@ def _implementation(cls: Any) -> tuple[_Callable, inspect.Signature]:
     if getattr(cls, "setup_context", None) is base_setup:
         return _classic_function(cls), inspect.signature(functools.partial(cls.forward, None))
     setup = _standard_setup(cls.setup_context)
-    return _flat_function(cls.__name__, cls.forward, setup, cls.backward), inspect.signature(
+    return _flat_function(cls.__name__, cls.forward, setup, _backward_of(cls)), inspect.signature(
         cls.forward
     )
 
@@ -221,5 +231,7 @@ def supports_tensorlist(cls: _Class) -> _Class:
         _check_keywords(function.__name__, options["keywords"])
         return _run(flat_apply, function.__name__, inputs, **options)
 
-    cls.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    # torch.compile would go straight to forward, and see no inputs in the lists.
+    cls.forward = staticmethod(eager(cls.forward))  # type: ignore[method-assign]
+    cls.apply = classmethod(eager(apply))  # type: ignore[method-assign, assignment]
     return cls

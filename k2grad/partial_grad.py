@@ -14,6 +14,7 @@ from k2grad.ops.checks import as_int, check_floats
 from k2grad.ops.function import eager
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
+_NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"
 
 
 class _Conditions:
@@ -73,10 +74,12 @@ def _leaves(loss: Tensor) -> list[Tensor]:
 
 
 def _call(func: _Loss, rows: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    result = func(rows, *arguments)
+    result = func(rows.clone(), *arguments)  # func may edit its input
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"PartialGrad's func must return (loss, mask), not {type(result).__name__}")
     checked_mask(result[1], len(rows), result[0], "func's loss")
+    if unpack_dual(result[0]).tangent is not None:
+        raise NotImplementedError(_NO_FORWARD_MODE)
     return result[0], result[1]
 
 
@@ -118,6 +121,19 @@ class _Deferred(torch.autograd.Function):
         return None, None, torch.cat(by_chunk) if ctx.needs_input_grad[2] else None, *totals
 
 
+@contextlib.contextmanager
+def _hooks_off(tensors: list[Tensor]) -> Iterator[None]:
+    """Their hooks run when the caller's backward pass reaches them, and must not run twice."""
+    tables = [(x._backward_hooks, dict(x._backward_hooks)) for x in tensors if x._backward_hooks]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
 def _recompute(
     func: _Loss, chunk: _Chunk, input_tensor: Tensor, parameters: list[Tensor], weights: Tensor
 ) -> list[Any]:
@@ -140,7 +156,8 @@ def _recompute(
             "something that func reads has changed since the forward call"
         )
     # Kept, since func may read a tensor whose history the caller's graph shares.
-    return _grads(loss, [rows, *parameters], weights, keep=True)
+    with _hooks_off(parameters):
+        return _grads(loss, [rows, *parameters], weights, keep=True)
 
 
 def _rows_of(value: Any, rows: slice, count: int, name: str) -> Any:
@@ -193,7 +210,7 @@ class PartialGrad(torch.nn.Module):
         if input_tensor.dim() == 0:
             raise ValueError("input_tensor must have at least one axis")
         if unpack_dual(input_tensor).tangent is not None:
-            raise NotImplementedError("PartialGrad has no forward-mode derivative")
+            raise NotImplementedError(_NO_FORWARD_MODE)
         count = len(input_tensor)
         step = self.chunk_size or max(count, 1)
         spans = [slice(begin, min(begin + step, count)) for begin in range(0, max(count, 1), step)]
@@ -219,6 +236,7 @@ class PartialGrad(torch.nn.Module):
         others = {id(leaf): leaf for leaf in _leaves(loss) if leaf is not own}
         parameters.update(others)
         grad = None
-        if wanted and not others and loss.shape[1:].numel() == 1:
+        # An unscaled gradient would underflow in float16.
+        if wanted and not others and own.dtype != torch.float16 and loss.shape[1:].numel() == 1:
             (grad,) = _grads(loss, [own], torch.ones_like(loss), keep=False)
         return _Chunk(rows, arguments, conditions, loss.detach(), mask, grad)

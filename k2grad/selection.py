@@ -22,6 +22,8 @@ def get_backend() -> ModuleType:
             k2 = importlib.import_module("k2")
             if not hasattr(k2, "Fsa"):  # a folder of that name, say
                 raise ImportError(f"{k2} is not the k2 library")
+            if choice == "k2" and k2.__name__ != "k2":
+                raise ImportError("the fallback is installed in its place")
             return k2
         except Exception as error:  # a k2 built for another torch fails in many ways
             if choice == "k2":

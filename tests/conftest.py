@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -18,7 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # With K2GRAD_BACKEND=k2 this raises if k2 is missing, so that nothing is skipped unnoticed.
-HAS_K2 = k2grad.get_backend().__name__ == "k2" or importlib.util.find_spec("k2") is not None
+k2grad.get_backend()
 
 
 def pytest_report_header():
@@ -28,8 +26,6 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("real_k2") and not HAS_K2:
-        pytest.skip("needs real k2")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

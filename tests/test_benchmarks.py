@@ -2,7 +2,7 @@
 
 from support import ROOT, run_python
 
-NAMES = "ctc-char ctc-speech hard-mixed wsj hessian-wsj align index-add phantom-100 patch"
+NAMES = "ctc-char ctc-speech hard-mixed wsj hessian-wsj align index-add phantom-100 patch hlg read"
 
 
 def test_workloads_run_and_agree():

@@ -5,7 +5,16 @@ import torch
 
 import k2grad
 from k2grad import GradExpNormalize, GradInsert, PartialGrad
-from support import NAN, close, grads, k2, log_probs, same_with_gradients, segments_of
+from support import (
+    NAN,
+    close,
+    grads,
+    k2,
+    log_probs,
+    needs_torch_2,
+    same_with_gradients,
+    segments_of,
+)
 
 
 def test_make_non_pad_mask():
@@ -122,3 +131,33 @@ def test_partial_grad_notices_a_changed_func():
     func.bias.data += 1
     with pytest.raises(RuntimeError, match="has changed"):
         loss.sum().backward()
+
+
+def test_partial_grad_with_loss_scaling_hooks_and_edits():
+    weight, values = torch.ones((), requires_grad=True), torch.ones(2, 1).half().requires_grad_()
+    weight.register_hook(lambda grad: grad / 2)
+    mask = torch.ones(2, dtype=torch.bool)
+    tiny = PartialGrad(lambda x, *_: (x.add_(1).float()[:, 0] * 2**-30, mask))(
+        values, None, None, None
+    )[0]
+    (
+        tiny.sum() * 2**20
+        + PartialGrad(lambda x, *_: (weight * x[:, 0].float(), mask))(
+            values.detach(), None, None, None
+        )[0].sum()
+    ).backward()
+    close(values.grad * 2**10, [[1], [1]])
+    close(weight.grad, 1)
+
+
+@needs_torch_2
+def test_the_functions_under_torch_compile():
+    def loss(x):
+        normalized = GradExpNormalize.apply(x, torch.tensor([3, 2]), "sum")
+        return GradInsert.apply(normalized, torch.ones(1), x.detach(), torch.tensor([0, 1])).sum()
+
+    values = log_probs(2, 3, 4)
+    close(
+        torch.autograd.grad(torch.compile(loss, backend="aot_eager")(values), values)[0],
+        grads(loss(values), [values])[0],
+    )

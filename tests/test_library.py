@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -116,3 +118,37 @@ def test_a_wrong_structure_shows_both(answer, shown):
         match=rf"Scaled returned {shown[:-2]}.*inputs were \(\[Tensor, Tensor\], \[int\], Tensor",
     ):
         sum(outputs).sum().backward()
+
+
+@needs_torch_2
+def test_lists_keep_their_gradients_under_torch_compile():
+    def call(x):
+        return Scaled.apply([x * 1], [], torch.full((3,), 3.0))[0][0] + x
+
+    x = torch.ones(3, requires_grad=True)
+    torch.compile(call, backend="aot_eager")(x).sum().backward()
+    close(x.grad, [4] * 3)
+
+
+def test_empty_lists_and_named_tuples():
+    Pair = collections.namedtuple("Pair", "x rest")
+    seen = []
+
+    def backward(ctx, grad, rest):
+        seen.append((ctx.needs_input_grad, rest))
+        return ((grad, []),)
+
+    result = make_function("copy", lambda pair: Pair(pair.x * 1, []), backward)(
+        Pair(*doubles(1), [])
+    )
+    result.x.sum().backward()
+    assert seen == [(((True, []),), [])]
+
+
+def test_once_differentiable_guards_lists():
+    backward = torch.autograd.function.once_differentiable(lambda ctx, grads: grads[0] * 2)
+    (x,) = doubles(1)
+    loss = make_function("twice", lambda x: [x * 2], backward)(x)[0].square() + x.square()
+    (slope,) = torch.autograd.grad(loss.sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="once_differentiable"):
+        slope.sum().backward()

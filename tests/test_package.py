@@ -16,6 +16,7 @@ LAYERS = [
     {"fallback"},
     {"selection"},
     {"nn", "patching"},
+    {"pytest_plugin"},
 ]
 
 

@@ -17,7 +17,9 @@ def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:
     """An attribute through a one-to-one map. Index -1 gives its filler, or an empty list."""
     if isinstance(value, Tensor):
         return gather(value, arc_map, src.get_filler(name) if value.dim() == 1 else 0)
-    return value.index(arc_map, axis=0, need_value_indexes=False)[0]
+    rows, sources = value.index(arc_map, axis=0, need_value_indexes=value.values.requires_grad)
+    # k2's own index drops the gradient.
+    return rows if sources is None else type(value)(rows.shape, gather(value.values, sources))
 
 
 def plain_attributes(src: Fsa) -> dict[str, Any]:
@@ -108,3 +110,11 @@ def copyable_state(fsa: Fsa) -> dict[str, Any]:
     }
     # Not the arcs' tensor form, which forgets a final state that no arc enters.
     return {"arcs": fsa.arcs, **tensors, **plain_attributes(fsa)}
+
+
+def check_determinize_gradient(fsa: Fsa, pushes_weights: bool) -> None:
+    if pushes_weights and fsa.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "determinize has no gradient with weight pushing, which moves scores between "
+            "arcs; use kNoWeightPushing, or detach the Fsa"
+        )

@@ -1,13 +1,16 @@
-"""k2's ctc_loss, exact and with no lattice."""
+"""k2's CTC loss: exact and with no lattice, or pruned as k2 prunes it."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from k2grad.autograd.dense import as_segments
-from k2grad.autograd.fused import totals_over
-from k2grad.autograd.intersect import read_dense
+from k2grad.autograd.fused import totals_over, with_final_scores
+from k2grad.autograd.intersect import intersect_dense, read_dense
 from k2grad.autograd.prepared import PreparedGraphs, check_arcs
-from k2grad.backend.arcs import row_ids
+from k2grad.autograd.scores import get_tot_scores
+from k2grad.backend.arcs import graph_of_arcs, row_ids
 from k2grad.backend.interface import Dense, DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of, backend_of_dense
 from k2grad.ops.checks import check_reduction, check_tensor
@@ -88,4 +91,41 @@ def ctc_loss(
     if delay_penalty > 0.0:
         decoding_graph, log_probs = _delayed(decoding_graph, dense, delay_penalty)
     totals = totals_over("decoding_graph", decoding_graph, log_probs, spans, log_semiring=True)
-    return reduce_losses(-totals, reduction, target_lengths)
+    return reduce_losses(-with_final_scores(totals, dense, slice(None)), reduction, target_lengths)
+
+
+@eager
+def lattice_ctc_loss(
+    self: Any,
+    decoding_graph: Fsa,
+    dense_fsa_vec: DenseFsaVec,
+    delay_penalty: float = 0.0,
+    target_lengths: Tensor | None = None,
+) -> Tensor:
+    """The forward method of a k2.CtcLoss."""
+    check_loss_arguments(self.reduction, target_lengths)
+    frame_name = "_k2grad_frame" if delay_penalty > 0.0 else None
+    lattice = intersect_dense(
+        decoding_graph, dense_fsa_vec, self.output_beam, frame_idx_name=frame_name
+    )
+    if frame_name:
+        rows = graph_of_arcs(backend_of("lattice", lattice).read_arcs(lattice))
+        lead = (dense_fsa_vec.duration >> 1).to(rows.device)[rows] - getattr(lattice, frame_name)
+        lattice.scores = lattice.scores + delay_penalty * lead * starts_token(lattice)
+    totals = get_tot_scores(lattice, self.use_double_scores, log_semiring=True)
+    return reduce_losses(-totals, self.reduction, target_lengths)
+
+
+def fused_ctc_loss(
+    self: Any,
+    decoding_graph: Fsa,
+    dense_fsa_vec: DenseFsaVec,
+    delay_penalty: float = 0.0,
+    target_lengths: Tensor | None = None,
+) -> Tensor:
+    """The same, but exact on the CPU, which is where that has been measured to be faster."""
+    backend_of_dense("dense_fsa_vec", dense_fsa_vec)
+    if not dense_fsa_vec.is_cpu():
+        return lattice_ctc_loss(self, decoding_graph, dense_fsa_vec, delay_penalty, target_lengths)
+    options = delay_penalty, self.reduction, self.use_double_scores, target_lengths
+    return ctc_loss(decoding_graph, dense_fsa_vec, self.output_beam, *options)

@@ -1,9 +1,11 @@
 """Totals of a dense intersection, with no lattice."""
 
+import math
+
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Fsa
+from k2grad.backend.interface import Dense, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats
 from k2grad.ops.function import eager, untransformed
@@ -24,6 +26,7 @@ def totals_over(
 ) -> Tensor:
     if not isinstance(graphs, PreparedGraphs):
         graphs = _lay_out(name, graphs, log_probs.shape[2])
+    check_score_count(graphs.scores, graphs._num_arcs)
     laid_out = (graphs._layout, graphs._table, graphs._slots)
     return graph_totals(log_probs, graphs.scores, *laid_out, spans, bool(log_semiring))
 
@@ -45,3 +48,10 @@ def intersect_tot_scores(
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     spans = spans_of(log_probs, lengths, segments)
     return totals_over("graphs", graphs, log_probs, spans, log_semiring)
+
+
+def with_final_scores(totals: Tensor, dense: Dense, segments: Tensor | slice) -> Tensor:
+    """Add each segment's score for the final label, which is 0 unless it has been edited."""
+    finals = dense.scores[(dense.row_splits[1:] - 1).long()[segments], 0]
+    no_path = (totals == -math.inf) | (finals == -math.inf)
+    return (totals + finals).masked_fill(no_path, -math.inf)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,8 +29,9 @@ from k2grad.ops.checks import as_int, as_integers, check_same_device
 from k2grad.ops.function import eager
 from k2grad.ops.index import gather
 
-# The search sees this for NaN and +inf: too low to push other paths out of the beam.
-_STAND_IN = -100.0
+# The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
+# path, and elsewhere too low to push other paths out of the beam.
+_ON_A_PATH, _OFF_ALL_PATHS = 0.0, -100.0
 
 
 def read_dense(backend: Backend, name: str, dense: DenseFsaVec) -> Dense:
@@ -81,6 +83,8 @@ def _check_graph_count(request: Request) -> None:
 
 
 def _beam(name: str, value: float) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
     if not value > 0:
         raise ValueError(f"{name} must be positive, but is {value}")
     return min(float(value), 1e20)  # k2 cannot take infinity
@@ -120,19 +124,26 @@ def _has_poison(scores: Tensor) -> bool:
     return bool(scores.numel()) and not float(scores.max()) < math.inf
 
 
-def _tame(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(_STAND_IN, _STAND_IN, -math.inf)
-
-
-def _poison(request: Request, lattice: Lattice, segments: Tensor) -> None:
-    """Put NaN on the final arcs of each row that has one on a path, pruned away or not."""
+def _best_scores(request: Request, segments: Tensor) -> Tensor:
+    """The unpruned best score of each lattice, on the CPU."""
     log_probs, spans = as_segments(request.dense)
     with torch.no_grad():
         graphs = PreparedGraphs(request.graphs, request.a_fsas.scores)
-        totals = totals_over("a_fsas", graphs, log_probs, spans[segments], log_semiring=False)
-    values = lattice.arcs.values
-    poisoned = totals.isnan()[flat.graph_of_arcs(lattice.arcs)] & (values[:, 2] == -1)
-    flat.score_column(values).masked_fill_(poisoned, math.nan)
+        return totals_over("a_fsas", graphs, log_probs, spans[segments], log_semiring=False).cpu()
+
+
+def _tame(scores: Tensor, on_a_path: Tensor) -> Tensor:
+    stand_in = torch.where(on_a_path, _ON_A_PATH, _OFF_ALL_PATHS).to(scores)
+    return torch.where(scores < math.inf, scores, stand_in)
+
+
+def _poison(lattice: Lattice, poisoned: Tensor) -> None:
+    """Put NaN on the final arcs of each row that has one on a path, pruned away or not."""
+    values, rows = lattice.arcs.values, flat.graph_of_arcs(lattice.arcs)
+    ends = poisoned.to(rows.device)[rows] & (values[:, 2] == -1)
+    flat.score_column(values).masked_fill_(ends, math.nan)
+    for row in set(poisoned.nonzero().flatten().tolist()) - set(rows[ends].tolist()):
+        raise ValueError(f"row {row} has NaN on a path, and the search found no path to carry it")
 
 
 def _build(request: Request, segments: Tensor, search: Callable[[Arcs, Dense], Lattice]) -> Fsa:
@@ -140,7 +151,10 @@ def _build(request: Request, segments: Tensor, search: Callable[[Arcs, Dense], L
     graph_scores, dense_scores = a_fsas.scores.detach(), dense.scores.detach().contiguous()
     has_poison = _has_poison(graph_scores) or _has_poison(dense_scores)
     if has_poison:
-        graph_scores, dense_scores = _tame(graph_scores), _tame(dense_scores)
+        poisoned = _best_scores(request, segments).isnan()
+        frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
+        graph_scores = _tame(graph_scores, poisoned.any())
+        dense_scores = _tame(dense_scores, frames[:, None])
     if len(segments):
         graphs = flat.with_scores(request.graphs, graph_scores)
         lattice = search(graphs, dense._replace(scores=dense_scores))
@@ -148,7 +162,7 @@ def _build(request: Request, segments: Tensor, search: Callable[[Arcs, Dense], L
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
         lattice = Lattice(nothing, no_arcs, no_arcs)
     if has_poison:
-        _poison(request, lattice, segments)
+        _poison(lattice, poisoned)
 
     result = request.backend.make_fsa(lattice.arcs, single=False)
     carry_attributes(a_fsas, result, lattice.arc_map_a)
@@ -178,7 +192,17 @@ def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fs
         lattice = request.backend.intersect_dense(copies, dense, segments, limits)
         return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
 
-    return _build(request, segments, search)
+    result = _build(request, segments, search)
+    sizes = np.diff(request.backend.read_arcs(result).state_splits.cpu().numpy())
+    if (sizes == 0).any():
+        best = _best_scores(request, segments)
+        for row in np.flatnonzero((sizes == 0) & best.isfinite().numpy()):
+            raise ValueError(
+                f"row {row} has a path with score {best[row]:.6g}, but the search lost it: either "
+                "max_states or max_arcs is too low, or the score is too large for the beam to show "
+                "in float32; intersect_tot_scores has neither limit"
+            )
+    return result
 
 
 @eager

@@ -69,6 +69,8 @@ def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
 
 def _attach(backend: Backend, fsa: Fsa, scores: Tensor, sources: Sequence[Source]) -> None:
     # A new tensor on the same memory, since the old one may be the caller's own.
+    if isinstance(scores, torch.nn.Parameter):  # which a later `fsa.scores *= x` must not reach
+        scores = scores.detach().clone()
     backend.replace_scores(fsa, _phantom((scores, sources), *[source[0] for source in sources]))
 
 

@@ -51,7 +51,7 @@ def try_to_attach(fsa: Fsa, source: Tensor, arc_map: Tensor | None) -> bool:
     if backend is None or not isinstance(source, Tensor) or source.dtype is not float32:
         return False
     scores, shape, route = backend.read_scores(fsa), source.shape, None
-    if not (source.is_cpu and scores.is_cpu and len(shape) == 1):
+    if not (type(scores) is Tensor and source.is_cpu and scores.is_cpu and len(shape) == 1):
         return False
     if arc_map is not None:
         kernels = routes.cpu_kernels()

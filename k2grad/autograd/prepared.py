@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Arcs, Fsa
+from k2grad.backend.interface import Arcs, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.cpu.layout import SLOTS, find_bad_arc, lay_out
 from k2grad.ops.checks import check_floats
@@ -47,7 +47,7 @@ class PreparedGraphs:
         self._arcs = arcs
         self._layout, self._table = torch.from_numpy(layout), torch.from_numpy(table)
         self._slots = int(table[:, SLOTS].max(initial=0))
-        self._scores = scores
+        self._scores, self._num_arcs = scores, len(arcs.values)
 
     @property
     def scores(self) -> Tensor:
@@ -56,10 +56,7 @@ class PreparedGraphs:
     def with_scores(self, scores: Tensor) -> "PreparedGraphs":
         """The same graphs and layout, with other scores (arcs,) of any floating-point dtype."""
         check_floats("scores", scores, 1)
-        if scores.shape != self._scores.shape:
-            raise ValueError(
-                f"scores has {scores.shape[0]} entries, but there are {len(self._scores)} arcs"
-            )
+        check_score_count(scores, self._num_arcs)
         other = copy.copy(self)
         other._scores = scores
         return other
@@ -80,7 +77,8 @@ class PreparedGraphs:
 
     # A pickle holds k2's arcs and not the layout, which is free to change.
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._arcs._asdict(), "scores": self._scores}
+        scores = self._scores if self._scores.is_leaf else self._scores.detach()
+        return {**self._arcs._asdict(), "scores": scores}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arcs = Arcs(state["values"], state["state_splits"], state["arc_splits"])

@@ -38,6 +38,12 @@ class Arcs(NamedTuple):
         return values, state_splits, arc_splits
 
 
+def check_score_count(scores: Tensor, num_arcs: int) -> None:
+    """A tensor can be resized after it was assigned, and the kernels do not check bounds."""
+    if scores.shape != (num_arcs,):
+        raise ValueError(f"scores has shape {tuple(scores.shape)}, but there are {num_arcs} arcs")
+
+
 class Dense(NamedTuple):
     """Segments of frames in k2's form: column = label + 1, and a last row for the final label."""
 
@@ -56,6 +62,16 @@ class ExactSearch(NamedTuple):
     max_states: int
     max_arcs: int
 
+    def narrowed(self, excess: float) -> "ExactSearch":
+        """The next search, after one whose result was `excess` times a limit."""
+        beam = self.output_beam * min(max(excess**-0.5, 0.25), 0.75)
+        if beam < 1e-4:
+            raise ValueError(
+                f"the best paths alone exceed max_states={self.max_states} "
+                f"or max_arcs={self.max_arcs}"
+            )
+        return self._replace(output_beam=beam)
+
 
 class BeamSearch(NamedTuple):
     search_beam: float
@@ -70,9 +86,14 @@ class Backend(ABC):
     fsa_type: type
     dense_type: type
 
-    @abstractmethod
     def read_arcs(self, fsa: Fsa) -> Arcs:
         """An Fsa or FsaVec's arcs, without a copy. Their score bits may be out of date."""
+        arcs = self._read_arcs(fsa)
+        check_score_count(self.read_scores(fsa), arcs.values.shape[0])
+        return arcs
+
+    @abstractmethod
+    def _read_arcs(self, fsa: Fsa) -> Arcs: ...
 
     @abstractmethod
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:

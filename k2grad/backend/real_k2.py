@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import select_graphs, select_rows
+from k2grad.backend.arcs import MAX_INT32, select_graphs, select_rows
 from k2grad.backend.interface import (
     Arcs,
     Backend,
@@ -42,7 +42,7 @@ class RealK2(Backend):
         self.fsa_type, self.dense_type = k2.Fsa, k2.DenseFsaVec
         self._has_allow_partial = "allow_partial" in (native.intersect_dense_pruned.__doc__ or "")
 
-    def read_arcs(self, fsa: Fsa) -> Arcs:
+    def _read_arcs(self, fsa: Fsa) -> Arcs:
         return self._unwrap(fsa.arcs)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
@@ -90,13 +90,27 @@ class RealK2(Backend):
     def _intersect_sorted(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        arcs, *maps = self._native.intersect_dense(
-            a_fsas=self._wrap(graphs),
-            b_fsas=self._wrap_dense(dense),
-            a_to_b_map=a_to_b_map.to(dense.scores.device, torch.int32).contiguous(),
-            **search._asdict(),
+        # Under a limit that one path a graph could exceed, k2 may narrow its beam for ever. So it
+        # gets no less than that, and any more narrowing is done here.
+        states = int((np.diff(dense.row_splits.numpy()) + 1)[a_to_b_map.numpy()].sum())
+        arcs_needed = (
+            min(states * int(graphs.arc_splits.diff().max()), MAX_INT32)
+            if len(graphs.values)
+            else 0
         )
-        return Lattice(self._unwrap(arcs), *maps)
+        while True:
+            arcs, *maps = self._native.intersect_dense(
+                a_fsas=self._wrap(graphs),
+                b_fsas=self._wrap_dense(dense),
+                a_to_b_map=a_to_b_map.to(dense.scores.device, torch.int32).contiguous(),
+                output_beam=search.output_beam,
+                max_states=max(search.max_states, states),
+                max_arcs=max(search.max_arcs, arcs_needed),
+            )
+            excess = max(arcs.tot_size(1) / search.max_states, arcs.tot_size(2) / search.max_arcs)
+            if excess <= 1:
+                return Lattice(self._unwrap(arcs), *maps)
+            search = search.narrowed(excess)
 
     @staticmethod
     def _unwrap(arcs: Any) -> Arcs:

@@ -1,55 +1,161 @@
-"""A look-alike of k2's core that needs no k2, on the same gradient layer as real k2."""
+"""A look-alike of k2 that needs no k2, on the same gradient layer as real k2."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from k2grad.autograd.ctc import ctc_loss
 from k2grad.autograd.intersect import intersect_dense, intersect_dense_pruned
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
-from k2grad.backend.lookup import register as _register
-from k2grad.fallback import fsa_properties, ragged
-from k2grad.fallback.adapter import Fallback as _Fallback
-from k2grad.fallback.algorithms import arc_sort, connect
-from k2grad.fallback.builders import ctc_graph, ctc_topo, linear_fsa
-from k2grad.fallback.composition import compose, intersect
-from k2grad.fallback.dense import DenseFsaVec
-from k2grad.fallback.fsa import Fsa, create_fsa_vec
-from k2grad.fallback.missing import refuse as _refuse
-from k2grad.fallback.ragged import RaggedShape, RaggedTensor
+from k2grad.backend import lookup as _lookup
+from k2grad.fallback import (
+    adapter,
+    autograd_utils,
+    fsa_properties,
+    installing,
+    missing,
+    ops,
+    ragged,
+    sparse,
+    utils,
+    version,
+)
+from k2grad.fallback.algorithms import (
+    add_epsilon_self_loops,
+    arc_sort,
+    closure,
+    connect,
+    prune_on_arc_post,
+    random_paths,
+    remove_epsilon_self_loops,
+    reverse,
+    top_sort,
+)
+from k2grad.fallback.builders import (
+    convert_dense_to_fsa_vec,
+    ctc_graph,
+    ctc_topo,
+    linear_fsa,
+    trivial_graph,
+)
+from k2grad.fallback.composition import compose, intersect, intersect_device
+from k2grad.fallback.decode import get_aux_labels, get_lattice, one_best_decoding
+from k2grad.fallback.dense_fsa_vec import DenseFsaVec
+from k2grad.fallback.determinization import DeterminizeWeightPushingType, determinize
+from k2grad.fallback.epsilons import remove_epsilon, remove_epsilon_and_add_self_loops
+from k2grad.fallback.expansion import expand_ragged_attributes, invert, replace_fsa
+from k2grad.fallback.fsa import Fsa
+from k2grad.fallback.installing import install, uninstall
+from k2grad.fallback.linear import (
+    levenshtein_alignment,
+    levenshtein_graph,
+    linear_fsa_with_self_loops,
+    linear_fst,
+    linear_fst_with_self_loops,
+)
+from k2grad.fallback.losses import CtcLoss, MWERLoss, ctc_loss, mwer_loss
+from k2grad.fallback.nbest import Nbest
+from k2grad.fallback.ops import cat, compose_arc_maps, index_add, index_fsa, index_select
+from k2grad.fallback.ragged import RaggedShape, RaggedTensor, simple_ragged_index_select
 from k2grad.fallback.symbol_table import SymbolTable
-from k2grad.fallback.write_text import to_str, to_str_simple
-from k2grad.ops.index import index_add, index_select
+from k2grad.fallback.utils import (
+    create_fsa_vec,
+    create_sparse,
+    is_rand_equivalent,
+    random_fsa,
+    random_fsa_vec,
+    to_dot,
+    to_str,
+    to_str_simple,
+    to_tensor,
+)
+from k2grad.fallback.version import with_cuda
 
 __all__ = [
+    "CtcLoss",
     "DenseFsaVec",
+    "DeterminizeWeightPushingType",
     "Fsa",
+    "MWERLoss",
+    "Nbest",
     "RaggedShape",
     "RaggedTensor",
     "SymbolTable",
+    "add_epsilon_self_loops",
     "arc_sort",
+    "autograd_utils",
+    "cat",
+    "closure",
     "compose",
+    "compose_arc_maps",
     "connect",
+    "convert_dense_to_fsa_vec",
     "create_fsa_vec",
+    "create_sparse",
     "ctc_graph",
     "ctc_loss",
     "ctc_topo",
+    "determinize",
+    "expand_ragged_attributes",
     "fsa_properties",
+    "get_aux_labels",
+    "get_lattice",
     "index_add",
+    "index_fsa",
     "index_select",
+    "install",
     "intersect",
     "intersect_dense",
     "intersect_dense_pruned",
+    "intersect_device",
+    "invert",
+    "is_rand_equivalent",
+    "levenshtein_alignment",
+    "levenshtein_graph",
     "linear_fsa",
+    "linear_fsa_with_self_loops",
+    "linear_fst",
+    "linear_fst_with_self_loops",
+    "mwer_loss",
+    "one_best_decoding",
+    "ops",
+    "properties_to_str",
+    "prune_on_arc_post",
     "ragged",
+    "random_fsa",
+    "random_fsa_vec",
+    "random_paths",
+    "remove_epsilon",
+    "remove_epsilon_and_add_self_loops",
+    "remove_epsilon_self_loops",
+    "replace_fsa",
+    "reverse",
     "shortest_path",
+    "simple_ragged_index_select",
+    "sparse",
+    "to_dot",
     "to_str",
     "to_str_simple",
+    "to_tensor",
+    "top_sort",
+    "trivial_graph",
+    "uninstall",
     "union",
+    "utils",
+    "version",
+    "with_cuda",
 ]
 
-_register(_Fallback())
+__dev_version__ = version.__version__
+properties_to_str = fsa_properties.to_str
+# k2 defines the algorithms in these two modules.
+autograd = fsa_algo = sys.modules[__name__]
+
+_lookup.register(adapter.Fallback())
+installing.allow_loading_without_k2()
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        _refuse("k2", name)
+        if name in missing.OUT_OF_SCOPE:
+            return missing.out_of_scope(name)
+        missing.refuse("k2", name)

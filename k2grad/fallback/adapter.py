@@ -11,7 +11,7 @@ from k2grad.backend import arcs as flat
 from k2grad.backend.interface import Arcs, Backend, BeamSearch, Dense, ExactSearch, Lattice
 from k2grad.fallback import ragged
 from k2grad.fallback.composition import stack_results, states_of
-from k2grad.fallback.dense import DenseFsaVec
+from k2grad.fallback.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.fsa import Fsa, adopt
 from k2grad.fallback.ragged_arc import flatten, unflatten
 from k2grad.kernels.cpu import lattice
@@ -27,7 +27,7 @@ class Fallback(Backend):
     name = "k2grad's fallback"
     fsa_type, dense_type = Fsa, DenseFsaVec
 
-    def read_arcs(self, fsa: Fsa) -> Arcs:
+    def _read_arcs(self, fsa: Fsa) -> Arcs:
         return flatten(fsa._arcs)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
@@ -42,16 +42,16 @@ class Fallback(Backend):
     def intersect_dense(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        everything, beam = lattice.Beam(math.inf, 0, 0), search.output_beam
+        everything = lattice.Beam(math.inf, 0, 0)
         while True:
-            found = _search(graphs, dense, a_to_b_map, everything, False, beam, horizon=0)
+            found = _search(graphs, dense, a_to_b_map, everything, False, search.output_beam, 0)
             states, arcs = sum(each[1] for each in found), sum(each[2] for each in found)
             excess = (
                 states / search.max_states if states > search.max_states else arcs / search.max_arcs
             )
             if excess <= 1:
                 return _assemble(graphs, dense, a_to_b_map, found)
-            beam *= min(max(excess**-0.5, 0.25), 0.75)
+            search = search.narrowed(excess)
 
     def intersect_dense_pruned(self, graphs: Arcs, dense: Dense, search: BeamSearch) -> Lattice:
         sizes = dense.row_splits.diff()

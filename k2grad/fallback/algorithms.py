@@ -1,65 +1,143 @@
-"""Algorithms on one Fsa or FsaVec. Each finds new arcs and an arc map for `derive`."""
+"""Algorithms on one Fsa or FsaVec in which each new arc has at most one source."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from k2grad.autograd.attributes import derive
-from k2grad.backend import arcs as flat
-from k2grad.backend.interface import Arcs
+from k2grad.autograd.scores import get_arc_post, get_backward_scores
 from k2grad.fallback import fsa_properties
 from k2grad.fallback.fsa import Fsa
-from k2grad.fallback.ragged_arc import flatten
+from k2grad.fallback.ragged import RaggedTensor
+from k2grad.fallback.shape import shape_from_sizes
+from k2grad.fallback.wiring import Wiring, label_order, splits_of
 from k2grad.kernels.cpu import dag
 from k2grad.kernels.cpu.connect import reachable
+from k2grad.ops.checks import as_int
 from k2grad.ops.function import eager
 
 
-def arcs_of(name: str, fsa: Fsa) -> Arcs:
-    if not isinstance(fsa, Fsa):
-        kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
-        raise TypeError(f"{name} must be an Fsa of the fallback, not {kind}")
-    return flatten(fsa._arcs)
+def unchanged(fsa: Fsa, ret_arc_map: bool) -> Any:
+    """As in k2, an algorithm with nothing to do returns its input itself."""
+    if ret_arc_map:
+        return fsa, torch.arange(fsa.num_arcs, dtype=torch.int32, device=fsa.device)
+    return fsa
 
 
 @eager
 def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
-    """Order each state's arcs by label, with -1 last, and then by destination.
-
-    As in k2, an Fsa that is sorted already is returned itself.
-    """
-    arcs = arcs_of("fsa", fsa)
-    result, order = fsa, np.arange(fsa.num_arcs)
-    if not fsa.properties & fsa_properties.ARC_SORTED:
-        values = arcs.arrays()[0]
-        states = flat.row_ids(arcs.arc_splits).cpu().numpy()
-        order = np.lexsort((values[:, 1], states << 32 | values[:, 2].view(np.uint32)))
-        moved = arcs._replace(values=torch.from_numpy(values[order]))
-        result = derive(fsa, moved, torch.from_numpy(order), len(fsa.shape) == 2)
-    return (result, torch.from_numpy(order).int().to(fsa.device)) if ret_arc_map else result
+    """Order each state's arcs by label, with -1 last, and then by destination."""
+    old = Wiring(fsa)
+    if fsa.properties & fsa_properties.ARC_SORTED:
+        return unchanged(fsa, ret_arc_map)
+    result = old.select(label_order(old.source, old.dest, old.labels))
+    return result if ret_arc_map else result[0]
 
 
 @eager
 def connect(fsa: Fsa) -> Fsa:
     """Keep the states that lie on a path from the start to the final state, in their order."""
-    values, state_splits, arc_splits = arcs_of("fsa", fsa).arrays()
+    old = Wiring(fsa)
     looks_connected = fsa_properties.ACCESSIBLE | fsa_properties.COACCESSIBLE
     if fsa.properties & looks_connected == looks_connected:
         return fsa
-    source, dest, _ = dag.global_ends(values, state_splits, arc_splits)
-    sizes, num_states = np.diff(state_splits), len(arc_splits) - 1
-    kept = reachable(source, dest, state_splits[:-1][sizes > 0], num_states)
-    kept &= reachable(dest, source, state_splits[1:][sizes > 0] - 1, num_states)
-    before = np.r_[0, kept.cumsum()]
-    numbers = before[:-1] - np.repeat(before[state_splits[:-1]], sizes)
-    arc_map = np.flatnonzero(kept[source] & kept[dest])
-    moved = values[arc_map]
-    moved[:, 0], moved[:, 1] = numbers[source[arc_map]], numbers[dest[arc_map]]
-    counts = (
-        np.diff(before[state_splits]),
-        np.diff(np.searchsorted(arc_map, arc_splits[state_splits])),
+    kept = reachable(old.source, old.dest, old.starts, old.num_states)
+    kept &= reachable(old.dest, old.source, old.finals, old.num_states)
+    return old.select(np.flatnonzero(kept[old.source] & kept[old.dest]), kept)[0]
+
+
+@eager
+def top_sort(fsa: Fsa) -> Fsa:
+    """Number the states so that no arc points back. Self-loops are allowed."""
+    old = Wiring(fsa)
+    order, stuck = dag.sorted_states(old.dest, old.state_splits, old.arc_splits)
+    if stuck >= 0:
+        raise ValueError(
+            f"graph {stuck} has a cycle, or an arc into its start; it cannot be sorted"
+        )
+    numbers = np.empty_like(order)
+    numbers[order] = np.arange(len(order))
+    return old.derive(numbers[old.source], numbers[old.dest], old.labels, old.arcs)[0]
+
+
+@eager
+def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
+    """Give every state but the final one a self-loop with label 0, as its first arc."""
+    old = Wiring(fsa)
+    states = np.delete(np.arange(old.num_states), old.finals)
+    zeros = np.zeros_like(states)
+    columns = (states, old.source), (states, old.dest), (zeros, old.labels), (zeros - 1, old.arcs)
+    result = old.derive(*map(np.concatenate, columns))
+    return result if ret_arc_map else result[0]
+
+
+@eager
+def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
+    old = Wiring(fsa)
+    return old.select(np.flatnonzero((old.labels != 0) | (old.source != old.dest)))[0]
+
+
+@eager
+def closure(fsa: Fsa) -> Fsa:
+    """Any number of the graph's paths in a row, none included."""
+    old = Wiring(fsa)
+    starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
+    ends, added = old.labels == -1, np.full(len(starts), -1)
+    result, _ = old.derive(
+        np.r_[old.source, starts],
+        np.r_[np.where(ends, old.state_splits[old.graph], old.dest), finals],
+        np.r_[np.where(ends, 0, old.labels), added],
+        np.r_[old.arcs, added],
     )
-    arcs = flat.arcs_from_sizes(moved, *counts)
-    result: Fsa = derive(fsa, arcs, torch.from_numpy(arc_map), len(fsa.shape) == 2)
+    fix_final_outputs(result)
     return result
+
+
+def fix_final_outputs(fsa: Fsa) -> None:
+    """Make plain aux_labels -1 on exactly the final arcs."""
+    outputs = getattr(fsa, "aux_labels", None)
+    if isinstance(outputs, torch.Tensor):
+        fsa.aux_labels = outputs.masked_fill(outputs == -1, 0).masked_fill(fsa.labels == -1, -1)
+
+
+@eager
+def reverse(fsa: Fsa) -> Fsa:
+    """The graph of the reversed paths. The start and the final state swap, and one is added."""
+    old = Wiring(fsa)
+    splits = splits_of(old.sizes + (old.sizes > 0))
+    numbers = np.arange(old.num_states) + np.repeat((splits - old.state_splits)[:-1], old.sizes)
+    numbers[old.starts], numbers[old.finals] = numbers[old.finals], numbers[old.starts]
+    lasts, added = numbers[old.starts], np.full(len(old.starts), -1)
+    source, dest = np.r_[numbers[old.dest], lasts], np.r_[numbers[old.source], lasts + 1]
+    labels = np.r_[np.maximum(old.labels, 0), added]
+    return old.derive(source, dest, labels, np.r_[old.arcs, added], splits)[0]
+
+
+@eager
+def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
+    """Drop the arcs whose posterior is below `threshold_prob`. All states stay."""
+    if not 0 < threshold_prob < 1:
+        raise ValueError(f"threshold_prob must be between 0 and 1, but is {threshold_prob}")
+    old = Wiring(fsas, "fsas")
+    with torch.no_grad():
+        unlikely = get_arc_post(fsas, use_double_scores, True) < math.log(threshold_prob)
+    return old.select(np.flatnonzero(~unlikely.cpu().numpy()))[0]
+
+
+@eager
+def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTensor:
+    """[graph][path][arc]: paths drawn by their probability; as in k2, at evenly spaced points."""
+    if as_int("num_paths", num_paths) < 1:
+        raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
+    old = Wiring(fsas, "fsas")
+    with torch.no_grad():
+        onward = get_backward_scores(fsas, True, True).cpu().numpy()
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(old.scores + onward[old.dest] - onward[old.source])
+    has_path = np.zeros(len(old.sizes), bool)
+    has_path[old.sizes > 0] = np.isfinite(onward[old.starts])
+    starts = old.state_splits[:-1][has_path]
+    arcs, lengths = dag.sample_paths(old.dest, old.arc_splits, shares, starts, int(num_paths))
+    shape = shape_from_sizes(has_path * num_paths).compose(shape_from_sizes(lengths))
+    return RaggedTensor(shape, torch.from_numpy(arcs)).to(fsas.device)

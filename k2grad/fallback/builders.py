@@ -1,4 +1,4 @@
-"""Linear graphs and CTC graphs, numbered as k2 numbers them."""
+"""Linear graphs, CTC graphs and graphs of frames, numbered as k2 numbers them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.fallback.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.fsa import Fsa, adopt
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_arc import unflatten
+from k2grad.fallback.wiring import expand
 from k2grad.kernels.cpu.jit import Array
 from k2grad.ops.checks import as_int
 
@@ -27,7 +29,7 @@ def _build(columns: Sequence[Array], state_counts: Any, arc_counts: Any, single:
     return fsa
 
 
-def _ended(name: str, lists: Any) -> tuple[Array, Array, Array]:
+def ended_lists(name: str, lists: Any) -> tuple[Array, Array, Array]:
     """Lists of labels with -1 after each: the labels, their positions, and the lists' lengths."""
     ragged = lists if isinstance(lists, RaggedTensor) else RaggedTensor(lists)
     if ragged.num_axes != 2 or ragged.dtype != torch.int32:
@@ -40,8 +42,44 @@ def _ended(name: str, lists: Any) -> tuple[Array, Array, Array]:
     return np.insert(labels, splits[1:], -1), positions, sizes
 
 
-def _place(fsa: Fsa, source: Any, device: _Device) -> Fsa:
+def place(fsa: Fsa, source: Any, device: _Device) -> Fsa:
     return fsa.to(source.device if isinstance(source, RaggedTensor) else device or "cpu")
+
+
+def from_candidates(
+    candidates: Array, sizes: Array, state_counts: Array
+) -> tuple[Fsa, torch.Tensor]:
+    """(kinds, 5, positions) -> an FsaVec, and each arc's kind.
+
+    The five are source, destination, label, aux label, and whether the arc exists.
+    """
+    positions, kinds = np.nonzero(candidates[:, 4].T)
+    columns = [candidates[kinds, field, positions] for field in range(4)]
+    arc_counts = np.diff(np.searchsorted(positions, np.r_[0, sizes.cumsum()]))
+    return _build(columns, state_counts, arc_counts, single=False), torch.from_numpy(kinds)
+
+
+def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
+    """The transducer that passes any sequence of tokens 1 to `max_token` through."""
+    if not 0 <= as_int("max_token", max_token) < _MAX_TOPOLOGY_ARCS:
+        raise ValueError(f"max_token is {max_token}, but must be from 0 to {_MAX_TOPOLOGY_ARCS}")
+    labels = np.r_[np.arange(1, max_token + 1), -1]
+    columns = [np.zeros_like(labels), labels == -1, labels, labels]
+    return _build(columns, [2], [len(labels)], single=True).to(device or "cpu")
+
+
+def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
+    """Each segment as a chain of states, with an arc for every frame and class."""
+    scores, sizes = dense_fsa_vec.scores, dense_fsa_vec.duration.numpy().astype(np.int64) + 1
+    graph, frame = expand(sizes)
+    exists = (frame == sizes[graph] - 1)[:, None] == (np.arange(scores.shape[1]) == 0)
+    rows, columns = np.nonzero(exists)
+    arc_counts = np.bincount(graph[rows], minlength=len(sizes))
+    fsa = _build([frame[rows], frame[rows] + 1, columns - 1], sizes + 1, arc_counts, False).to(
+        scores.device
+    )
+    fsa.scores = scores[torch.from_numpy(exists)]
+    return fsa
 
 
 def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
@@ -49,8 +87,8 @@ def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
     single = isinstance(labels, list | tuple) and not any(
         isinstance(x, list | tuple) for x in labels
     )
-    ended, positions, sizes = _ended("labels", [labels] if single else labels)
-    return _place(
+    ended, positions, sizes = ended_lists("labels", [labels] if single else labels)
+    return place(
         _build([positions, positions + 1, ended], sizes + 1, sizes, single), labels, device
     )
 
@@ -60,7 +98,7 @@ def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> 
 
     A modified graph needs no blank between repeated tokens.
     """
-    token, position, sizes = _ended("symbols", symbols)
+    token, position, sizes = ended_lists("symbols", symbols)
     previous, blank, zero = np.roll(token, 1), 2 * position, np.zeros_like(token)
     follows = position > 0
     # The arcs that lead up to each token: three from the token before, two from the blank between.
@@ -72,12 +110,8 @@ def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> 
             [blank, blank, zero, zero, zero + 1],
             [blank, blank + 1, token, token, zero + 1],
         ]
-    ).transpose(1, 2, 0)
-    exists = candidates[4].astype(bool)
-    graph = np.repeat(np.arange(len(sizes)), sizes)
-    arc_counts = np.bincount(graph, exists.sum(1), len(sizes)).astype(np.int64)
-    columns = [column[exists] for column in candidates[:4]]
-    return _place(_build(columns, 2 * sizes, arc_counts, single=False), symbols, device)
+    )
+    return place(from_candidates(candidates, sizes, 2 * sizes)[0], symbols, device)
 
 
 def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> Fsa:

@@ -10,7 +10,7 @@ from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
 from k2grad.autograd.prepared import check_arcs
 from k2grad.backend.arcs import MAX_INT32, score_column
-from k2grad.fallback import fsa_properties, ragged_arc, read_text, write_text
+from k2grad.fallback import drawing, fsa_properties, ragged_arc, read_text, write_text
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_arc import RaggedArc
 from k2grad.ops.checks import as_int, check_same_device
@@ -121,6 +121,9 @@ class Fsa:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+            return
         if name in _RESERVED or hasattr(Fsa, name):
             raise AttributeError(f"{name} belongs to Fsa itself, and cannot be assigned")
         dtype = {"scores": torch.float32, "labels": torch.int32}.get(name)
@@ -210,6 +213,24 @@ class Fsa:
 
     def invert(self) -> "Fsa":
         return self.clone().invert_()
+
+    def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> "Fsa":
+        """Turn an int32 attribute into lists of one value, or of none where it is 0."""
+        value = self._tensor_attr.get(name)
+        if not isinstance(value, Tensor) or value.dtype != torch.int32 or value.dim() != 1:
+            raise ValueError(f"{name!r} is not a 1-D int32 attribute")
+        lists = RaggedTensor(value[:, None])
+        setattr(self, name, lists.remove_values_eq(0) if remove_eps else lists)
+        return self
+
+    def set_scores_stochastic_(self, scores: Tensor) -> None:
+        """Assign `scores`, normalised so that each state's arcs have a total probability of 1."""
+        self.scores = (
+            RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
+        )
+
+    def draw(self, filename: str | None, title: str | None = None) -> Any:
+        return drawing.draw(self, filename, title)
 
     def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], Any]) -> "Fsa":
         other = adopt(arcs)

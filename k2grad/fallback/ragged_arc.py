@@ -1,5 +1,7 @@
 """What `Fsa.arcs` is, and k2's tensor form of it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,11 @@ class RaggedArc(PartOfK2):
     """Arcs by state, or by graph and state."""
 
     def __init__(self, shape: RaggedShape, values: Tensor) -> None:
-        self._shape, self._values = shape, values
+        if values.dtype != torch.int32 or values.shape != (shape.numel(), 4) or shape.num_axes > 3:
+            raise ValueError(
+                f"arcs need a shape of 2 or 3 axes, and int32 values ({shape.numel()}, 4)"
+            )
+        self._shape, self._values = shape, values.contiguous()
 
     def shape(self) -> RaggedShape:
         return self._shape
@@ -44,6 +50,29 @@ class RaggedArc(PartOfK2):
 
     def row_ids(self, axis: int) -> Tensor:
         return self._shape.row_ids(axis)
+
+    def tot_sizes(self) -> list[int]:
+        return list(self._shape.tot_sizes())
+
+    def is_cpu(self) -> bool:
+        return self._values.is_cpu
+
+    def is_cuda(self) -> bool:
+        return self._values.is_cuda
+
+    def cpu(self) -> "RaggedArc":
+        return self.to("cpu")
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return shapes.pickled_state(self._shape, self._values)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        RaggedArc.__init__(self, *shapes.read_pickled_state(state))
+
+    def __repr__(self) -> str:
+        rows = zip(self._values.tolist(), flat.score_column(self._values).tolist(), strict=True)
+        arcs = [f"{source} {dest} {label} {score:g}" for (source, dest, label, _), score in rows]
+        return shapes.bracketed(shapes.nest(self._shape, arcs))
 
     def clone(self) -> "RaggedArc":
         return RaggedArc(self._shape, self._values.clone())

@@ -13,15 +13,10 @@ from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.shape import shape_from_splits
 from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.cpu.tokens import CLOSE, INTEGER, OPEN, OTHER, tokenize
 
-_NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)|\[|\]", re.IGNORECASE)
-
-
-def _byte_set(members: bytes) -> Array:
-    return np.isin(np.arange(256), list(members))
-
-
-_SPACES, _INTEGER_BYTES = _byte_set(b" \t\n\r\v\f"), _byte_set(b"0123456789+-[] \t\n\r\v\f")
+_WORD = re.compile(rb"[^\s\[\]]+")
+_NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
 class Parsed(NamedTuple):
@@ -37,37 +32,26 @@ class _Text:
         if not isinstance(text, str):
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        spaced = self._text.replace("\xa0", " ").replace("[", " [ ").replace("]", " ] ")
-        data = spaced.encode(errors="replace")
-        raw = np.frombuffer(data, np.uint8)
-        starts = np.flatnonzero(np.diff((~_SPACES[raw]).view(np.int8), prepend=0) == 1)
-        self._lines = np.searchsorted(np.flatnonzero(raw == ord("\n")), starts)
-        self._values = self._read_numbers(data)
-        self._is_integer = np.ones(len(starts), bool)
-        self._is_integer[
-            np.searchsorted(starts, np.flatnonzero(~_INTEGER_BYTES[raw]), "right") - 1
-        ] = False
-        self._is_integer &= np.abs(self._values) <= flat.MAX_INT32
+        data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
+        self._kinds, self._values, self._lines, starts = tokenize(np.frombuffer(data, np.uint8))
+        for token in np.flatnonzero(self._kinds == OTHER).tolist():
+            (word,) = _WORD.findall(
+                data, starts[token], starts[token + 1] if token + 1 < len(starts) else len(data)
+            )
+            if not _NUMBER.fullmatch(word):
+                self.fail(token, f"{word.decode()[:40]!r} is not a number")
+            self._values[token] = float(word)
 
-        self._opens, closes = raw[starts] == ord("["), raw[starts] == ord("]")
-        depth = np.cumsum(self._opens.astype(np.int64) - closes)
-        ends_line = np.diff(self._lines, append=-1) != 0
-        unbalanced = (depth < 0) | (depth > 1) | (ends_line & (depth != 0))
-        self.require(~unbalanced, np.arange(len(starts)), "the brackets do not balance")
-        self._closes = np.flatnonzero(closes)
-        self.fields = np.flatnonzero(depth - self._opens + closes == 0)
-        self.line_starts = np.flatnonzero(np.diff(self._lines[self.fields], prepend=-1))
+        self._closes, self.fields = np.flatnonzero(self._kinds == CLOSE), np.arange(len(starts))
+        opens = self._kinds == OPEN
+        if len(self._closes) or opens.any():
+            depth = np.cumsum(opens.astype(np.int8) - (self._kinds == CLOSE))
+            ends_line = np.diff(self._lines, append=-1) != 0
+            unbalanced = (depth < 0) | (depth > 1) | (ends_line & (depth != 0))
+            self.require(~unbalanced, self.fields, "the brackets do not balance")
+            self.fields = np.flatnonzero(np.r_[0, depth[:-1]] == 0)
+        self.line_starts = np.flatnonzero(np.diff(self._lines[self.fields], prepend=np.int32(-1)))
         self.line_sizes = np.diff(self.line_starts, append=len(self.fields))
-
-    def _read_numbers(self, data: bytes) -> Array:
-        try:
-            if b"_" not in data:  # which Python would take within a number
-                tokens = data.replace(b"[", b"0").replace(b"]", b"0").split()
-                return np.fromiter(map(float, tokens), np.float64, len(tokens))
-        except ValueError:
-            pass
-        token, word = next((i, w) for i, w in enumerate(data.split()) if not _NUMBER.fullmatch(w))
-        self.fail(token, f"{word.decode()[:40]!r} is not a number")
 
     def fail(self, token: int, cause: str) -> NoReturn:
         line = self._lines[token]
@@ -84,22 +68,24 @@ class _Text:
         return tokens
 
     def integers(self, tokens: Array, what: str) -> Array:
-        is_integer = self._is_integer[tokens] & ~self._opens[tokens]
+        values: Array = self._values[tokens]
+        is_integer = (self._kinds[tokens] == INTEGER) & (np.abs(values) <= flat.MAX_INT32)
         self.require(is_integer, tokens, f"{what} must be an integer that fits 32 bits")
-        values: Array = self._values[tokens].astype(np.int32)
-        return values
+        return values.astype(np.int32)
 
     def scores(self, lines: Array, index: int) -> Array:
         """Field `index` of each line, or 0 where the line ends before it."""
         scores, given = np.zeros(len(lines), np.float32), self.line_sizes[lines] > index
         tokens = self.column(lines[given], index)
-        self.require(~self._opens[tokens], tokens, "the score must be a number")
+        self.require(self._kinds[tokens] != OPEN, tokens, "the score must be a number")
         with np.errstate(over="ignore"):
             scores[given] = self._values[tokens]
         return scores
 
     def lists(self, tokens: Array) -> RaggedTensor:
-        self.require(self._opens[tokens], tokens, "a ragged label must be a list, as in [ 1 2 ]")
+        self.require(
+            self._kinds[tokens] == OPEN, tokens, "a ragged label must be a list, as in [ 1 2 ]"
+        )
         sizes = self._closes[np.searchsorted(self._closes, tokens)] - tokens - 1
         members = np.repeat(tokens + 1 - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
         shape = shape_from_splits([flat.splits_from_sizes(torch.from_numpy(sizes))])

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from k2grad.backend import arcs as flat
 from k2grad.fallback.missing import PartOfK2
+from k2grad.ops.index import check_index, gather
+from k2grad.ops.index_routes import checked_copy
 
 
 class RaggedShape(PartOfK2):
@@ -73,6 +75,43 @@ class RaggedShape(PartOfK2):
         del splits[min(axis, len(splits) - 1)]
         return shape_from_splits(splits)
 
+    def index(
+        self, axis: int, indexes: Tensor, need_value_indexes: bool = True
+    ) -> tuple["RaggedShape", Tensor | None]:
+        """The shape with only these items of an axis, and where its elements come from.
+
+        On axis 0, -1 gives an empty row. On others, the items must keep the order of their rows.
+        """
+        check_axis(axis, 0, self.num_axes)
+        check_index("indexes", indexes, "the shape", self._splits[0])
+        sources, splits = (
+            checked_copy("indexes", indexes, self.tot_size(axis)).int(),
+            list(self._splits),
+        )
+        if axis:
+            rows = gather(self.row_ids(axis), sources, -1)
+            if (rows < 0).any() or (rows.diff() < 0).any():
+                raise ValueError(
+                    f"on axis {axis}, indexes cannot be -1 or go back to an earlier row"
+                )
+            splits[axis - 1] = flat.splits_from_sizes(
+                torch.bincount(rows, minlength=self.tot_size(axis - 1))
+            )
+        for layer in range(axis, len(splits)):
+            splits[layer], sources = flat.select_rows(splits[layer], sources)
+        return shape_from_splits(splits), sources if need_value_indexes else None
+
+    def __getitem__(self, i: int) -> "RaggedShape":
+        if not 0 <= i < self.dim0:
+            raise IndexError(f"row {i} is not among {self.dim0}")
+        return narrow(self, i, i + 1)[0].remove_axis(0)
+
+    @staticmethod
+    def regular_ragged_shape(dim0: int, dim1: int) -> "RaggedShape":
+        if dim0 < 0 or dim1 < 0:
+            raise ValueError(f"sizes cannot be negative, but are {dim0} and {dim1}")
+        return shape_from_sizes(torch.full((dim0,), dim1))
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, RaggedShape)
@@ -93,6 +132,30 @@ def shape_from_splits(splits: Sequence[Tensor]) -> RaggedShape:
     shape = object.__new__(RaggedShape)
     shape._splits = tuple(splits)
     return shape
+
+
+def shape_from_sizes(sizes: Any) -> RaggedShape:
+    return shape_from_splits([flat.splits_from_sizes(torch.as_tensor(sizes))])
+
+
+def pickled_state(shape: RaggedShape, values: Tensor) -> tuple[Any, ...]:
+    """k2's state for anything ragged: each axis's row splits and a marker, then the values."""
+    layers = [(splits, f"row_ids{axis}") for axis, splits in enumerate(shape._splits, 1)]
+    return *(item for layer in layers for item in layer), values
+
+
+def read_pickled_state(state: tuple[Any, ...]) -> tuple[RaggedShape, Tensor]:
+    """Checked, since it comes from a file and the kernels trust a shape."""
+    parts = state[::2] if isinstance(state, tuple) and len(state) % 2 else ()
+    if len(parts) < 2 or not all(isinstance(part, Tensor) and part.dim() for part in parts):
+        raise ValueError("this is not the pickled state of a ragged tensor")
+    for splits, size in zip(
+        parts, [len(part) - 1 for part in parts[1:-1]] + [len(parts[-1])], strict=False
+    ):
+        ends = splits[:1].tolist() + splits[-1:].tolist()
+        if splits.dtype != torch.int32 or ends != [0, size] or (splits.diff() < 0).any():
+            raise ValueError("a pickled ragged tensor has row splits that do not fit its values")
+    return shape_from_splits(parts[:-1]), parts[-1]
 
 
 def shape_of_lists(lists: Sequence[Any]) -> tuple[RaggedShape, list[Any]]:
@@ -134,15 +197,6 @@ def nest(shape: RaggedShape, leaves: list[Any]) -> list[Any]:
 
 def bracketed(item: Any) -> str:
     return " ".join(["[", *map(bracketed, item), "]"]) if isinstance(item, list) else str(item)
-
-
-def select(shape: RaggedShape, rows: Tensor) -> tuple[RaggedShape, Tensor]:
-    """The shape of the given rows, and where its elements come from. Row -1 is empty."""
-    selected = []
-    for splits in shape._splits:
-        new_splits, rows = flat.select_rows(splits, rows)
-        selected.append(new_splits)
-    return shape_from_splits(selected), rows
 
 
 def narrow(shape: RaggedShape, begin: int, end: int) -> tuple[RaggedShape, slice]:

@@ -13,11 +13,23 @@ from k2grad.fallback.missing import PartOfK2
 class SymbolTable(PartOfK2):
     """Symbols and their ids, looked up in either direction. Id 0 is epsilon."""
 
-    def __init__(self, *, eps: Hashable = "<eps>") -> None:
+    def __init__(
+        self,
+        _id2sym: dict[int, Any] | None = None,
+        _sym2id: dict[Any, int] | None = None,
+        _next_available_id: int = 1,
+        eps: Hashable = "<eps>",
+    ) -> None:
         self.eps = eps
         self._id2sym: dict[int, Any] = {0: eps}
         self._sym2id: dict[Any, int] = {eps: 0}
         self._next_available_id = 1
+        for symbol, index in [
+            *((s, i) for i, s in (_id2sym or {}).items()),
+            *(_sym2id or {}).items(),
+        ]:
+            if self.add(symbol, index) != index:
+                raise ValueError(f"{symbol!r} is given two ids")
 
     def __class_getitem__(cls, _: Any) -> type:
         return cls
@@ -75,11 +87,7 @@ class SymbolTable(PartOfK2):
         return self._sym2id[symbol]
 
     def merge(self, other: "SymbolTable") -> "SymbolTable":
-        merged = SymbolTable(eps=self.eps)
-        for symbol, index in [*self._sym2id.items(), *other._sym2id.items()]:
-            if merged.add(symbol, index) != index:
-                raise ValueError(f"the two tables give {symbol!r} different ids")
-        return merged
+        return SymbolTable(self._id2sym, other._sym2id, eps=self.eps)
 
     def get(self, k: Any) -> Any:
         return self._id2sym[k] if isinstance(k, int) else self._sym2id[k]

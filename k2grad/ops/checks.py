@@ -47,7 +47,7 @@ def as_integers(name: str, value: Tensor | Sequence[Any] | int) -> Tensor:
     """An integer tensor, from one or from a list or an array."""
     if not isinstance(value, Tensor):
         try:
-            value = torch.as_tensor(value)
+            value = torch.tensor(value)  # which, unlike as_tensor, compiles for any values
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor or a list of integers: {error}") from None
     if value.dtype not in INTEGER_TYPES:

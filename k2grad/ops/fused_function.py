@@ -15,7 +15,13 @@ from torch import Tensor
 
 from k2grad.kernels.cpu.frames import Frames, Sums, spread_posteriors
 from k2grad.kernels.cpu.layout import ARCS
-from k2grad.ops.function import as_function, map_over_batch, refuse_derivative, times
+from k2grad.ops.function import (
+    as_function,
+    is_transformed,
+    map_over_batch,
+    refuse_derivative,
+    times,
+)
 from k2grad.ops.fused_passes import OPERATORS, Pass, Wanted, graph_pass
 
 _NO_THIRD_DERIVATIVE = (
@@ -168,6 +174,8 @@ def _sum_counts(
 
 
 def _wanted(log_probs: Tensor, scores: Tensor | None, static_shapes: bool) -> Wanted:
+    if is_transformed():  # which hides what an outer transform will differentiate
+        return Wanted(True, scores is not None, static_shapes)
     recording = torch.is_grad_enabled()
     to_scores = recording and scores is not None and scores.requires_grad
     return Wanted(recording and log_probs.requires_grad, to_scores, static_shapes)

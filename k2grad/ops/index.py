@@ -231,3 +231,8 @@ def index_and_sum(src: Tensor, indexes: Any) -> Tensor:
     check_index("indexes.values", values, "src", src)
     picked = gather(src, _trusted("indexes.values", values, len(src), src))
     return scatter(_trusted("the row ids of indexes", row_ids, num_rows, src), picked, num_rows)
+
+
+def compose_arc_maps(step1_arc_map: Tensor, step2_arc_map: Tensor) -> Tensor:
+    """The map from the second step's output to the first step's input."""
+    return index_select(step1_arc_map, step2_arc_map, default_value=-1)

@@ -24,10 +24,10 @@ def _native_k2() -> Any:
     """`_k2`, if a working k2 is installed."""
     try:
         import _k2
-        import k2  # noqa: F401 - refuses a torch that _k2 was not built for
+        import k2  # refuses a torch that _k2 was not built for
     except Exception:  # a broken k2 fails in many ways, and torch's ops will do
         return None
-    return _k2 if hasattr(_k2, "RaggedArc") else None
+    return _k2 if k2.__name__ == "k2" else None
 
 
 @functools.cache

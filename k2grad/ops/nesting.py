@@ -15,14 +15,15 @@ class Nest(NamedTuple):
 
 
 def _holds_tensors(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
+    if isinstance(value, list | tuple) or type(value) is dict:
         return any(map(_holds_tensors, value.values() if type(value) is dict else value))
     return isinstance(value, Tensor)
 
 
 def _split(value: Any, leaves: list[Any], is_root: bool = False) -> Nest | None:
-    # A container of no tensors, such as a size, is one plain argument.
-    if type(value) not in (list, tuple, dict) or not (is_root or _holds_tensors(value)):
+    # A container of other things, such as a size, is one plain argument.
+    is_blank = type(value) is list and all(item is None for item in value)
+    if isinstance(value, Tensor) or not (is_root or is_blank or _holds_tensors(value)):
         leaves.append(value)
         return None
     keys = tuple(value if type(value) is dict else range(len(value)))
@@ -38,6 +39,8 @@ def _join(nest: Nest | None, leaves: Iterator[Any]) -> Any:
     if nest is None:
         return next(leaves)
     children = [_join(child, leaves) for child in nest.children]
+    if hasattr(nest.kind, "_fields"):  # a named tuple
+        return nest.kind(*children)
     return dict(zip(nest.keys, children, strict=True)) if nest.kind is dict else nest.kind(children)
 
 

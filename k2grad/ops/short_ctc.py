@@ -29,11 +29,12 @@ class ShortCtcLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> Any:
-        if torch.is_grad_enabled():  # the result must be differentiable too
+        is_recorded = torch.is_grad_enabled()
+        if is_recorded or not math.isfinite(weight.item()):
             (log_probs,) = ctx.saved_tensors
-            (grad,) = torch.autograd.grad(
-                ctx.general(log_probs), log_probs, weight, create_graph=True
-            )
+            with torch.enable_grad():
+                loss = ctx.general(log_probs)
+            (grad,) = torch.autograd.grad(loss, log_probs, weight, create_graph=is_recorded)
         else:
             grad = torch.from_numpy(ctx.grad) * weight
         return grad, None, None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k2grad.autograd import intersect, scores
 from k2grad.autograd.dense import as_segments
-from k2grad.autograd.fused import totals_over
+from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
 from k2grad.ops.function import eager
 
@@ -48,7 +48,9 @@ def _is_edited(plan: _Plan, lattice: Fsa) -> bool:
         now.scores is then.scores
         and now.grad_fn is then.grad_fn
         and now.requires_grad == then.requires_grad
-        and not now.scores.retains_grad  # which asks for a gradient through the lattice
+        # These two ask for a gradient through the lattice.
+        and not now.scores.retains_grad
+        and not now.scores._backward_hooks
         and torch.equal(now.score_bits, then.score_bits)
         and torch.equal(now.arcs, then.arcs)
     )
@@ -82,6 +84,7 @@ def _lazy_type(base: Any) -> type:
         log_probs, spans = as_segments(plan.request.dense)
         graphs = plan.request.a_fsas
         totals = totals_over("a_fsas", graphs, log_probs, spans[plan.segments], log_semiring)
+        totals = with_final_scores(totals, plan.request.dense, plan.segments)
         return totals if use_double_scores else totals.float()
 
     return type("Fsa", (base,), {"__getattr__": get_attribute, "get_tot_scores": get_tot_scores})

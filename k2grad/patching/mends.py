@@ -6,6 +6,7 @@ overwritten: arcs that disagree are swapped for a copy that agrees.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.autograd import ctc
-from k2grad.autograd.attributes import copyable_state, plain_attributes
+from k2grad.autograd.attributes import check_determinize_gradient, copyable_state, plain_attributes
 from k2grad.autograd.dense import make_dense, remake_arguments
 from k2grad.autograd.phantom import Source, attach
 from k2grad.backend.arcs import holds_scores, score_address, score_column
@@ -22,6 +22,9 @@ from k2grad.backend.interface import DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode
 from k2grad.ops.checks import as_int, check_same_device, check_tensor
+from k2grad.ops.index import check_index
+from k2grad.ops.index_routes import checked_copy
+from k2grad.ops.ragged_rows import Rows
 
 _Function = Callable[..., Any]
 
@@ -172,55 +175,39 @@ def with_determinize_gradients(original: _Function) -> _Function:
             return fsa
         if not fsa.is_cpu():
             raise ValueError("k2 can determinize only on the CPU; use fsa.to('cpu')")
-        if weight_pushing_type != no_pushing and torch.is_grad_enabled():
-            raise ValueError(
-                "determinize has no gradient with weight pushing, which moves scores between "
-                "arcs; use kNoWeightPushing, or detach the Fsa"
-            )
+        check_determinize_gradient(fsa, weight_pushing_type != no_pushing)
         arcs, arc_map = sys.modules["_k2"].determinize(fsa.arcs, weight_pushing_type)
         return _k2().utils.fsa_from_unary_function_ragged(fsa, arcs, arc_map)
 
     return determinize
 
 
-def pruned_ctc_loss(original: _Function) -> _Function:
+def with_checked_indexes(original: _Function) -> _Function:
     @functools.wraps(original)
-    def forward(
-        self: Any,
-        decoding_graph: Fsa,
-        dense_fsa_vec: DenseFsaVec,
-        delay_penalty: float = 0.0,
-        target_lengths: Tensor | None = None,
-    ) -> Tensor:
-        ctc.check_loss_arguments(self.reduction, target_lengths)
-        if delay_penalty > 0.0:
-            ctc.starts_token(decoding_graph)  # for its error message
-        by_row = _k2().CtcLoss(self.output_beam, "none", self.use_double_scores)
-        losses = original(by_row, decoding_graph, dense_fsa_vec, delay_penalty)
-        return ctc.reduce_losses(losses, self.reduction, target_lengths)
+    def index_fsa(src: Fsa, indexes: Tensor) -> Any:
+        check_index("indexes", indexes, "src", src.scores)
+        if len(src.shape) != 3:
+            raise ValueError("src must be an FsaVec; see create_fsa_vec")
+        return original(src, checked_copy("indexes", indexes, src.shape[0]).int())
 
-    return forward
+    return index_fsa
 
 
-def fused_ctc_loss(original: _Function) -> _Function:
-    pruned = pruned_ctc_loss(original)
+# k2's own gradients of these three ragged methods have no second derivative.
+def ragged_sum(self: Any, initial_value: float = 0) -> Tensor:
+    return Rows(self.shape, self.values).sum(self.values) + initial_value
 
-    @functools.wraps(original)
-    def forward(
-        self: Any,
-        decoding_graph: Fsa,
-        dense_fsa_vec: DenseFsaVec,
-        delay_penalty: float = 0.0,
-        target_lengths: Tensor | None = None,
-    ) -> Any:
-        if not dense_fsa_vec.is_cpu():
-            return pruned(self, decoding_graph, dense_fsa_vec, delay_penalty, target_lengths)
-        return ctc.ctc_loss(
-            decoding_graph,
-            dense_fsa_vec,
-            delay_penalty=delay_penalty,
-            reduction=self.reduction,
-            target_lengths=target_lengths,
-        )
 
-    return forward
+def ragged_logsumexp(self: Any, initial_value: float = -math.inf) -> Tensor:
+    return Rows(self.shape, self.values).logsumexp(initial_value)
+
+
+def ragged_normalize(self: Any, use_log: bool) -> Any:
+    return type(self)(self.shape, Rows(self.shape, self.values).normalized(use_log))
+
+
+def if_recorded(replacement: _Function, original: _Function) -> _Function:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (replacement if self.requires_grad else original)(self, *args, **kwargs)
+
+    return call

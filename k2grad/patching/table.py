@@ -1,10 +1,11 @@
 """What `patch` replaces: each name within k2, and a function from its object to the new one."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from k2grad.autograd import intersect, phantom, scores
+from k2grad.autograd import ctc, intersect, phantom, scores
 from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
@@ -17,11 +18,13 @@ _K2GRAD_HAS_IT: dict[str, Any] = {
     "autograd_utils.phantom_set_scores_to": phantom.phantom_set_scores_to,
     "autograd_utils.phantom_index_select_scores": phantom.phantom_index_select_scores,
     "autograd_utils.phantom_index_and_sum_scores": phantom.phantom_index_and_sum_scores,
+    "compose_arc_maps": index.compose_arc_maps,
     "index_add": index.index_add,
     "index_select": index.index_select,
     "ragged.index_and_sum": index.index_and_sum,
     "intersect_dense": intersect.intersect_dense,
     "intersect_dense_pruned": intersect.intersect_dense_pruned,
+    "CtcLoss.forward": ctc.lattice_ctc_loss,
     "shortest_path": shortest_path,
     "union": union,
     "Fsa.get_arc_post": scores.get_arc_post,
@@ -38,6 +41,11 @@ _K2GRAD_HAS_IT: dict[str, Any] = {
     "DenseFsaVec.__reduce__": mends.reduce_dense,
     "DenseFsaVec.__init__": mends.init_dense,
 }
+_FUSED: dict[str, Any] = {
+    "intersect_dense": lazy_lattice.intersect_dense,
+    "CtcLoss.forward": ctc.fused_ctc_loss,
+}
+
 # The names that k2 does not have to have.
 ADDED = ("Fsa.arcs", "Fsa.__copy__", "DenseFsaVec.__copy__")
 
@@ -52,15 +60,18 @@ def _by(function: Any) -> Replace:
 
 
 def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
-    fused = {"intersect_dense": _by(lazy_lattice.intersect_dense)} if fuse else {}
-    if library.__name__ == "k2grad.fallback":  # which has no faults, and an exact ctc_loss
+    fused = {name: _by(function) for name, function in _FUSED.items() if fuse}
+    if library.__name__ == "k2grad.fallback":  # which has no faults
         return fused
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
         **dict.fromkeys(_CACHES_SCORES.split(), mends.with_checked_cache),
         "Fsa.__init__": mends.in_any_mode,
         "Fsa.__setattr__": mends.with_copy_on_write,
+        "index_fsa": mends.with_checked_indexes,
+        "RaggedTensor.sum": partial(mends.if_recorded, mends.ragged_sum),
+        "RaggedTensor.logsumexp": partial(mends.if_recorded, mends.ragged_logsumexp),
+        "RaggedTensor.normalize": partial(mends.if_recorded, mends.ragged_normalize),
         "determinize": mends.with_determinize_gradients,
-        "CtcLoss.forward": mends.fused_ctc_loss if fuse else mends.pruned_ctc_loss,
         **fused,
     }

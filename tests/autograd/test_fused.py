@@ -264,3 +264,20 @@ def test_ctc_loss_agrees_with_k2():
         "none",
     )
     same_with_gradients(k2grad.ctc_loss(*arguments), k2.ctc_loss(*arguments), [values])
+
+
+def test_resized_scores_are_refused():
+    graph = k2.ctc_topo(2)
+    graph.scores = weights = torch.nn.Parameter(torch.zeros(12))
+    prepared = k2grad.prepare_graphs(graph)
+    weights.data = torch.zeros(2)
+    for graphs in (graph, prepared):
+        with pytest.raises(ValueError, match="12 arcs"):
+            tot_scores(graphs, log_probs(1, 2, 3))
+
+
+def test_ctc_loss_counts_an_edited_final_column():
+    graph, dense = k2.ctc_graph([[1]]), k2.DenseFsaVec(log_probs(1, 3, 2), segments_of([3]))
+    before = k2grad.ctc_loss(graph, dense)
+    dense.scores += 1
+    close(k2grad.ctc_loss(graph, dense), before - 4)

@@ -220,3 +220,32 @@ def test_agrees_with_unpatched_k2(rng):
             torch.equal(value, getattr(ours, key)) for key, value in theirs.named_tensor_attr()
         )
         same_with_gradients(ours.scores, theirs.scores, [values, graphs.scores])
+
+
+@pytest.mark.parametrize("limit", ["max_states", "max_arcs"])
+@pytest.mark.parametrize("scale", [0, 2])
+def test_a_limit_that_no_beam_meets_is_an_error(limit, scale):
+    dense = k2.DenseFsaVec(log_probs(1, 50, 4, scale=scale), segments_of([50]))
+    with pytest.raises(ValueError, match=limit):
+        k2grad.intersect_dense(k2.ctc_topo(3), dense, 10, **{limit: 20})
+
+
+def test_a_path_lost_to_rounding_is_an_error():
+    values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e9)
+    with pytest.raises(ValueError, match="row 0 has a path"):
+        k2grad.intersect_dense(k2.ctc_graph([[1, 2]]), k2.DenseFsaVec(values, segments_of([6])), 10)
+
+
+def test_nan_survives_a_narrow_search():
+    values = log_probs(1, 30, 4).detach().index_fill(2, torch.tensor(3), NAN)
+    lattice = k2grad.intersect_dense_pruned(
+        k2.ctc_graph([[3]]), k2.DenseFsaVec(values, segments_of([30])), 20, 8, 0, 99
+    )
+    assert totals(lattice).isnan()
+
+
+def test_a_ragged_float_attribute_keeps_its_gradient():
+    graph, weights = k2.linear_fsa([1]), torch.ones(2, requires_grad=True)
+    graph.weights = k2.RaggedTensor(k2.ragged.regular_ragged_shape(2, 1), weights)
+    lattice = exact(graph, k2.DenseFsaVec(log_probs(2, 1, 2), segments_of([1, 1])))
+    close(grads(lattice.weights.values, [weights])[0], [2, 2])

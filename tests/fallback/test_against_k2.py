@@ -1,11 +1,26 @@
 """The fallback beside real k2: the same states, arcs, attributes and gradients."""
 
+import re
+from types import ModuleType
+
 import pytest
 import torch
 from hypothesis import assume, given
 
 from k2grad import fallback
-from support import close, grads, graph_text, ints, log_probs, rngs, segments_of, transducer
+from support import (
+    ROOT,
+    close,
+    grads,
+    graph_text,
+    ints,
+    log_probs,
+    rngs,
+    run_python,
+    same_with_gradients,
+    segments_of,
+    transducer,
+)
 
 pytestmark = pytest.mark.real_k2
 
@@ -14,12 +29,13 @@ def compare(build, *texts):
     """`build(library, *graphs)` must give the same Fsa in both libraries."""
     import k2
 
-    found = []
+    found, scores = [], []
     for library in (fallback, k2):
         graphs = [transducer(text, library).requires_grad_(True) for text in texts]
         fsa = build(library, *graphs)
         assume(fsa.num_arcs or not texts)  # k2 aborts on some empty results
-        attributes = {name: value.tolist() for name, value in fsa.named_tensor_attr()}
+        attributes = {name: value.tolist() for name, value in fsa.named_tensor_attr(False)}
+        scores.append(fsa.scores)
         slopes = (
             grads(fsa.scores, [g.scores for g in graphs], torch.arange(fsa.num_arcs))
             if texts
@@ -28,13 +44,14 @@ def compare(build, *texts):
         found.append(
             (
                 str(fsa.arcs.shape()),
-                fsa.arcs.values().tolist(),
+                fsa.arcs.values()[:, :3].tolist(),
                 attributes,
                 fsa.properties,
                 [s.tolist() for s in slopes],
             )
         )
     assert found[0] == found[1]
+    close(*scores)
 
 
 @given(rngs)
@@ -140,6 +157,12 @@ def test_dense_and_ragged():
         lambda r: r.index(ints([1, -1, 0]), axis=0, need_value_indexes=True),
         lambda r: r.arange(1, 1, 3),
         lambda r: r.sum(),
+        lambda r: (r.max(), r.min(2), r.argmax(), r.to_str_simple(), r.shape[1]),
+        lambda r: r.index(ints([1, 2]), axis=1, need_value_indexes=True),
+        lambda r: (r.sort_(True, True), r, r.add(ints([1, 2, 3]), 2), r.cat([r, r], 1)),
+        lambda r: [r.remove_axis(0).pad(mode, -1) for mode in ("constant", "replicate")],
+        lambda r: (r.to(torch.float32).logsumexp(1.0), r.to(torch.float32).normalize(True)),
+        lambda r: r.unique(True, True),
         lambda r: r.shape.row_ids(2),
     ]
     for call in calls:
@@ -152,3 +175,170 @@ def test_dense_and_ragged():
             )
             == 1
         )
+
+
+def with_lists(k2, fsa):
+    labels = fsa.labels.tolist()
+    for name, step in (("aux_labels", 3), ("other", 4)):
+        lists = [[i + 1] * (i % step) + [-1] * (x < 0 and i % 2) for i, x in enumerate(labels)]
+        setattr(fsa, name, k2.RaggedTensor(lists, dtype=torch.int32))
+    return fsa
+
+
+def acceptors(k2, *graphs):
+    vector = k2.create_fsa_vec(list(graphs))
+    del vector.aux_labels
+    return vector
+
+
+def vec(k2, *graphs):
+    return k2.create_fsa_vec(list(graphs))
+
+
+ANY_GRAPHS = {
+    "add_epsilon_self_loops": lambda k2, a, b: k2.add_epsilon_self_loops(vec(k2, a, b)),
+    "remove_epsilon_self_loops": lambda k2, a, b: k2.remove_epsilon_self_loops(a),
+    "cat": lambda k2, a, b: k2.cat([vec(k2, a, b), acceptors(k2, a)]),
+    "closure": lambda k2, a, b: k2.closure(acceptors(k2, a)[0]),
+    "expand": lambda k2, a, b: k2.expand_ragged_attributes(with_lists(k2, vec(k2, a, b))),
+    "invert": lambda k2, a, b: k2.invert(with_lists(k2, a)),
+    "index_fsa": lambda k2, a, b: k2.index_fsa(vec(k2, a, b), ints([1, -1, 0, 1])),
+    "intersect_device": lambda k2, a, b: k2.intersect_device(
+        vec(k2, a, b), acceptors(k2, b, a), ints([0, 0])
+    ),
+    "sorted_match": lambda k2, a, b: k2.intersect_device(
+        k2.arc_sort(vec(k2, a, b)), acceptors(k2, b, a), ints([1, 1]), True
+    ),
+    "replace_fsa": lambda k2, a, b: k2.replace_fsa(acceptors(k2, a, b), vec(k2, b), 2),
+    "reverse": lambda k2, a, b: k2.reverse(vec(k2, a, b)),
+    "union": lambda k2, a, b: k2.union(vec(k2, a, b)),
+}
+ACYCLIC_GRAPHS = {
+    "top_sort": lambda k2, a, b: k2.top_sort(k2.connect(k2.reverse(vec(k2, a, b)))),
+    "remove_epsilon": lambda k2, a, b: k2.remove_epsilon(vec(k2, a, b)),
+    "prune_on_arc_post": lambda k2, a, b: k2.prune_on_arc_post(vec(k2, a, b), 0.2, True),
+}
+
+
+@pytest.mark.parametrize("name", [*ANY_GRAPHS, *ACYCLIC_GRAPHS])
+@given(rngs)
+def test_algorithms(name, rng):
+    acyclic = name in ACYCLIC_GRAPHS
+    texts = [
+        graph_text(rng, acyclic=acyclic, connected=acyclic or rng.random() < 0.5) for _ in "ab"
+    ]
+    assume(all(text.count("\n") > 1 for text in texts))  # k2 aborts on one arc
+    compare({**ANY_GRAPHS, **ACYCLIC_GRAPHS}[name], *texts)
+
+
+@pytest.mark.parametrize("name", ["remove_epsilon", "remove_epsilon_and_add_self_loops"])
+@given(rngs)
+def test_epsilons_in_cycles(name, rng):
+    def build(k2, a):
+        a.scores = -a.scores.abs()
+        return getattr(k2, name)(a)
+
+    compare(build, graph_text(rng, connected=True))
+
+
+@pytest.mark.parametrize(
+    "pushing", ["kNoWeightPushing", "kLogWeightPushing", "kTropicalWeightPushing"]
+)
+@given(rngs)
+def test_determinize(pushing, rng):
+    text = graph_text(rng, states=12, classes=rng.choice([2, 40]), acyclic=True, connected=True)
+    compare(
+        lambda k2: k2.determinize(
+            k2.arc_sort(transducer(text, k2)), getattr(k2.DeterminizeWeightPushingType, pushing)
+        )
+    )
+
+
+@given(rngs)
+def test_decoding_and_losses(rng):
+    import k2
+
+    values, words = log_probs(2, 8, 4, seed=rng.randrange(99), scale=1), [[1, 2, 2], [3]]
+
+    def lattice(library):
+        return library.get_lattice(values, ints([8, 6]), library.ctc_topo(3))
+
+    def bare(library):
+        result = lattice(library)
+        del result.aux_labels
+        return result
+
+    compare(lambda k2: k2.Nbest.from_lattice(lattice(k2), 10).top_k(2).fsa)
+    compare(lambda k2: k2.Nbest.from_lattice(lattice(k2), 5).intersect(bare(k2)).fsa)
+    compare(lambda k2: k2.linear_fst_with_self_loops(k2.one_best_decoding(lattice(k2))))
+    compare(lambda k2: k2.linear_fsa_with_self_loops(k2.one_best_decoding(lattice(k2))))
+    compare(lambda k2: k2.convert_dense_to_fsa_vec(k2.DenseFsaVec(values, segments_of([3, 2]))))
+    compare(
+        lambda k2: k2.levenshtein_alignment(
+            k2.levenshtein_graph(words), k2.levenshtein_graph([[2], [1, 3]]), ints([0, 1])
+        )
+    )
+    calls = [
+        lambda k2: k2.mwer_loss(lattice(k2), words, num_paths=10),
+        lambda k2: k2.ctc_loss(
+            k2.ctc_graph(words), k2.DenseFsaVec(values, segments_of([8, 6])), 2.0, 0.1
+        ),
+    ]
+    for call in calls:
+        same_with_gradients(call(fallback), call(k2), [values])
+    assert (
+        len(
+            {
+                str(library.get_aux_labels(library.one_best_decoding(lattice(library))))
+                for library in (fallback, k2)
+            }
+        )
+        == 1
+    )
+
+
+def test_small_builders():
+    compare(lambda k2: k2.trivial_graph(3))
+    compare(lambda k2: k2.linear_fst([[1, 2], [3]], [[4, 0], [5]]))
+    compare(lambda k2: k2.levenshtein_graph([[1, 2], []]))
+
+
+def test_every_name_of_k2_is_covered_or_refused_as_the_manual_says():
+    import k2
+
+    manual = (ROOT / "docs" / "fallback.md").read_text(encoding="utf-8")
+    covered, refused = (
+        set(re.findall(r"`(\w+)`", part)) for part in manual.split("## Out of scope")
+    )
+    for name, value in vars(k2).items():
+        if name[0] == "_" or isinstance(value, ModuleType) or not callable(value):
+            continue
+        if name in fallback.__all__:
+            assert name in covered
+        else:
+            assert any(name.startswith(prefix) for prefix in refused), name
+            with pytest.raises(NotImplementedError, match=name):
+                getattr(fallback, name)()
+    for name in ("Fsa", "RaggedTensor", "RaggedShape", "DenseFsaVec", "Nbest", "ragged"):
+        wanted = {member for member in dir(getattr(k2, name)) if member[0] != "_"}
+        assert wanted <= set(dir(getattr(fallback, name))), name
+
+
+def test_files_pass_between_the_two(tmp_path):
+    import k2
+
+    graph = with_lists(k2, k2.create_fsa_vec([k2.ctc_topo(2), k2.ctc_topo(1)]))
+    graph.labels_sym = k2.SymbolTable.from_str("a 1")
+    torch.save(graph.as_dict(), tmp_path / "in.pt")
+    code = """if True:
+        import k2grad, torch
+        k2grad.fallback.install()
+        import k2
+        torch.save(k2.Fsa.from_dict(torch.load("in.pt")).as_dict(), "out.pt")
+    """
+    run_python("-c", code, cwd=tmp_path)
+    again = k2.Fsa.from_dict(torch.load(tmp_path / "out.pt", weights_only=False))
+    assert str(again) == str(graph) and type(again.aux_labels) is k2.RaggedTensor
+    assert again.labels_sym == graph.labels_sym
+    with pytest.raises(RuntimeError, match="already imported"):
+        fallback.install()

@@ -68,7 +68,7 @@ def test_attributes_are_checked():
 def test_a_missing_name_says_so():
     for owner in (k2, k2.ragged, k2.RaggedTensor([[1]]), k2.linear_fsa([1])):
         with pytest.raises(AttributeError, match="fallback"):
-            owner.rnnt_loss  # noqa: B018
+            owner.no_such_name  # noqa: B018
 
 
 def test_dicts():

@@ -137,3 +137,11 @@ def test_too_large_is_refused():
         ctc_loss(
             torch.zeros(10**6, 1, 2), torch.ones(1, 10**5, dtype=torch.int64), [10**6], [10**5]
         )
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo().min])
+def test_a_mask_that_no_path_avoids(mask):
+    values = log_probs(100, 1, 30).detach().index_fill(0, torch.tensor(50), mask).requires_grad_()
+    loss = ctc_loss(values, torch.arange(1, 21)[None], [100], [20], 0, "sum", zero_infinity=True)
+    close(loss / 1e9, float(mask == -1e9))
+    close(grads(loss, [values])[0].sum(2), torch.full((100, 1), -float(mask == -1e9)))

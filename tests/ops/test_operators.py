@@ -46,6 +46,8 @@ def make_step(kind):
             return ctc_loss(
                 values.transpose(0, 1), TARGETS, lengths, torch.tensor([3, 2]), zero_infinity=True
             )
+        if kind == "tuples":
+            return ctc_loss(values.transpose(0, 1), TARGETS, (values.shape[1],) * 2, (3, 2))
         if kind == "index":
             out = values[0] * 2
             k2grad.index_add(lengths - 1, values[:, 0], out)
@@ -56,7 +58,8 @@ def make_step(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"), [("ctc", "inductor"), ("mmi", "aot_eager"), ("index", "aot_eager")]
+    ("kind", "backend"),
+    [("ctc", "inductor"), ("tuples", "aot_eager"), ("mmi", "aot_eager"), ("index", "aot_eager")],
 )
 def test_compiles_whole_and_once(kind, backend):
     torch.compiler.reset()
@@ -127,3 +130,15 @@ def test_jvp_raises(name):
         torch.func.jvp(
             lambda x: ctc_loss(x, TARGETS[0], [5], [3]), (log_probs(5, 4),), (log_probs(5, 4),)
         )
+
+
+def test_mixed_second_derivatives_by_torch_func():
+    graph, values = k2grad.prepare_graphs(k2.ctc_topo(2)), log_probs(1, 4, 3)
+    scores = torch.randn(12, requires_grad=True)
+
+    def total(x, weights):
+        return k2grad.intersect_tot_scores(graph.with_scores(weights), x).sum()
+
+    (slope,) = torch.autograd.grad(total(values, scores), values, create_graph=True)
+    nested = torch.func.grad(lambda s: torch.func.grad(total)(values.detach(), s).square().sum())
+    close(nested(scores), grads(slope.square(), [scores])[0])

@@ -23,7 +23,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.usefixtures("patched")
-real_k2 = pytest.mark.skipif(k2.__name__ != "k2", reason="needs real k2 as the backend")
 FORK = "0 1 2 1\n0 1 1 0\n1 2 -1 0\n2"
 
 
@@ -65,7 +64,6 @@ def test_edits_in_place():
     assert k2.shortest_path(graph, True).labels.tolist() == [1, -1]
 
 
-@real_k2
 def test_k2s_own_caches_follow_edits():
     graph = k2.Fsa.from_str(FORK)
     graph.scores[0] = 50
@@ -101,7 +99,6 @@ def test_a_child_s_scores_are_its_own(make_child):
     )
 
 
-@real_k2
 def test_phantom_functions():
     graph, parameter = fork(), torch.nn.Parameter(torch.zeros(3))
     graph.scores, source = parameter, torch.zeros(2, requires_grad=True)
@@ -205,7 +202,6 @@ def test_copies(duplicate):
     close(total(k2.intersect_dense(leaf, dense, 9.0)), [1])
 
 
-@real_k2
 def test_determinize_and_ragged_maps():
     graph = k2.Fsa.from_str("0 1 1 1\n0 2 1 0\n1 3 2 0\n2 3 2 3\n3 4 -1 0\n4").requires_grad_(True)
     graph.lm_scores = weights = torch.ones(5, requires_grad=True)
@@ -216,7 +212,6 @@ def test_determinize_and_ragged_maps():
         k2.determinize(graph, k2.DeterminizeWeightPushingType.kLogWeightPushing)
 
 
-@real_k2
 def test_k2s_own_callers_are_reached():
     values, graph = log_probs(2, 6, 3, dtype=torch.float64), k2.ctc_topo(2)
     lattice = k2.get_lattice(values, torch.tensor([4, 6]), graph)
@@ -245,3 +240,19 @@ def test_nothing_outlives_its_step(fuse):
             assert len(gc.get_objects()) - before < 200
         finally:
             gc.enable()
+
+
+def test_stochastic_scores_have_second_derivatives():
+    graph, weights = k2.Fsa.from_str(FORK), torch.randn(3, requires_grad=True)
+    graph.set_scores_stochastic_(weights)
+    firsts = graph.scores[0], weights[:2].log_softmax(0)[0]
+    same_with_gradients(
+        *(torch.autograd.grad(x, weights, create_graph=True)[0] for x in firsts), [weights]
+    )
+
+
+def test_other_indexes_are_checked():
+    with pytest.raises(IndexError):
+        k2.compose_arc_maps(ints([0, 1]), ints([2]))
+    with pytest.raises(IndexError):
+        k2.index_fsa(fork(), ints([0, 2**30]))

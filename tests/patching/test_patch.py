@@ -71,7 +71,7 @@ def rescale(fsa):
 
 
 def with_frames(fsa):
-    looped = k2.add_epsilon_self_loops(fsa) if k2.__name__ == "k2" else fsa
+    looped = k2.add_epsilon_self_loops(fsa)
     return k2.connect(
         k2.intersect_dense(looped, k2.DenseFsaVec(log_probs(1, 5, 4), segments_of([5])), 100.0)
     )
@@ -88,10 +88,9 @@ STEPS = {
     "compose": lambda fsa: k2.compose(fsa, k2.arc_sort(k2.ctc_topo(3, modified=True)), False),
     "intersect_dense": with_frames,
 }
-if k2.__name__ == "k2":
-    STEPS["top_sort"] = lambda fsa: k2.top_sort(fsa)
-    STEPS["reverse"] = lambda fsa: k2.reverse(fsa)
-    STEPS["index_fsa"] = lambda fsa: k2.index_fsa(k2.cat([rescale(fsa), fsa]), ints([0]))
+STEPS["top_sort"] = k2.top_sort
+STEPS["reverse"] = k2.reverse
+STEPS["index_fsa"] = lambda fsa: k2.index_fsa(k2.cat([rescale(fsa), fsa]), ints([0]))
 
 
 @given(rngs)
@@ -152,7 +151,7 @@ def test_the_lattice_has_the_values_and_history_of_the_call(case):
     same_with_gradients(lattice.scores, expected.scores, [values, graphs.scores])
 
 
-@pytest.mark.parametrize("edit", ["assign", "in place", "data", "labels"])
+@pytest.mark.parametrize("edit", ["assign", "in place", "data", "hook", "labels"])
 def test_an_edit_ends_the_fusion(case, edit):
     graphs, _, dense = case
     lattice = k2.intersect_dense(graphs, dense, 0.01)
@@ -160,6 +159,8 @@ def test_an_edit_ends_the_fusion(case, edit):
         lattice.scores = lattice.scores * 1
     elif edit == "in place":
         lattice.scores += torch.zeros(lattice.num_arcs)
+    elif edit == "hook":
+        lattice.scores.register_hook(torch.clone)
     elif edit == "data":
         lattice.scores.data[0] += 1
     else:

@@ -1,4 +1,4 @@
-"""CTC totals and posteriors, in the Wide ring: exact for any input, so nothing is redone."""
+"""CTC totals and posteriors, in the Wide ring: it cannot underflow, so nothing is redone."""
 
 import functools
 from typing import Any, NamedTuple

@@ -38,13 +38,25 @@ class Tokens(NamedTuple):
     is_partial: bool  # no final arc was reached, so every arc of the last frame acts as one
 
 
+# Unsigned indexes spare the inner loops Python's rule for negative ones.
 @inlined
-def _step(task: Task, time: int, arc: int, is_partial: bool) -> tuple[int, int, Any]:
+def _leaving(task: Task, state: int) -> Any:
+    return range(np.uint64(task.arc_splits[state]), np.uint64(task.arc_splits[state + 1]))
+
+
+@inlined
+def _frame(splits: Array, time: int) -> Any:
+    return range(np.uint64(splits[time]), np.uint64(splits[time + 1]))
+
+
+@inlined
+def _step(task: Task, time: int, arc: int, ends_anyway: bool) -> tuple[Any, int, Any]:
     """An arc's destination, label and score at a frame."""
-    if is_partial and time == len(task.frames) - 1:
-        return len(task.arc_splits) - 2, -1, task.scores[arc, 3]
+    if ends_anyway:
+        return np.uint32(len(task.arc_splits) - 2), -1, task.scores[arc, 3]
     label = task.arcs[arc, 2]
-    return task.arcs[arc, 1], label, task.frames[time, label + 1] + task.scores[arc, 3]
+    emission = task.frames[np.uint64(time), np.uint32(label + 1)]
+    return np.uint32(task.arcs[arc, 1]), label, emission + task.scores[arc, 3]
 
 
 @helper
@@ -63,7 +75,7 @@ def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
 def search(task: Task, beam: Beam, forward: Array) -> Tokens:
     """The forward pass. `forward` holds one zero, in the dtype to add scores in."""
     num_states, num_frames = len(task.arc_splits) - 1, len(task.frames)
-    states, splits = np.zeros(1, np.int32), np.zeros(num_frames + 2, np.int64)
+    states, splits = np.zeros(1, np.uint32), np.zeros(num_frames + 2, np.int64)
     arrivals = np.full(num_states, -np.inf, forward.dtype)
     splits[1], width, is_partial = 1, beam.width, False
     for time in range(num_frames):
@@ -73,41 +85,43 @@ def search(task: Task, beam: Beam, forward: Array) -> Tokens:
             if task.allow_partial and time == num_frames - 1:
                 is_partial = True
                 for state in states[begin:end]:
-                    for arc in range(task.arc_splits[state], task.arc_splits[state + 1]):
+                    for arc in _leaving(task, state):
                         is_partial &= task.arcs[arc, 2] != -1
-            for token in range(begin, end):
-                for arc in range(
-                    task.arc_splits[states[token]], task.arc_splits[states[token] + 1]
-                ):
+            for token in _frame(splits, time):
+                for arc in _leaving(task, states[token]):
                     cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
             width = forward.dtype.type(_adapt(width, beam, end - begin, num_frames - time))
             cutoff = forward.dtype.type(cutoff - width)
         states, forward = with_room(states, end + num_states), with_room(forward, end + num_states)
         count = end
-        for token in range(begin, end):
-            for arc in range(task.arc_splits[states[token]], task.arc_splits[states[token] + 1]):
-                dest, _, score = _step(task, time, arc, is_partial)
-                arrival = forward[token] + score
-                if arrival > cutoff:
-                    if arrivals[dest] == -np.inf:
-                        states[count] = dest
-                        count += 1
-                    arrivals[dest] = max(arrivals[dest], arrival)
-        if beam.width == np.inf:  # in the graph's order, not the order of arrival
-            count = end
+        if beam.width == np.inf:  # no branch, and the tokens come in the graph's order
+            for token in _frame(splits, time):
+                for arc in _leaving(task, states[token]):
+                    dest, _, score = _step(task, time, arc, False)
+                    arrival, known = forward[token] + score, arrivals[dest]
+                    arrivals[dest] = arrival if arrival > known else known
             for state in range(num_states):
-                if arrivals[state] > -np.inf:
-                    states[count] = state
-                    count += 1
-        for token in range(end, count):
-            forward[token], arrivals[states[token]] = arrivals[states[token]], -np.inf
+                states[np.uint64(count)] = state
+                count += arrivals[state] > -np.inf
+        else:
+            for token in _frame(splits, time):
+                for arc in _leaving(task, states[token]):
+                    dest, _, score = _step(task, time, arc, is_partial)
+                    arrival = forward[token] + score
+                    if arrival > cutoff:
+                        if arrivals[dest] == -np.inf:
+                            states[count] = dest
+                            count += 1
+                        arrivals[dest] = max(arrivals[dest], arrival)
         splits[time + 2] = count
+        for token in _frame(splits, time + 1):
+            forward[token], arrivals[states[token]] = arrivals[states[token]], -np.inf
     return Tokens(states, forward, splits, is_partial)
 
 
 @inlined
 def _show(tokens: Tokens, time: int, backward: Array, by_state: Array, is_shown: bool) -> None:
-    for token in range(tokens.splits[time], tokens.splits[time + 1]):
+    for token in _frame(tokens.splits, time):
         by_state[tokens.states[token]] = backward[token] if is_shown else -np.inf
 
 
@@ -118,11 +132,13 @@ def _score_backward(
     """Score frames `begin` to `end`. A token whose best path is under `floor` gets -inf."""
     for time in range(end - 1, begin - 1, -1):
         _show(tokens, time + 1, backward, later, True)
-        for token in range(tokens.splits[time], tokens.splits[time + 1]):
+        ends_anyway = tokens.is_partial and time == len(task.frames) - 1
+        for token in _frame(tokens.splits, time):
             state, best = tokens.states[token], later.dtype.type(-np.inf)
-            for arc in range(task.arc_splits[state], task.arc_splits[state + 1]):
-                dest, _, score = _step(task, time, arc, tokens.is_partial)
-                best = max(best, score + later[dest])
+            for arc in _leaving(task, state):
+                dest, _, score = _step(task, time, arc, ends_anyway)
+                onward = score + later[dest]
+                best = onward if onward > best else best
             backward[token] = best if best + tokens.forward[token] >= floor else -np.inf
         _show(tokens, time + 1, backward, later, False)
 
@@ -155,12 +171,13 @@ def extract(task: Task, tokens: Tokens, output_beam: float, horizon: int) -> tup
         if not horizon and backward[0] == -np.inf:
             return out[:0], 0, 0
         for time in range(begin, min(stop, num_frames)):
-            for token in range(splits[time + 1], splits[time + 2]):
+            for token in _frame(splits, time + 1):
                 if backward[token] > -np.inf:
                     numbers[token] = number_of[tokens.states[token]] = num_states
                     num_states += 1
             _show(tokens, time + 1, backward, later, True)
-            for token in range(splits[time], splits[time + 1]):
+            ends_anyway = tokens.is_partial and time == num_frames - 1
+            for token in _frame(splits, time):
                 if numbers[token] < 0:
                     continue
                 first, after = (
@@ -171,7 +188,7 @@ def extract(task: Task, tokens: Tokens, output_beam: float, horizon: int) -> tup
                 if num_arcs + after - first > len(out):
                     out = with_room(out, num_arcs + after - first)
                 for arc in range(first, after):
-                    dest, label, score = _step(task, time, arc, tokens.is_partial)
+                    dest, label, score = _step(task, time, arc, ends_anyway)
                     if score + later[dest] + tokens.forward[token] >= floor:
                         out[num_arcs, 0], out[num_arcs, 1] = numbers[token], number_of[dest]
                         out[num_arcs, 2], out[num_arcs, 3], out[num_arcs, 4] = label, arc, time

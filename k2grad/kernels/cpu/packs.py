@@ -14,7 +14,7 @@ from numba.core.types.containers import UniTuple
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.kernels.cpu.jit import inlined
-from k2grad.kernels.cpu.rings import EXTREME, POISON, Fields, Ring, RingType
+from k2grad.kernels.cpu.rings import EXTREME, LOWEST, POISON, Fields, Ring, RingType
 from k2grad.kernels.cpu.vector_ir import Vectors
 
 _INT = ir.IntType(64)
@@ -277,6 +277,6 @@ def to_log(x: Any, lane: int) -> float:
 @inlined
 def admit(score: float) -> float:
     """A caller's score as the rings take it."""
-    if score < -EXTREME:
+    if score < LOWEST:
         return -math.inf
     return score if score < EXTREME else POISON

@@ -5,6 +5,10 @@ import numpy as np
 from k2grad.kernels.cpu.growth import with_room
 from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
 
+# The last two are intersect_device's: arcs come in the order of one graph's, which need not be
+# sorted, and a path that returns to the start gets a state of its own.
+SPECIAL_EPSILONS, PLAIN, A_FIRST, B_FIRST = range(4)
+
 
 @inlined
 def _label(arcs: Array, arc: int) -> int:
@@ -53,11 +57,11 @@ def _match(
 
 @helper
 def _moves(
-    a: Array, a_span: tuple[int, int], b: Array, b_span: tuple[int, int], special: bool, out: Array
+    a: Array, a_span: tuple[int, int], b: Array, b_span: tuple[int, int], mode: int, out: Array
 ) -> int:
     """The (a arc, b arc) pairs that leave a pair of states, where -1 stands still."""
     count = 0
-    if special:
+    if mode == SPECIAL_EPSILONS:
         a_rest, b_rest = _first_from(a, *a_span, 1), _first_from(b, *b_span, 1)
         count = a_rest - a_span[0] + b_rest - b_span[0]
         if count <= len(out):
@@ -66,15 +70,13 @@ def _moves(
                 out[i, 0] = a_span[0] + i if is_a else -1
                 out[i, 1] = -1 if is_a else b_rest - count + i
         a_span, b_span = (a_rest, a_span[1]), (b_rest, b_span[1])
-    if a_span[1] - a_span[0] > b_span[1] - b_span[0]:
+    if mode == B_FIRST or (mode != A_FIRST and a_span[1] - a_span[0] > b_span[1] - b_span[0]):
         return count + _match(b, b_span, a, a_span, int64(1), out[count:])
     return count + _match(a, a_span, b, b_span, int64(0), out[count:])
 
 
 @kernel
-def intersect(
-    a: Array, a_splits: Array, b: Array, b_splits: Array, epsilons_are_special: bool
-) -> tuple[Array, int]:
+def intersect(a: Array, a_splits: Array, b: Array, b_splits: Array, mode: int) -> tuple[Array, int]:
     """Rows of (source, destination, label, a's arc, b's arc), and the number of states.
 
     The splits are those of one graph's states, and point into all of `a` or `b`.
@@ -83,20 +85,21 @@ def intersect(
     if len(a_splits) < 2 or len(b_splits) < 2:
         return out[:0], 0
     pairs, table = np.zeros((64, 2), np.int32), np.full(128, -1, np.int32)
-    table[0] = 0
+    first_known = int64(mode >= A_FIRST)
+    table[0] = -first_known
     state, num_states, num_arcs = 0, 1, 0
     while state < num_states:
         a_state, b_state = pairs[state, 0], pairs[state, 1]
         a_span = int64(a_splits[a_state]), int64(a_splits[a_state + 1])
         b_span = int64(b_splits[b_state]), int64(b_splits[b_state + 1])
-        count = _moves(a, a_span, b, b_span, epsilons_are_special, moves)
+        count = _moves(a, a_span, b, b_span, mode, moves)
         if count > len(moves):
             moves = with_room(moves, count)
             continue
         out, pairs = with_room(out, num_arcs + count), with_room(pairs, num_states + count)
         while 2 * (num_states + count) > len(table):
             table = np.full(4 * len(table), -1, np.int32)
-            for known in range(num_states):
+            for known in range(first_known, num_states):
                 table[_slot(table, pairs, pairs[known, 0], pairs[known, 1])] = known
         for move in range(count):
             a_arc, b_arc = moves[move, 0], moves[move, 1]

@@ -20,8 +20,11 @@ from k2grad.kernels.cpu.vector_ir import MIN_EXPONENT, Vector, Vectors
 Fields: TypeAlias = list[Vector]
 
 POISON = 1e200
-# No real score is this far from 0: above it lies poison, and below its negative lies -inf.
+# No real score is this high, so a total above it is poisoned.
 EXTREME = 1e180
+# A score below this is a mask, and counts as -inf. Sums of such scores would pass 2 ** 53, where
+# exponents stop being exact.
+LOWEST = -1e12
 # Scaled adds this to every state, so its sums are upper bounds and never denormal.
 FLOOR = 1e-150
 # If every frame's sum of forward * backward stays above this, the floor adds under 1e-12 of

@@ -9,6 +9,7 @@ from torch import Tensor
 from k2grad.autograd.dense import make_dense, remake_arguments, shallow_copy
 from k2grad.backend.interface import Dense
 from k2grad.fallback.missing import PartOfK2
+from k2grad.fallback.shape import RaggedShape, bracketed, shape_from_splits
 
 
 class DenseFsaVec(PartOfK2):
@@ -30,6 +31,33 @@ class DenseFsaVec(PartOfK2):
     @property
     def device(self) -> torch.device:
         return self.scores.device
+
+    @property
+    def dense_fsa_vec(self) -> "DenseFsaVec":
+        """k2 keeps the next two methods on an inner object."""
+        return self
+
+    def shape(self) -> RaggedShape:
+        return shape_from_splits([self._row_splits]).to(self.device)
+
+    def scores_dim1(self) -> int:
+        return self.scores.shape[1]
+
+    def __str__(self) -> str:
+        shape, rows = (
+            self.shape(),
+            [bracketed([f"{x:g}" for x in row]) for row in self.scores.tolist()],
+        )
+        kind, index = (
+            self.device.type.capitalize(),
+            -1 if self.device.index is None else self.device.index,
+        )
+        return (
+            f"num_axes: 2\ndevice_type: k{kind}\ndevice_id: {index}\n"
+            f"row_splits1: {bracketed(shape.row_splits(1).tolist())}\n"
+            f"row_ids1: {bracketed(shape.row_ids(1).tolist())}\n"
+            "scores:\n[" + "\n".join(rows) + "\n]\n"
+        )
 
     def dim0(self) -> int:
         return len(self._row_splits) - 1

@@ -1,0 +1,9 @@
+"""k2.autograd_utils."""
+
+from k2grad.autograd.phantom import (
+    phantom_index_and_sum_scores,
+    phantom_index_select_scores,
+    phantom_set_scores_to,
+)
+
+__all__ = ["phantom_index_and_sum_scores", "phantom_index_select_scores", "phantom_set_scores_to"]

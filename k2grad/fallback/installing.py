@@ -1,0 +1,101 @@
+"""Makes `import k2` and `import _k2` give the fallback."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from k2grad.fallback import ragged, version
+from k2grad.fallback.determinization import DeterminizeWeightPushingType
+from k2grad.fallback.fsa import Fsa
+from k2grad.fallback.missing import refuse
+from k2grad.fallback.ragged_arc import RaggedArc
+from k2grad.fallback.symbol_table import SymbolTable
+from k2grad.ops.index import index_add, index_select
+
+_PACKAGE = "k2grad.fallback"
+_SAME_NAME = """
+    autograd_utils decode dense_fsa_vec fsa fsa_properties nbest ops ragged sparse symbol_table
+    utils version
+"""
+# Where k2's pickles look for each class.
+_HOMES: dict[type, str] = {
+    ragged.RaggedTensor: "_k2.ragged",
+    RaggedArc: "_k2",
+    Fsa: "k2.fsa",
+    SymbolTable: "k2.symbol_table",
+}
+_OWN_HOMES = {kind: kind.__module__ for kind in _HOMES}
+_STORED = (ragged.RaggedTensor, SymbolTable)
+_installed: dict[str, ModuleType] = {}
+
+
+def _native_module() -> ModuleType:
+    native = importlib.util.module_from_spec(ModuleSpec("_k2", None, is_package=True))
+    members: list[Any] = [DeterminizeWeightPushingType, RaggedArc, ragged.RaggedShape]
+    vars(native).update({member.__name__: member for member in (*members, index_add, index_select)})
+    vars(native).update(
+        ragged=ragged, version=version, __getattr__=lambda name: refuse("_k2", name)
+    )
+    return native
+
+
+def _allow_loading() -> None:
+    """Let torch.load take k2's ragged tensors and symbol tables with weights_only=True."""
+    if torch.__version__ >= (2, 6):  # type: ignore[operator]
+        by_name = [(kind, f"{_HOMES[kind]}.{kind.__name__}") for kind in _STORED]
+        torch.serialization.add_safe_globals([*by_name, *_STORED])
+
+
+def allow_loading_without_k2() -> None:
+    if "_k2" not in sys.modules and importlib.util.find_spec("_k2") is None:
+        _allow_loading()
+
+
+class _Uninstaller:
+    def __init__(self, was_installed: bool) -> None:
+        self._was_installed = was_installed
+
+    def __enter__(self) -> ModuleType:
+        return sys.modules[_PACKAGE]
+
+    def __exit__(self, *_: object) -> None:
+        if not self._was_installed:
+            uninstall()
+
+
+def install() -> _Uninstaller:
+    """Make `import k2` give the fallback, until `uninstall`. It also works in a `with`."""
+    undo = _Uninstaller(bool(_installed))
+    if _installed:
+        return undo
+    if sys.modules.get("k2") is not None or sys.modules.get("_k2") is not None:
+        raise RuntimeError(
+            "real k2 is already imported, and its objects do not mix with the fallback's; "
+            "call k2grad.fallback.install() before the first `import k2`"
+        )
+    package, losses = sys.modules[_PACKAGE], sys.modules[f"{_PACKAGE}.losses"]
+    _installed.update(
+        {f"k2.{name}": sys.modules[f"{_PACKAGE}.{name}"] for name in _SAME_NAME.split()}
+    )
+    _installed.update(dict.fromkeys(("k2", "k2.autograd", "k2.fsa_algo"), package))
+    _installed.update(dict.fromkeys(("k2.ctc_loss", "k2.mwer_loss"), losses))
+    _installed.update({"_k2": _native_module(), "_k2.ragged": ragged, "_k2.version": version})
+    sys.modules.update(_installed)
+    for kind, home in _HOMES.items():
+        kind.__module__ = home
+    _allow_loading()
+    return undo
+
+
+def uninstall() -> None:
+    """Undo `install`. Modules that have imported k2 keep the fallback."""
+    while _installed:
+        name, module = _installed.popitem()
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
+    for kind, home in _OWN_HOMES.items():
+        kind.__module__ = home

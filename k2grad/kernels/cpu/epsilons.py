@@ -1,0 +1,59 @@
+"""The best epsilon paths between states."""
+
+import heapq
+
+import numpy as np
+
+from k2grad.kernels.cpu.growth import with_room
+from k2grad.kernels.cpu.jit import Array, int64, kernel
+
+
+@kernel
+def best_epsilon_paths(
+    starts: Array, splits: Array, dests: Array, scores: Array, limit: int
+) -> tuple[Array, Array, int]:
+    """From each of `starts`, the best path to each state in reach, the empty path included.
+
+    `splits` groups the epsilon arcs by source. Returns rows of (start, end, path length), the
+    paths' arcs, and a fault: a state on a cycle with a positive score, -2 past `limit`, or -1.
+    """
+    num_states = len(splits) - 1
+    best, entering = np.zeros(num_states), np.zeros(num_states, np.int64)
+    before, length = np.zeros(num_states, np.int64), np.zeros(num_states, np.int64)
+    seen_from, is_queued = np.full(num_states, -1), np.zeros(num_states, np.bool_)
+    rows, arcs = np.empty((64, 3), np.int64), np.empty(64, np.int64)
+    num_rows = num_arcs = 0
+    for start in starts:
+        seen_from[start], best[start], length[start] = start, 0.0, 0
+        queue, reached = [int64(start)], [int64(start)]
+        while queue:
+            state = heapq.heappop(queue)  # in a sorted graph, each state comes up once
+            is_queued[state] = False
+            for arc in range(splits[state], splits[state + 1]):
+                dest, score = int64(dests[arc]), best[state] + scores[arc]
+                if seen_from[dest] != start:
+                    seen_from[dest] = start
+                    heapq.heappush(reached, dest)
+                elif not score > best[dest]:
+                    continue
+                best[dest], entering[dest], before[dest] = score, arc, state
+                length[dest] = length[state] + 1
+                if length[dest] >= len(reached):
+                    return rows[:0], arcs[:0], dest
+                if not is_queued[dest]:
+                    is_queued[dest] = True
+                    heapq.heappush(queue, dest)
+        rows = with_room(rows, num_rows + len(reached))
+        while reached:
+            end = state = heapq.heappop(reached)
+            steps = 0
+            while state != start:
+                state, steps = before[state], steps + 1
+            if num_arcs + steps > limit:
+                return rows[:0], arcs[:0], -2
+            rows[num_rows, 0], rows[num_rows, 1], rows[num_rows, 2] = start, end, steps
+            arcs = with_room(arcs, num_arcs + steps)
+            for step in range(steps - 1, -1, -1):
+                arcs[num_arcs + step], end = entering[end], before[end]
+            num_rows, num_arcs = num_rows + 1, num_arcs + steps
+    return rows[:num_rows], arcs[:num_arcs], -1
