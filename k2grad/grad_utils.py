@@ -32,10 +32,11 @@ class GradExpNormalize(torch.autograd.Function):
     on padding. "sum" and "none" equal log_softmax's backward. "mean" also divides by B.
     """
 
-    @classmethod
-    def apply(cls, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean") -> Any:
-        # Only for keywords: torch.compile goes straight to forward.
-        return super().apply(log_probs, input_lengths, reduction)  # type: ignore[no-untyped-call]
+    if not hasattr(torch, "func"):  # before torch 2, apply takes no keywords
+
+        @classmethod
+        def apply(cls, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean") -> Any:
+            return super().apply(log_probs, input_lengths, reduction)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def forward(

@@ -74,11 +74,9 @@ def _join_cyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Jo
     nothing = np.full(len(labelled), -1)
     plain = _Joined(old.source[labelled], old.dest[labelled], nothing, labelled, nothing)
     followed = _follow(old, labelled, paths, np.flatnonzero(useful & forward))
-    both, backward = (
-        _Joined(*map(np.concatenate, zip(followed, plain, strict=True))),
-        np.flatnonzero(useful & ~forward),
-    )
-    arc, path = matches(paths.start[backward], both.dest, old.num_states)
+    both = _Joined(*map(np.concatenate, zip(plain, followed, strict=True)))
+    backward = np.flatnonzero(useful & ~forward)
+    path, arc = matches(both.dest, paths.start[backward], old.num_states)
     preceded = _Joined(
         both.source[arc], paths.end[backward[path]], both.before[arc], both.arc[arc], backward[path]
     )

@@ -37,7 +37,7 @@ def _compute(arcs: Arcs) -> int:
     entered, left = np.zeros((2, len(arc_splits) - 1), bool)
     entered[dest[source != dest]] = left[source[source != dest]] = True
     has_arcs = np.diff(arc_splits[state_splits]) > 0
-    entered[source[values[:, 0] == 0]] = left[state_splits[1:][has_arcs] - 1] = True
+    entered[state_splits[:-1][has_arcs]] = left[state_splits[1:][has_arcs] - 1] = True
     holds = {
         NONEMPTY: has_arcs.all(),
         TOPSORTED: (dest >= source).all(),

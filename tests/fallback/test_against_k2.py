@@ -161,7 +161,8 @@ def test_dense_and_ragged():
         lambda r: r.index(ints([1, 2]), axis=1, need_value_indexes=True),
         lambda r: (r.sort_(True, True), r, r.add(ints([1, 2, 3]), 2), r.cat([r, r], 1)),
         lambda r: [r.remove_axis(0).pad(mode, -1) for mode in ("constant", "replicate")],
-        lambda r: (r.to(torch.float32).logsumexp(1.0), r.to(torch.float32).normalize(True)),
+        lambda r: type(r)(r.shape, r.values.float()).logsumexp(1.0),
+        lambda r: type(r)(r.shape, r.values.float()).normalize(True),
         lambda r: r.unique(True, True),
         lambda r: r.shape.row_ids(2),
     ]
@@ -234,11 +235,20 @@ def test_algorithms(name, rng):
 @pytest.mark.parametrize("name", ["remove_epsilon", "remove_epsilon_and_add_self_loops"])
 @given(rngs)
 def test_epsilons_in_cycles(name, rng):
-    def build(k2, a):
-        a.scores = -a.scores.abs()
-        return getattr(k2, name)(a)
+    import k2
 
-    compare(build, graph_text(rng, connected=True))
+    text, found = graph_text(rng, connected=True), []
+    for library in (fallback, k2):
+        graph = transducer(text, library)
+        graph.scores = -graph.scores.abs()
+        result = getattr(library, name)(graph)
+        arcs = result.arcs.values()[:, :3].tolist()
+        scores = [round(score, 4) for score in result.scores.tolist()]
+        # k2's unstable sort leaves parallel arcs in no fixed order.
+        found.append(
+            (result.shape, arcs, sorted(zip(arcs, scores, result.aux_labels.tolist(), strict=True)))
+        )
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize(
@@ -263,13 +273,7 @@ def test_decoding_and_losses(rng):
     def lattice(library):
         return library.get_lattice(values, ints([8, 6]), library.ctc_topo(3))
 
-    def bare(library):
-        result = lattice(library)
-        del result.aux_labels
-        return result
-
     compare(lambda k2: k2.Nbest.from_lattice(lattice(k2), 10).top_k(2).fsa)
-    compare(lambda k2: k2.Nbest.from_lattice(lattice(k2), 5).intersect(bare(k2)).fsa)
     compare(lambda k2: k2.linear_fst_with_self_loops(k2.one_best_decoding(lattice(k2))))
     compare(lambda k2: k2.linear_fsa_with_self_loops(k2.one_best_decoding(lattice(k2))))
     compare(lambda k2: k2.convert_dense_to_fsa_vec(k2.DenseFsaVec(values, segments_of([3, 2]))))

@@ -62,7 +62,8 @@ def test_what_cannot_finish_is_refused():
 
 def test_graphs_with_no_states():
     empty = k2.Fsa.from_str("")
-    names = "add_epsilon_self_loops arc_sort closure connect determinize remove_epsilon reverse top_sort"
+    names = "add_epsilon_self_loops arc_sort closure connect determinize remove_epsilon"
+    names += " reverse top_sort"
     for name in names.split():
         assert getattr(k2, name)(empty).shape == (0, None)
         assert getattr(k2, name)(k2.create_fsa_vec([empty, k2.linear_fsa([1])]))[0].num_arcs == 0
@@ -80,6 +81,8 @@ def test_edit_distance_and_n_best():
     values = torch.tensor([[[0.1, 0.6, 0.3]]]).log()
     nbest = k2.Nbest.from_lattice(k2.get_lattice(values, ints([1]), k2.ctc_topo(2)), 20).top_k(2)
     assert k2.get_aux_labels(nbest.fsa) == [[1], [2]]
+    model = k2.create_fsa_vec([k2.Fsa.from_str("0 1 1 -5\n0 1 2 0\n1 2 -1 0\n2")])
+    assert k2.get_aux_labels(nbest.intersect(model).top_k(1).fsa) == [[2]]
     close(k2.mwer_loss(k2.get_lattice(values, ints([1]), k2.ctc_topo(2)), [[1]]), 0.4)
 
 

@@ -25,7 +25,8 @@ def test_install_and_undo(tmp_path):
     """
     run_python("-c", code, cwd=tmp_path)
     assert b"_k2.ragged\nRaggedTensor" in (tmp_path / "graph.pt").read_bytes()
-    code = "import k2grad, torch; k2grad.get_backend(); print(torch.load('graph.pt')['aux_labels'].tolist())"
+    code = "import k2grad, torch; k2grad.get_backend()\n"
+    code += "print(torch.load('graph.pt')['aux_labels'].tolist())"
     assert run_python("-c", code, cwd=tmp_path).strip() == "[[1, 2], []]"
 
 

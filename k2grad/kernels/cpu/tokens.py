@@ -26,8 +26,13 @@ def _is_space(byte: int) -> bool:
 
 
 @inlined
+def _is_bracket(byte: int) -> bool:
+    return (byte == _LEFT) | (byte == _RIGHT)
+
+
+@inlined
 def _ends_word(byte: int) -> bool:
-    return _is_space(byte) or byte == _LEFT or byte == _RIGHT
+    return _is_space(byte) or _is_bracket(byte)
 
 
 @inlined
@@ -62,7 +67,7 @@ def tokenize(text: Array) -> Tokens:
     """`text` is bytes, and must end with a newline."""
     bound = len(text) // 2 + 1
     for byte in text:
-        bound += byte == _LEFT or byte == _RIGHT
+        bound += _is_bracket(byte)
     kinds, values = np.empty(bound, np.uint8), np.empty(bound)
     lines, starts = np.empty(bound, np.int32), np.empty(bound, np.int64)
     count = line = at = 0
