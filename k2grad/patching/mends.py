@@ -93,6 +93,8 @@ def with_checked_cache(original: _Function) -> _Function:
 def with_copy_on_write(original: _Function) -> _Function:
     @functools.wraps(original)
     def set_attribute(fsa: Fsa, name: str, value: Any) -> None:
+        if name == "labels_version":  # k2 copies a source graph's, and then trips over it
+            value = fsa._tensor_attr["labels"]._version
         if name != "scores":
             original(fsa, name, value)
             return

@@ -256,3 +256,11 @@ def test_other_indexes_are_checked():
         k2.compose_arc_maps(ints([0, 1]), ints([2]))
     with pytest.raises(IndexError):
         k2.index_fsa(fork(), ints([0, 2**30]))
+
+
+def test_labels_edited_in_place_and_assigned_back():
+    graph = k2.Fsa.from_str(FORK)
+    labels = graph.labels
+    labels[labels == 2] = 3
+    graph.labels = labels
+    assert k2.connect(k2.arc_sort(graph)).labels.tolist() == [1, 3, -1]
