@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k2grad.kernels.cpu.jit import Array, inlined, kernel
+from k2grad.kernels.cpu.jit import Array, inlined, int64, kernel
 
 # OTHER is what the caller must read: infinity, many digits, or no number at all.
 INTEGER, DECIMAL, OPEN, CLOSE, OTHER = range(5)
@@ -37,8 +37,8 @@ def _ends_word(byte: int) -> bool:
 
 @inlined
 def _digits(text: Array, at: int, value: int) -> tuple[int, int]:
-    while 0 <= np.int64(text[at]) - _ZERO <= 9:
-        value, at = value * 10 + np.int64(text[at]) - _ZERO, at + 1
+    while 0 <= int64(text[at]) - _ZERO <= 9:
+        value, at = value * 10 + int64(text[at]) - _ZERO, at + 1
     return at, value
 
 
