@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from support import k2, run_python
 
@@ -25,7 +26,9 @@ def test_install_and_undo(tmp_path):
     """
     run_python("-c", code, cwd=tmp_path)
     assert b"_k2.ragged\nRaggedTensor" in (tmp_path / "graph.pt").read_bytes()
-    code = "import k2grad, torch; k2grad.get_backend()\n"
+    # Before torch 2.6, unpickling imports `_k2` by name.
+    setup = "get_backend()" if torch.__version__ >= "2.6" else "fallback.install()"
+    code = f"import k2grad, torch; k2grad.{setup}\n"
     code += "print(torch.load('graph.pt')['aux_labels'].tolist())"
     assert run_python("-c", code, cwd=tmp_path).strip() == "[[1, 2], []]"
 
