@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.phantom_cpu import try_to_attach
-from k2grad.backend.interface import Backend, Fsa, RaggedTensor
+from k2grad.backend.interface import Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats, check_same_device
 from k2grad.ops.function import eager
@@ -64,10 +64,7 @@ _phantom: Callable[..., Tensor] = _Phantom.apply
 
 def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
     """Declare that `fsa.scores` is the sum of the sources."""
-    _attach(backend_of("fsa", fsa), fsa, fsa.scores, sources)
-
-
-def _attach(backend: Backend, fsa: Fsa, scores: Tensor, sources: Sequence[Source]) -> None:
+    backend, scores = backend_of("fsa", fsa), fsa.scores
     # A new tensor on the same memory, since the old one may be the caller's own.
     if isinstance(scores, torch.nn.Parameter):  # which a later `fsa.scores *= x` must not reach
         scores = scores.detach().clone()
@@ -75,15 +72,13 @@ def _attach(backend: Backend, fsa: Fsa, scores: Tensor, sources: Sequence[Source
 
 
 def _declare(fsa: Fsa, source: Source, count: int, described: str, verify: bool) -> None:
-    backend = backend_of("fsa", fsa)
-    scores = fsa.scores
-    if not (scores.is_cpu and source.scores.is_cpu):
-        check_same_device("scores_value", source.scores, "fsa", scores)
+    scores = backend_of("fsa", fsa).read_scores(fsa)
+    check_same_device("scores_value", source.scores, "fsa", scores)
     if count != scores.shape[0]:
         raise ValueError(f"{described.format(count)}, but fsa has {len(scores)} arcs")
     if verify or os.environ.get("K2GRAD_VERIFY", "0") not in ("", "0", "false"):
         _verify(scores.detach().double(), source)
-    _attach(backend, fsa, scores, (source,))
+    attach(fsa, [source])
 
 
 def _verify(actual: Tensor, source: Source) -> None:

@@ -264,3 +264,8 @@ def test_labels_edited_in_place_and_assigned_back():
     labels[labels == 2] = 3
     graph.labels = labels
     assert k2.connect(k2.arc_sort(graph)).labels.tolist() == [1, 3, -1]
+
+
+def test_convert_attr_to_ragged_and_from_fsas():
+    graphs = k2.Fsa.from_fsas([k2.linear_fst([1, 2], [0, 7])])
+    assert graphs.convert_attr_to_ragged_("aux_labels").aux_labels.tolist() == [[], [7], [-1]]
