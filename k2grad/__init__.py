@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("fallback", "library", "nn")
+_SUBMODULES = ("fallback", "lhotse", "library", "nn")
 _NAMES = {
     "autograd.ctc": ("ctc_loss",),
     "autograd.fused": ("intersect_tot_scores",),
@@ -34,6 +34,7 @@ _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
     from k2grad import fallback as fallback
+    from k2grad import lhotse as lhotse
     from k2grad import library as library
     from k2grad import nn as nn
     from k2grad.autograd.ctc import ctc_loss as ctc_loss

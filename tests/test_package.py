@@ -15,8 +15,8 @@ LAYERS = [
     {"autograd", "grad_utils", "partial_grad"},
     {"fallback"},
     {"selection"},
-    {"nn", "patching"},
-    {"pytest_plugin"},
+    {"lhotse", "nn", "patching"},
+    {"cli", "__main__", "pytest_plugin"},
 ]
 
 
