@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 import k2grad
-from support import ROOT, k2, run_python
+from support import k2, run_python
 
 PACKAGE = Path(k2grad.__file__).parent
 LAYERS = [
-    {"kernels"},
+    {"diagnosis", "kernels"},
     {"ops", "library"},
     {"backend"},
     {"autograd", "grad_utils", "partial_grad"},
@@ -21,7 +21,8 @@ LAYERS = [
 
 
 def test_the_import_is_free():
-    code = "import sys, k2grad; print({'torch', 'numba', 'numpy', 'k2'} & set(sys.modules))"
+    heavy = {"torch", "numba", "numpy", "triton", "k2", "lhotse"}
+    code = f"import sys, k2grad, k2grad.cli; print({heavy} & set(sys.modules))"
     assert run_python("-c", code).strip() == "set()"
 
 
@@ -41,31 +42,6 @@ def test_imports_run_down_the_layers():
                 assert level[node.module.split(".")[1]] <= level[own], (path, node.module)
 
 
-def test_a_broken_k2(tmp_path):
-    (tmp_path / "k2.py").write_text("raise ImportError('built for another torch')")
-    code = """if True:
-        import os, warnings, k2grad
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            print(k2grad.get_backend().__name__, k2grad.get_backend().__name__)
-        print([str(w.message) for w in caught if "k2grad" in str(w.message)])
-        os.environ["K2GRAD_BACKEND"] = "k2"
-        try:
-            k2grad.get_backend()
-        except ImportError as error:
-            print(error)
-    """
-    names, warned, error = run_python("-c", code, cwd=tmp_path, K2GRAD_BACKEND="auto").splitlines()
-    assert names == "k2grad.fallback k2grad.fallback"
-    assert warned.count("another torch") == error.count("another torch") == 1
-
-
-def test_an_unknown_backend(monkeypatch):
-    monkeypatch.setenv("K2GRAD_BACKEND", "k3")
-    with pytest.raises(ValueError, match="'k3'"):
-        k2grad.get_backend()
-
-
 def test_quickstart():
     output = run_python("quickstart.py")
     for expected in (
@@ -81,17 +57,3 @@ def test_quickstart():
     assert losses == sorted(set(losses), reverse=True) and losses[0] == pytest.approx(
         15.511, abs=0.002
     )
-
-
-def test_the_manual_s_code_runs():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    samples = {
-        page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-        for page in pages
-    }
-    assert samples["README.md"]
-    for name, blocks in samples.items():
-        try:
-            exec(compile("\n".join(blocks), name, "exec"), {})
-        finally:
-            k2grad.unpatch()

@@ -43,7 +43,7 @@ def _native_module() -> ModuleType:
     return native
 
 
-def _allow_loading() -> None:
+def allow_loading() -> None:
     """Let torch.load take k2's ragged tensors and symbol tables with weights_only=True."""
     if torch.__version__ >= (2, 6):  # type: ignore[operator]
         by_name = [(kind, f"{_HOMES[kind]}.{kind.__name__}") for kind in _STORED]
@@ -52,7 +52,7 @@ def _allow_loading() -> None:
 
 def allow_loading_without_k2() -> None:
     if "_k2" not in sys.modules and importlib.util.find_spec("_k2") is None:
-        _allow_loading()
+        allow_loading()
 
 
 class _Uninstaller:
@@ -67,11 +67,20 @@ class _Uninstaller:
             uninstall()
 
 
+def _forget_failed_import() -> None:
+    """A broken k2 leaves behind the submodules that loaded before it failed, and perhaps `_k2`."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in ("k2", "_k2")]
+    if "k2" not in names and any(name.startswith("k2.") for name in names):
+        for name in names:
+            del sys.modules[name]
+
+
 def install() -> _Uninstaller:
     """Make `import k2` give the fallback, until `uninstall`. It also works in a `with`."""
     undo = _Uninstaller(bool(_installed))
     if _installed:
         return undo
+    _forget_failed_import()
     if sys.modules.get("k2") is not None or sys.modules.get("_k2") is not None:
         raise RuntimeError(
             "real k2 is already imported, and its objects do not mix with the fallback's; "
@@ -87,7 +96,7 @@ def install() -> _Uninstaller:
     sys.modules.update(_installed)
     for kind, home in _HOMES.items():
         kind.__module__ = home
-    _allow_loading()
+    allow_loading()
     return undo
 
 

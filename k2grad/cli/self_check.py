@@ -1,0 +1,44 @@
+"""The part of `k2grad doctor` that needs torch: the kernels, the threads and one gradient."""
+
+import os
+from collections.abc import Callable
+
+import torch
+
+import k2grad
+from k2grad.ops.kernel_choice import kernels_name
+
+_TARGETS, _LENGTHS, _CLASSES = [[1, 2, 2], [3, 1, 4]], [12, 9], 5
+_TOLERANCE = 1e-4  # wide enough for a kernel that works in float32
+
+
+def check(tell: Callable[[str, str], None]) -> None:
+    """Tell each finding as it is made, and raise at the first fault."""
+    devices = {"the CPU": torch.device("cpu")}
+    if torch.cuda.is_available():
+        devices[torch.cuda.get_device_name()] = torch.device("cuda")
+    tell("kernels", ", ".join(f"{kernels_name(d)} on {name}" for name, d in devices.items()))
+    tell("threads", f"{torch.get_num_threads()}, of {os.cpu_count()} CPUs")
+    errors = {name: _gradient_error(device) for name, device in devices.items()}
+    found = ", ".join(f"{error:.0e} on {name}" for name, error in errors.items())
+    if not all(error < _TOLERANCE for error in errors.values()):
+        raise ArithmeticError(f"a CTC gradient differs from torch's by {found}")
+    tell("gradient", f"ok: a CTC gradient differs from torch's by {found}")
+
+
+def _gradient_error(device: torch.device) -> float:
+    """The largest difference from torch's CTC, in the loss or its gradient."""
+    shape = (len(_TARGETS), max(_LENGTHS), _CLASSES)
+    logits = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    log_probs = logits.requires_grad_().log_softmax(-1)
+    graphs = k2grad.get_backend().ctc_graph(_TARGETS).to(device)
+    ours = -k2grad.intersect_tot_scores(graphs, log_probs.to(device), _LENGTHS).sum().cpu()
+    theirs = torch.nn.functional.ctc_loss(
+        log_probs.transpose(0, 1),
+        torch.tensor(_TARGETS),
+        torch.tensor(_LENGTHS),
+        torch.tensor([len(target) for target in _TARGETS]),
+        reduction="sum",
+    )
+    (difference,) = torch.autograd.grad(ours - theirs, logits)
+    return float(torch.maximum(difference.abs().max(), (ours - theirs).detach().abs()))

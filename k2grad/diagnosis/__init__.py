@@ -1,0 +1,1 @@
+"""Finds out why a package does not import. It needs only the standard library."""

@@ -1,0 +1,69 @@
+"""Reads what the installed k2 was built for from its files, without importing it."""
+
+import importlib.metadata
+import os
+import re
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+
+class K2Build(NamedTuple):
+    place: Path | None = None
+    torch: str | None = None
+    is_safe: bool = False  # its files are whole, and it refuses another torch before they load
+    foreign_natives: tuple[str, ...] = ()  # `_k2` binaries, if this Python can load none of them
+
+
+def place_of(name: str) -> Path | None:
+    """The folder of the package of that name on sys.path, or the module's file."""
+    spec = PathFinder.find_spec(name)
+    if spec is None:
+        return None
+    return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+
+
+def find_build() -> K2Build:
+    place = place_of("k2")
+    if place is None:
+        return K2Build()
+    recorded = _recorded_torch(place / "torch_version.py")
+    wheel = next(iter(importlib.metadata.distributions(name="k2", path=[str(place.parent)])), None)
+    natives = sorted(
+        path.name for kind in ("so", "pyd") for path in place.parent.glob(f"_k2.*{kind}")
+    )
+    is_loadable = any(f"_k2{suffix}" in natives for suffix in EXTENSION_SUFFIXES)
+    return K2Build(
+        place,
+        recorded or (_required_torch(wheel) if wheel else None),
+        is_safe=recorded is not None and (wheel is None or _is_as_installed(wheel)),
+        foreign_natives=() if is_loadable else tuple(natives),
+    )
+
+
+def _recorded_torch(path: Path) -> str | None:
+    try:
+        text = path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return None
+    found = re.search(r"""^k2_torch_version\s*=\s*["'](\d[^"']*)""", text, re.MULTILINE)
+    return found[1] if found else None
+
+
+def _required_torch(wheel: importlib.metadata.Distribution) -> str | None:
+    for requirement in wheel.requires or ():
+        if found := re.match(r"torch\s*\(?==\s*([\w.+]+)", requirement):
+            return found[1]
+    return None
+
+
+def _is_as_installed(wheel: importlib.metadata.Distribution) -> bool:
+    """False if a binary was cut short, or the check of torch's version was edited out."""
+    try:
+        return all(
+            os.path.getsize(file.locate()) == file.size
+            for file in wheel.files or ()
+            if file.size and file.name.endswith((".so", ".pyd", ".dylib", "__init__.py"))
+        )
+    except OSError:
+        return False
