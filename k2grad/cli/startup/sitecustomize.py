@@ -2,7 +2,7 @@
 
 Until then it imports neither k2grad nor torch, so a script can still set their environment
 variables, and a process that has no use for k2 pays nothing. Other installations' Pythons may
-start under it too, so its syntax is old.
+start under it too, so it keeps to the syntax of Python 3.6.
 """
 
 import importlib
@@ -61,11 +61,12 @@ def _set_up_k2(fuse: bool) -> None:
     # The k2grad that started the script, which may have been found only in the working folder.
     if "k2grad" not in sys.modules:
         _load("k2grad", [os.path.dirname(_PACKAGE)])
-    import k2grad
+    from k2grad import get_backend, patch
 
-    if k2grad.get_backend().__name__ != "k2":
-        k2grad.fallback.install()
-    k2grad.patch(fuse)
+    library = get_backend()
+    if library.__name__ != "k2":
+        library.install()
+    patch(fuse)
 
 
 if __name__ == "sitecustomize":
