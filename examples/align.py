@@ -1,0 +1,129 @@
+"""Finds when each word of a transcript is said, and how sure a CTC model is of it.
+
+It prints a CTM: lines of `recording channel start duration word confidence`.
+"""
+
+import argparse
+import dataclasses
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import k2grad
+from common import command, files, inputs, manifests, plots
+from common.tokens import Tokens
+from common.utterances import Utterance, one_field
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    inputs.add_arguments(parser)
+    parser.add_argument(
+        "--frame-shift",
+        type=command.positive,
+        metavar="SECONDS",
+        help="the frame of saved log-probs (default: 0.02, or the model's if that is loaded)",
+    )
+    add = parser.add_argument_group("output").add_argument
+    add("--ctm", type=Path, help="write the CTM here and not to stdout")
+    add("--manifest", type=Path, help="write lhotse supervisions with word alignments (.jsonl.gz)")
+    add(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("plots"),
+        metavar="FOLDER",
+        help="draw each utterance's posteriors (default: plots); for one, this can name a .png",
+    )
+    args = parser.parse_args(argv)
+    if args.manifest and not args.manifest.name.removesuffix(".gz").endswith(manifests.SUFFIXES):
+        parser.error(f"--manifest must end in {', '.join(manifests.SUFFIXES)}, and .gz if you like")
+    return args
+
+
+def align(words: list[str], log_probs: torch.Tensor, tokens: Tokens, shift: float) -> list[Any]:
+    """AlignmentItems, timed from the first frame."""
+    spelled = tokens.spell_all(words)
+    # Some models end the last word with the separator and some do not, so try both.
+    sizes = [len(spelled), len(spelled) - bool(spelled and tokens.separator)]
+    targets = torch.tensor([spelled] * 2, dtype=torch.int64)
+    needed = int(k2grad.ctc_min_frames(targets, sizes).min())
+    if needed > len(log_probs):
+        raise ValueError(
+            f"the transcript is too long for its audio: it needs {needed} frames "
+            f"({needed * shift:.2f} s), but there are {len(log_probs)} "
+            f"({len(log_probs) * shift:.2f} s)"
+        )
+    both = log_probs.expand(2, -1, -1)
+    labels, scores = k2grad.forced_align(both, targets, [len(log_probs)] * 2, sizes)
+    total, row = scores.sum(1).max(0)
+    if total == -math.inf:
+        raise ValueError("the log-probs give every alignment of the transcript a probability of 0")
+    items = k2grad.lhotse.aligned_items(
+        labels, tokens.symbols, shift, log_probs=scores, word_boundary=tokens.boundary
+    )[int(row)]
+    if tokens.boundary is None:  # as in Chinese, where each token gets its own times
+        return items
+    return [item._replace(symbol=word) for item, word in zip(items, words, strict=True)]
+
+
+def as_supervision(utterance: Utterance, items: list[Any], duration: float) -> Any:
+    """The utterance as lhotse describes it, with the items timed from its recording."""
+    from lhotse import SupervisionSegment
+
+    known = utterance.supervision or SupervisionSegment(utterance.id, utterance.id, 0.0, duration)
+    placed = [item.with_offset(max(known.start, 0.0)) for item in items]
+    alignment = {**(known.alignment or {}), "word": placed}
+    return dataclasses.replace(known, text=" ".join(utterance.words or ()), alignment=alignment)
+
+
+def as_ctm(supervisions: list[Any]) -> str:
+    from lhotse import SupervisionSet
+
+    named = [dataclasses.replace(x, recording_id=one_field(x.recording_id)) for x in supervisions]
+    named.sort(key=lambda x: (x.recording_id, str(x.channel), x.start))  # as scoring tools expect
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "words.ctm")
+        SupervisionSet.from_segments(named).write_alignment_to_ctm(path)
+        return path.read_text()
+
+
+def main(argv: list[str] | None = None) -> int:
+    from lhotse import SupervisionSet
+
+    args, problems = parse_arguments(argv), command.Problems()
+    read = [*args.inputs, args.text, args.tokens]
+    files.check_outputs([args.ctm, args.manifest], read)
+    source = inputs.Inputs(args, problems)
+    names = [utterance.id for utterance in source.utterances]
+    pictures = plots.file_names(args.plot, names) if args.plot else {}
+    files.check_outputs(pictures.values(), [*read, args.ctm, args.manifest])
+    model_shift = source.model.frame_shift if source.model else 0.02
+
+    supervisions = []
+    for utterance in command.progress(source.utterances, "aligning"):
+        shift = (utterance.is_saved and args.frame_shift) or model_shift
+        with problems.of(utterance.id):
+            if utterance.words is None:
+                raise ValueError("it has no transcript; give one with --text")
+            log_probs = source.log_probs(utterance)
+            items = align(utterance.words, log_probs, source.tokens, shift)
+            supervisions.append(as_supervision(utterance, items, round(len(log_probs) * shift, 8)))
+            if pictures:
+                figure = plots.draw(utterance.id, log_probs, source.tokens, items, shift)
+                plots.save(figure, pictures[utterance.id])
+
+    if supervisions:
+        with problems.of(args.ctm or "the CTM"):
+            files.write_text(args.ctm, as_ctm(supervisions))
+    if supervisions and args.manifest:
+        with problems.of(args.manifest), files.replacing(args.manifest) as scratch:
+            SupervisionSet.from_segments(supervisions).to_file(scratch)
+    return problems.exit_status()
+
+
+if __name__ == "__main__":
+    command.run(main)

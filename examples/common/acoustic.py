@@ -1,0 +1,60 @@
+"""A Hugging Face CTC model, for audio of any length."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common.audio import Audio
+from common.tokens import Tokens
+
+# Attention takes memory by the square of the length, so long audio goes in overlapping pieces.
+PIECE_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 30, 3, 0.1
+
+
+class AcousticModel:
+    def __init__(self, name: str, device: torch.device) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self._model = transformers.AutoModelForCTC.from_pretrained(name).to(device).eval()
+            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        except (OSError, ValueError, TypeError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(f"cannot load {name!r} as a CTC model: {cause}") from None
+        self._rate = self._extractor.sampling_rate
+
+        # Not every configuration says how long a frame is, so measure it.
+        step = round(0.8 * self._rate)
+        short, long = (self._run(np.zeros(n * step, np.float32)) for n in (1, 2))
+        self._hop = round(step / (len(long) - len(short)))
+        self.frame_shift: float = self._hop / self._rate
+        names = {i: symbol for symbol, i in tokenizer.get_vocab().items()}
+        symbols = [names.get(i, f"<unused{i}>") for i in range(short.shape[1])]
+        self.tokens = Tokens(symbols, self._model.config.pad_token_id)
+
+    @torch.no_grad()
+    def _run(self, samples: NDArray[Any]) -> Tensor:
+        padded = np.pad(samples, (0, max(round(SHORTEST_SECONDS * self._rate) - len(samples), 0)))
+        inputs = self._extractor(padded, sampling_rate=self._rate, return_tensors="pt")
+        logits: Tensor = self._model(**inputs.to(self._model.device, self._model.dtype)).logits
+        return logits[0].cpu()
+
+    def logits(self, audio: Audio) -> Tensor:
+        """(frames, classes), where frame i starts at i * frame_shift."""
+        samples, hop = audio.mono_at(self._rate), self._hop
+        total = len(samples) // hop
+        size, context = (round(x / self.frame_shift) for x in (PIECE_SECONDS, CONTEXT_SECONDS))
+        if total <= size:
+            return self._run(samples)[:total]
+        pieces, kept = [], size - 2 * context
+        for first in range(0, total, kept):
+            start = max(first - context, 0)
+            piece = self._run(samples[start * hop : (first + kept + context) * hop])
+            pieces.append(piece[first - start :][:kept])
+        return torch.cat(pieces)

@@ -1,0 +1,71 @@
+"""Reading text however it was saved, and writing files whole or not at all."""
+
+import contextlib
+import gzip
+import os
+import re
+import shutil
+import sys
+import tempfile
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its mark, gzipped or not. Every line end becomes a newline."""
+    data = path.read_bytes()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path}: its compression is damaged: {error}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path}: this is not a text file in UTF-8")
+    return re.sub(r"\r+\n?", "\n", text).replace("\n\ufeff", "\n").rstrip("\x1a")
+
+
+def read_fields(path: Path) -> list[tuple[int, list[str]]]:
+    """The number and the words of each line that has any."""
+    lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
+    return [(number, line.split()) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before the work is done, a file that cannot or must not be written."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"{path}: an output cannot also be an input, or another output")
+        taken.add(path.resolve())
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path}: an output must be a plain file")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ValueError(f"{path}: {folder} is not a folder that can be written to")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file of the same name, which becomes `path` only if the block succeeds."""
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unfinished-") as folder:
+        scratch = Path(folder, path.name)
+        yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+
+
+def write_text(path: Path | None, text: str) -> None:
+    """To stdout if there is no path."""
+    if path is None:
+        sys.stdout.write(text)
+        return
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode())

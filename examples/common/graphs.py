@@ -1,0 +1,118 @@
+"""HLG, the graph from a model's frames to words: building, saving and loading it."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import k2grad
+from common.command import cause_of, say
+from common.files import replacing, write_text
+from common.grammars import Grammar
+from common.tokens import Tokens, read_symbols
+
+k2 = k2grad.get_backend()
+_MARKER = re.compile(r"<.*>|\[.*\]|#\d+|!SIL")  # what a word table holds besides words
+_MOST_TOKENS_OF_FULL_TOPOLOGY = 500  # which has an arc for every pair of tokens
+
+
+class Graph(NamedTuple):
+    fsa: Any  # its lm_scores are the language model's part of its scores
+    words: dict[int, str]
+
+
+def spellings_of(words: Iterable[str], tokens: Tokens) -> dict[str, list[int]]:
+    """Leaves out, with a warning, the words that the model cannot write."""
+    spellings, faults = {}, []
+    for word in (word for word in words if not _MARKER.fullmatch(word)):
+        try:
+            spellings[word] = tokens.spell(word)
+        except ValueError as error:
+            faults.append(str(error))
+    if not spellings:
+        raise ValueError("; ".join(["the graph would have no words", *faults[:1]]))
+    if faults:
+        say(f"warning: the graph leaves out {len(faults)} of the words; first, {faults[0]}")
+    return spellings
+
+
+def _lexicon(grammar: Grammar, tokens: Tokens) -> Any:
+    """L, from tokens to words. Its labels beyond the tokens let L and G be determinized."""
+    spellings, repeats = spellings_of(grammar.words.values(), tokens), Counter[tuple[int, ...]]()
+    backoff = (len(tokens), grammar.backoff)
+    arcs, after, num_ends = [(0, 0, *backoff)], 0, 1
+    if tokens.separator is not None:
+        # A word ends in state 1. The last needs no separator, so it can back off by state 2.
+        arcs += [(state, 0, tokens.separator, 0) for state in (0, 1)]
+        arcs += [(state, 2, *backoff) for state in (1, 2)]
+        after, num_ends = 1, 3
+    size = num_ends
+    for label, word in grammar.words.items():
+        if spelling := spellings.get(word):
+            repeats[tuple(spelling)] += 1
+            marked = [*spelling, len(tokens) + repeats[tuple(spelling)]]
+            states = [0, *range(size, size + len(spelling)), after]
+            size += len(spelling)
+            outputs = [label] + [0] * len(spelling)
+            arcs += zip(states[:-1], states[1:], marked, outputs, strict=True)
+    arcs += [(state, size, -1, -1) for state in range(num_ends)]
+    lines = [f"{source} {dest} {token} {word} 0" for source, dest, token, word in sorted(arcs)]
+    return k2.Fsa.from_str("\n".join([*lines, str(size)]), acceptor=False)
+
+
+def build_graph(grammar: Grammar, tokens: Tokens) -> Graph:
+    spelled = k2.connect(k2.compose(_lexicon(grammar, tokens), k2.arc_sort(grammar.fsa)))
+    # Words now share their first letters, so that the search has few states to keep.
+    spelled = k2.connect(k2.determinize(k2.arc_sort(spelled)))
+    spelled.labels = spelled.labels.masked_fill(spelled.labels >= len(tokens), 0)
+    spelled.aux_labels = spelled.aux_labels.remove_values_eq(grammar.backoff)
+    spelled = k2.arc_sort(k2.connect(k2.remove_epsilon(spelled)))
+    topology = k2.ctc_topo(len(tokens) - 1, modified=len(tokens) > _MOST_TOKENS_OF_FULL_TOPOLOGY)
+    fsa = k2.arc_sort(k2.connect(k2.compose(topology, spelled)))
+    fsa.lm_scores = fsa.scores.clone()
+    return Graph(fsa, grammar.words)
+
+
+def save_graph(graph: Graph, path: Path) -> None:
+    """As k2's recipes do, with words.txt beside it."""
+    with replacing(path) as scratch, _k2_names():
+        torch.save(graph.fsa.as_dict(), scratch)
+        table = sorted({0: "<eps>", **graph.words}.items())
+        write_text(path.with_name("words.txt"), "".join(f"{word} {i}\n" for i, word in table))
+
+
+def _k2_names() -> contextlib.AbstractContextManager[Any]:
+    """Files name k2's classes, so the fallback stands in for k2 while it reads or writes one."""
+    return contextlib.nullcontext() if k2.__name__ == "k2" else k2grad.fallback.install()
+
+
+def load_graph(path: Path, table: Path, tokens: Tokens) -> Graph:
+    if hasattr(torch.serialization, "add_safe_globals"):
+        torch.serialization.add_safe_globals([k2.RaggedTensor, k2.SymbolTable])
+    with path.open("rb") as file, _k2_names():
+        try:
+            fsa = k2.Fsa.from_dict(torch.load(file, map_location="cpu"))
+            fsa = fsa[0] if fsa.shape == (1, None, None) else fsa
+            outputs = fsa.aux_labels
+        except Exception as error:  # a damaged pickle fails in many ways
+            cause = cause_of(error).partition("\n")[0]
+            raise ValueError(
+                f"{path}: this is not a graph with aux_labels, from torch.save(HLG.as_dict()): "
+                f"{cause}"
+            ) from None
+    if int(fsa.labels.max()) >= len(tokens):
+        raise ValueError(
+            f"{path}: the graph has label {int(fsa.labels.max())}, but there are {len(tokens)} "
+            "tokens; was it built for another model?"
+        )
+    words = read_symbols(table)
+    used = (outputs if isinstance(outputs, torch.Tensor) else outputs.values).unique().tolist()
+    for missing in sorted(set(used) - {-1, 0} - set(words)):
+        raise ValueError(f"{table}: no word has id {missing}, which {path} outputs")
+    if not hasattr(fsa, "lm_scores"):
+        fsa.lm_scores = fsa.scores.clone()
+    return Graph(k2.arc_sort(fsa), words)

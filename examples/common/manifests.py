@@ -1,0 +1,72 @@
+"""lhotse manifests, entry by entry, so that a bad one does not lose the rest."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from common.command import Problems
+from common.files import read_text
+
+SUFFIXES = (".jsonl", ".json", ".yaml")
+
+
+def format_of(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in SUFFIXES else None
+
+
+def _entries(path: Path) -> list[tuple[str, Any]]:
+    text = read_text(path)
+    if format_of(path) == ".jsonl":
+        lines = enumerate(text.split("\n"), 1)
+        return [(f"line {number}", line) for number, line in lines if line.strip()]
+    import yaml
+
+    entries = json.loads(text) if format_of(path) == ".json" else yaml.safe_load(text)
+    if not isinstance(entries, list):
+        raise ValueError("this is not a lhotse manifest, which is a list")
+    return [(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
+
+
+def _parse(entry: Any) -> Any:
+    from lhotse import Recording, SupervisionSegment
+    from lhotse.cut import Cut
+    from lhotse.serialization import deserialize_item
+
+    try:
+        item = deserialize_item(json.loads(entry) if isinstance(entry, str) else entry)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"this is not JSON: {error.msg} at column {error.colno}") from None
+    except (TypeError, KeyError, AttributeError, AssertionError) as error:
+        raise ValueError(f"this is not a lhotse cut, recording or supervision: {error}") from None
+    if not isinstance(item, Cut | Recording | SupervisionSegment):
+        raise ValueError(f"this is a {type(item).__name__}, not a cut, recording or supervision")
+    return item
+
+
+def read_cuts(paths: list[Path], problems: Problems) -> list[Any]:
+    """The cuts, and one more for each recording, with its supervisions from any of the files."""
+    from lhotse import Recording, SupervisionSegment
+
+    items = []
+    for path in paths:
+        with problems.of(path):
+            entries = _entries(path)
+            if not entries:
+                raise ValueError("the manifest is empty")
+            for place, entry in entries:
+                with problems.of(f"{path}, {place}"):
+                    items.append(_parse(entry))
+
+    cuts = [x for x in items if not isinstance(x, Recording | SupervisionSegment)]
+    whole = {x.id: x.to_cut() for x in items if isinstance(x, Recording)}
+    supervisions = [x for x in items if isinstance(x, SupervisionSegment)]
+    if supervisions and not whole:
+        problems.add("supervisions", "they hold no audio; give the recordings' manifest too")
+        return cuts
+    for supervision in supervisions:
+        if supervision.recording_id in whole:
+            whole[supervision.recording_id].supervisions.append(supervision)
+        else:
+            problems.add(supervision.id, f"no manifest has recording {supervision.recording_id!r}")
+    return cuts + [cut for cut in whole.values() if cut.supervisions or not supervisions]

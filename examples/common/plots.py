@@ -1,0 +1,74 @@
+"""A picture of a model's posteriors, with the aligned words above them."""
+
+import math
+import re
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.files import replacing
+from common.tokens import Tokens
+
+FORMATS = (".png", ".pdf", ".svg")
+ROW_SECONDS, MOST_ROWS, MOST_TOKENS = 8.0, 16, 32
+
+
+def file_names(target: Path, names: list[str]) -> dict[str, Path]:
+    """A picture for each utterance, inside the folder `target` whatever the id holds."""
+    if target.suffix.lower() in FORMATS:
+        if len(names) > 1:
+            raise ValueError(f"{target}: there are {len(names)} utterances, so name a folder")
+        return {names[0]: target}
+    paths, taken = {}, set()
+    for name in names:
+        stem = re.sub(r"[^\w.-]|^\.", "_", name)[:50]
+        if stem != name or stem.lower() in taken:
+            stem += f"-{zlib.crc32(name.encode()):08x}"
+        taken.add(stem.lower())
+        paths[name] = target / f"{stem}.png"
+    return paths
+
+
+def draw(title: str, log_probs: Tensor, tokens: Tokens, items: list[Any], shift: float) -> Any:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    posteriors = log_probs.exp()
+    shown = posteriors.sum(0).topk(min(MOST_TOKENS, len(tokens))).indices.sort().values
+    num_rows = min(max(math.ceil(len(log_probs) * shift / ROW_SECONDS), 1), MOST_ROWS)
+    width = max(math.ceil(len(log_probs) / num_rows), 1)
+    table = torch.nn.functional.pad(posteriors[:, shown].T, (0, num_rows * width - len(log_probs)))
+
+    # Words and tokens are text, and never a formula.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = Figure(figsize=(14, 0.6 + 4.6 * num_rows), layout="constrained")
+        figure.suptitle(title)
+        for row, axes in enumerate(figure.subplots(num_rows, squeeze=False)[:, 0]):
+            start, end = row * width * shift, (row + 1) * width * shift
+            image = axes.imshow(
+                table[:, row * width :][:, :width].numpy(),
+                extent=(start, end, len(shown) - 0.5, -0.5),
+                aspect="auto",
+                interpolation="nearest",
+                cmap="Blues",
+                vmin=0,
+                vmax=1,
+            )
+            axes.set_yticks(range(len(shown)), [tokens.symbols[i] for i in shown], fontsize=7)
+            axes.set(xlabel="seconds into the utterance", xlim=(start, end))
+            figure.colorbar(image, label="posterior", pad=0.01)
+            for item in (item for item in items if item.end > start and item.start < end):
+                axes.axvspan(item.start, item.end, color="orange", alpha=0.15, linewidth=0)
+                label = f"{item.symbol} {item.score:.2f}"
+                axes.text(max(item.start, start), -1, label, rotation=45, fontsize=8)
+    return figure
+
+
+def save(figure: Any, path: Path) -> None:
+    with replacing(path) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the picture shows a box there
+        figure.savefig(scratch, dpi=100)

@@ -1,0 +1,310 @@
+"""Between lhotse's seconds and a model's frames: segments one way, and word times the other."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.backend.interface import Fsa
+from k2grad.backend.lookup import backend_of
+from k2grad.ops.checks import as_int, as_integers, check_floats
+from k2grad.ops.fused import Integers, one_per_row
+from k2grad.ops.index import ragged_parts
+
+if TYPE_CHECKING:
+    from lhotse import SupervisionSegment, SupervisionSet
+    from lhotse.cut import Cut
+    from lhotse.supervision import AlignmentItem
+
+__all__ = [
+    "aligned_items",
+    "decoded_items",
+    "recording_supervisions",
+    "supervision_segments",
+    "with_alignments",
+]
+
+_Batch = Mapping[str, Any]
+# The keys of a start and a duration, and the time axis of the inputs that go with them.
+_UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1))
+_DIGITS = 8  # lhotse rounds its times to this many
+
+
+def supervision_segments(
+    batch: _Batch, subsampling_factor: int, output_lengths: Integers, *, allow_truncate: int = 3
+) -> Tensor:
+    """A K2SpeechRecognitionDataset batch and (B,) -> int32 (S, 3): row, start and duration.
+
+    There is a row for each supervision, in the batch's order, on the CPU. The factor is the input
+    frames or samples for one output frame. Start and duration are divided by it, rounded down, and
+    clipped to the row's output length. A supervision that ends over `allow_truncate` output frames
+    past that length is an error. One that is shorter than a frame has duration 0.
+    """
+    factor = as_int("subsampling_factor", subsampling_factor)
+    if factor < 1:
+        raise ValueError(f"subsampling_factor must be at least 1, but is {factor}")
+    if as_int("allow_truncate", allow_truncate) < 0:
+        raise ValueError(f"allow_truncate cannot be negative, but is {allow_truncate}")
+    rows, starts, durations, time_axis = _intervals(batch)
+    lengths = _checked_lengths(batch, output_lengths, rows)
+
+    limits = lengths[rows]
+    firsts = starts.div(factor, rounding_mode="floor")
+    ends = firsts + durations.div(factor, rounding_mode="floor")
+    for i in (ends - limits > allow_truncate).nonzero().flatten().tolist():
+        inputs = batch.get("inputs")
+        size = inputs.shape[time_axis] if isinstance(inputs, Tensor) else (starts + durations).max()
+        raise ValueError(
+            f"{_describe(batch, i)} ends at output frame {int(ends[i])}, but row {int(rows[i])} "
+            f"has only {int(limits[i])}, and allow_truncate is {allow_truncate}; "
+            + _advice(factor, int(size), int(lengths.max()))
+        )
+    firsts, ends = firsts.clamp(min=0).minimum(limits), ends.clamp(min=0).minimum(limits)
+    # k2 wants even an empty segment to start on a frame.
+    inside = firsts.minimum((limits - 1).clamp(min=0))
+    return torch.stack([rows, inside, ends - firsts], dim=1).int()
+
+
+def _supervisions(batch: _Batch) -> _Batch:
+    found = batch.get("supervisions") if isinstance(batch, Mapping) else None
+    if not isinstance(found, Mapping) or "sequence_idx" not in found:
+        raise TypeError(
+            "batch must be the whole dict from a K2SpeechRecognitionDataset, which has "
+            "batch['supervisions']['sequence_idx']"
+        )
+    return found
+
+
+def _intervals(batch: _Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+    """Each supervision's row, start and duration, in the inputs' units; and their time axis."""
+    supervisions = _supervisions(batch)
+    for start, duration, time_axis in _UNITS:
+        if start in supervisions and duration in supervisions:
+            keys = ("sequence_idx", start, duration)
+            rows, starts, durations = (as_integers(k, supervisions[k]).cpu().long() for k in keys)
+            if rows.dim() != 1 or not rows.shape == starts.shape == durations.shape:
+                raise ValueError(
+                    f"{', '.join(keys)} must have one entry a supervision; "
+                    "does the DataLoader have batch_size=None?"
+                )
+            return rows, starts, durations.clamp(min=0), time_axis
+    raise ValueError(
+        "batch['supervisions'] must have start_frame and num_frames, or start_sample and "
+        f"num_samples, but has {', '.join(supervisions)}"
+    )
+
+
+def _checked_lengths(batch: _Batch, output_lengths: Integers, rows: Tensor) -> Tensor:
+    lengths, inputs = as_integers("output_lengths", output_lengths), batch.get("inputs")
+    count = len(inputs) if isinstance(inputs, Tensor) else lengths.numel()
+    lengths = one_per_row("output_lengths", lengths, count).long()
+    for row in (lengths < 0).nonzero().flatten().tolist():
+        raise ValueError(f"output_lengths[{row}] is {int(lengths[row])}; it cannot be negative")
+    for i in ((rows < 0) | (rows >= count)).nonzero().flatten().tolist():
+        raise IndexError(
+            f"{_describe(batch, i)} is in row {int(rows[i])}, but output_lengths has {count} rows"
+        )
+    return lengths
+
+
+def _places_in_cuts(batch: _Batch) -> list[int]:
+    """Which of its cut's supervisions each of the batch's is."""
+    rows = as_integers("sequence_idx", _supervisions(batch)["sequence_idx"]).tolist()
+    firsts: dict[int, int] = {}
+    return [i - firsts.setdefault(row, i) for i, row in enumerate(rows)]
+
+
+def _describe(batch: _Batch, i: int) -> str:
+    supervisions = _supervisions(batch)
+    if "cut" in supervisions:
+        cut = supervisions["cut"][i]
+        own = cut.supervisions[_places_in_cuts(batch)[i]]
+        return f"supervision {i} ({own.id!r}, of cut {cut.id!r})"
+    if "text" in supervisions:
+        return f"supervision {i} ({str(supervisions['text'][i])[:60]!r})"
+    return f"supervision {i}"
+
+
+def _advice(factor: int, num_inputs: int, num_outputs: int) -> str:
+    if not num_outputs:
+        return "output_lengths must be the number of frames that the model gave for each row"
+    likely = max(round(num_inputs / num_outputs), 1)
+    if likely > 16:
+        # Convolutions lose a frame or two at the edges, so take the roundest factor that fits.
+        lowest, highest = num_inputs // (num_outputs + 2) + 1, num_inputs // max(num_outputs - 1, 1)
+        likely = max(range(lowest, highest + 1), key=lambda n: n & -n, default=likely)
+    evidence = f"an input of length {num_inputs} gave {num_outputs} output frames"
+    if likely == factor:
+        return (
+            f"subsampling_factor={factor} looks right ({evidence}), so check the supervision's "
+            "times and the order of output_lengths"
+        )
+    return f"{evidence}: should subsampling_factor be {likely}, not {factor}?"
+
+
+def _lhotse_supervision() -> Any:
+    try:
+        from lhotse import supervision
+    except ImportError as error:
+        raise ImportError(f"this needs lhotse: pip install 'k2grad[lhotse]' ({error})") from error
+    return supervision
+
+
+def _check_frame_shift(frame_shift: float) -> None:
+    if not 0 < frame_shift < math.inf:
+        raise ValueError(f"frame_shift must be a positive number of seconds, not {frame_shift}")
+
+
+def _symbol(name: str, table: Any, label: int) -> str:
+    try:
+        return str(table[label])
+    except (KeyError, IndexError):
+        raise IndexError(f"{name} has no symbol for label {label}") from None
+
+
+def _item(symbol: str, start: float, end: float, score: float | None = None) -> AlignmentItem:
+    if symbol.split() != [symbol]:
+        raise ValueError(f"the symbol {symbol!r} is empty or has a space, which would break a CTM")
+    times = round(float(start), _DIGITS), round(float(end - start), _DIGITS)
+    return _lhotse_supervision().AlignmentItem(symbol, *times, score)
+
+
+def aligned_items(
+    labels: Tensor,
+    tokens: Any,
+    frame_shift: float,
+    *,
+    log_probs: Tensor | None = None,
+    blank: int = 0,
+    word_boundary: str | None = None,
+) -> list[list[AlignmentItem]]:
+    """CTC labels (N, T), padded with -1 -> each row's tokens, timed from its first frame.
+
+    `labels` and `log_probs` are the results of `forced_align`, and `tokens[label]` is a symbol.
+    With `word_boundary`, such as "|" or "▁", the items are words: a new one begins at each token
+    that is, or starts with, that mark. A score is the mean probability on an item's own frames.
+    """
+    _check_frame_shift(frame_shift)
+    paths = as_integers("labels", labels).cpu().numpy()
+    if paths.ndim != 2:
+        raise ValueError(f"labels must have shape (N, T), but has {paths.shape}")
+    if log_probs is not None:
+        check_floats("log_probs", log_probs)
+        if log_probs.shape != paths.shape:
+            raise ValueError(
+                f"log_probs must have the shape of labels, {paths.shape}, as forced_align returns "
+                f"it, but has {tuple(log_probs.shape)}"
+            )
+        probabilities = log_probs.detach().cpu().double().exp().numpy()
+
+    result = []
+    for row, path in enumerate(paths):
+        edges = np.flatnonzero(np.diff(np.r_[-2, np.maximum(path, -1), -2]))
+        groups: list[list[tuple[str, range]]] = [[]]
+        for first, end in itertools.pairwise(edges.tolist()):
+            if path[first] < 0 or path[first] == blank:
+                continue
+            symbol = _symbol("tokens", tokens, int(path[first]))
+            if not word_boundary or symbol.startswith(word_boundary):
+                groups.append([])
+            if text := symbol.removeprefix(word_boundary or ""):
+                groups[-1].append((text, range(first, end)))
+        items = []
+        for group in filter(None, groups):
+            texts, runs = zip(*group, strict=True)
+            frames = np.concatenate(runs)
+            score = None if log_probs is None else float(probabilities[row, frames].mean())
+            span = frames[0] * frame_shift, (frames[-1] + 1) * frame_shift
+            items.append(_item("".join(texts), *span, score))
+        result.append(items)
+    return result
+
+
+def decoded_items(
+    paths: Fsa, words: Any, frame_shift: float, *, silent: Sequence[int] = (0,)
+) -> list[list[AlignmentItem]]:
+    """Best paths with an arc a frame -> each one's words, timed from its first frame.
+
+    `words[aux_label]` is a symbol. A word lasts from the frame that outputs it to the last frame,
+    before the next word, whose label is not `silent`. So the times are exact for a graph that
+    outputs each word on its first token, and can be late for a determinized one.
+    """
+    _check_frame_shift(frame_shift)
+    values, state_splits, arc_splits = backend_of("paths", paths).read_arcs(paths).arrays()
+    if (np.diff(arc_splits) > 1).any() or (values[:, 1] != values[:, 0] + 1).any():
+        raise ValueError("paths must be linear graphs; call shortest_path on the lattices first")
+    outputs = getattr(paths, "aux_labels", None)
+    if outputs is None:
+        raise ValueError("paths has no aux_labels, so the decoding graph outputs no words")
+    if isinstance(outputs, Tensor):
+        arcs = torch.arange(len(outputs))
+    else:
+        outputs, arcs, _ = ragged_parts("aux_labels", outputs)
+    starts, ids = (x[(outputs > 0).to(x.device)].cpu().numpy() for x in (arcs, outputs))
+    sounding = np.r_[-1, np.flatnonzero(~np.isin(values[:, 2], [-1, *silent]))]
+
+    result = []
+    for origin, stop in itertools.pairwise(arc_splits[state_splits].tolist()):
+        own = slice(*np.searchsorted(starts, [origin, stop]))
+        firsts = starts[own]
+        nexts = np.r_[firsts, stop - 1][1:]  # the final arc takes no frame
+        ends = np.maximum(sounding[np.searchsorted(sounding, nexts) - 1] + 1, firsts)
+        spans = (np.column_stack([firsts, ends]) - origin) * frame_shift
+        symbols = (_symbol("words", words, word) for word in ids[own].tolist())
+        result.append([_item(symbol, *span) for symbol, span in zip(symbols, spans, strict=True)])
+    return result
+
+
+def recording_supervisions(cut: Cut) -> list[SupervisionSegment]:
+    """`cut.supervisions`, each timed from the start of its own recording and not of the cut."""
+    if not hasattr(cut, "tracks"):
+        return [supervision.with_offset(cut.start) for supervision in cut.supervisions]
+    audible = [track for track in cut.tracks if not getattr(track, "mute", False)] or cut.tracks
+    return [supervision for track in audible for supervision in recording_supervisions(track.cut)]
+
+
+def with_alignments(
+    batch: _Batch,
+    segments: Tensor,
+    items: Sequence[Sequence[AlignmentItem]],
+    frame_shift: float,
+    *,
+    kind: str = "word",
+) -> SupervisionSet:
+    """The batch's supervisions with `items` as their alignments, all timed from the recordings.
+
+    `items[i]` is timed from the start of `segments[i]`, and is clipped to supervision i. The
+    dataset must have `return_cuts=True`. The batch does not change.
+    """
+    _check_frame_shift(frame_shift)
+    cuts = _supervisions(batch).get("cut")
+    if cuts is None:
+        raise ValueError("the batch has no cuts; make the dataset with return_cuts=True")
+    spans = as_integers("segments", segments)
+    if spans.shape != (len(cuts), 3) or len(items) != len(cuts):
+        raise ValueError(
+            f"the batch has {len(cuts)} supervisions, but segments has shape {tuple(spans.shape)} "
+            f"and items has {len(items)} lists"
+        )
+    result = []
+    for cut, place, first, own in zip(
+        cuts, _places_in_cuts(batch), spans[:, 1].tolist(), items, strict=True
+    ):
+        if place == 0:
+            in_cut, in_recording = cut.supervisions, recording_supervisions(cut)
+        supervision = in_recording[place]
+        origin = first * frame_shift + supervision.start - in_cut[place].start
+        bounds, moved = (max(supervision.start, 0.0), supervision.end), []
+        for item in own:
+            start, end = np.clip([origin + item.start, origin + item.end], *bounds)
+            moved.append(_item(item.symbol, start, end, item.score))
+        alignment = {**(supervision.alignment or {}), kind: moved}
+        result.append(dataclasses.replace(supervision, alignment=alignment))
+    return _lhotse_supervision().SupervisionSet.from_segments(result)
