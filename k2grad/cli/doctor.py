@@ -113,4 +113,6 @@ def _report_self_check(backend: str) -> bool:
         _show("gradient", f"FAILED: {result.error}")
         if "Numpy is not available" in result.error:
             _show("  mend", "this torch cannot use this numpy: pip install 'numpy<2'")
+        elif result.crashed and backend == "k2":
+            _show("  mend", "if it passes with K2GRAD_BACKEND=fallback, reinstall k2")
     return result.error is None

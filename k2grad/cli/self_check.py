@@ -1,6 +1,7 @@
 """The part of `k2grad doctor` that needs torch: the kernels, the threads and one gradient."""
 
 import os
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -8,22 +9,36 @@ import torch
 import k2grad
 from k2grad.ops.kernel_choice import kernels_name
 
+_Tell = Callable[[str, str], None]
+
 _TARGETS, _LENGTHS, _CLASSES = [[1, 2, 2], [3, 1, 4]], [12, 9], 5
 _TOLERANCE = 1e-4  # wide enough for a kernel that works in float32
 
 
-def check(tell: Callable[[str, str], None]) -> None:
+def check(tell: _Tell) -> None:
     """Tell each finding as it is made, and raise at the first fault."""
-    devices = {"the CPU": torch.device("cpu")}
-    if torch.cuda.is_available():
-        devices[torch.cuda.get_device_name()] = torch.device("cuda")
-    tell("kernels", ", ".join(f"{kernels_name(d)} on {name}" for name, d in devices.items()))
+    devices = _served_devices(tell)
     tell("threads", f"{torch.get_num_threads()}, of {os.cpu_count()} CPUs")
     errors = {name: _gradient_error(device) for name, device in devices.items()}
     found = ", ".join(f"{error:.0e} on {name}" for name, error in errors.items())
     if not all(error < _TOLERANCE for error in errors.values()):
         raise ArithmeticError(f"a CTC gradient differs from torch's by {found}")
     tell("gradient", f"ok: a CTC gradient differs from torch's by {found}")
+
+
+def _served_devices(tell: _Tell) -> dict[str, torch.device]:
+    devices = {"the CPU": torch.device("cpu")}
+    if torch.cuda.is_available():
+        if os.environ.get("K2GRAD_KERNELS") == "triton":  # which refuses CPU tensors
+            devices.clear()
+        devices[torch.cuda.get_device_name(0)] = torch.device("cuda", 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "k2grad")  # why a faster route was passed over
+        tell("kernels", ", ".join(f"{kernels_name(d)} on {name}" for name, d in devices.items()))
+    if caught:
+        tell("  note", " ".join(" ".join(str(warning.message) for warning in caught).split()))
+    return devices
 
 
 def _gradient_error(device: torch.device) -> float:

@@ -59,6 +59,11 @@ def test_a_broken_numba(tmp_path):
     assert report["torch"] == torch.__version__
 
 
+def test_a_bad_setting(tmp_path):
+    status, report = doctor(tmp_path, K2GRAD_BACKEND="k3")
+    assert status == 1 and "'k3'" in report["backend"]
+
+
 def test_a_wrong_gradient_fails_the_check(monkeypatch):
     true_totals = k2grad.intersect_tot_scores
 
