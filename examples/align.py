@@ -92,12 +92,12 @@ def as_ctm(supervisions: list[Any]) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
+    args, problems = parse_arguments(argv), command.Problems()
     from lhotse import SupervisionSet
 
-    args, problems = parse_arguments(argv), command.Problems()
     read = [*args.inputs, args.text, args.tokens]
     files.check_outputs([args.ctm, args.manifest], read)
-    source = inputs.Inputs(args, problems)
+    source = inputs.Inputs(args, args.ctm, problems)
     names = [utterance.id for utterance in source.utterances]
     pictures = plots.file_names(args.plot, names) if args.plot else {}
     files.check_outputs(pictures.values(), [*read, args.ctm, args.manifest])

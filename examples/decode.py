@@ -21,7 +21,7 @@ from common.scoring import ErrorRate
 from common.tokens import Tokens
 
 k2 = k2grad.get_backend()
-LATTICE_BEAM, ACTIVE_STATES, RESCORED = 8.0, (30, 10000), 50
+LATTICE_BEAMS, ACTIVE_STATES, RESCORED = (3.0, 8.0, 16.0), (30, 10000), 50
 
 
 class Hypothesis(NamedTuple):
@@ -40,7 +40,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--save-hlg", type=Path, metavar="HLG", help="save the graph, and words.txt beside it")
     add = parser.add_argument_group("search").add_argument
     add("--beam", type=positive, default=20.0, help="the search beam (default: %(default)s)")
-    add("--lm-scale", type=positive, default=1.0, help="the language models' weight (default: 1)")
+    add("--lm-scale", type=positive, default=0.5, help="the language models' weight (default: 0.5)")
     add("--nbest", type=count, metavar="N", help="print up to N lines of `id rank score words`")
     add("--rescore", type=Path, metavar="ARPA", help=f"rerank the best {RESCORED}, or N if more")
     parser.add_argument("-o", "--output", type=Path, help="write here and not to stdout")
@@ -83,7 +83,8 @@ def make_lattice(fsa: Any, log_probs: torch.Tensor, beam: float, lattice_beam: f
 
 def search(graph: graphs.Graph, log_probs: torch.Tensor, beam: float, n: int) -> list[Hypothesis]:
     """The n best word sequences, of those within the beam."""
-    for lattice_beam in sorted({min(LATTICE_BEAM, beam), beam}):
+    # Lattices grow fast with their beam, so take the narrowest that holds enough.
+    for lattice_beam in [*(width for width in LATTICE_BEAMS if width < beam), beam]:
         lattice = make_lattice(graph.fsa, log_probs, beam, lattice_beam)
         if n == 1:
             lattice = k2.shortest_path(lattice, use_double_scores=True)
@@ -117,7 +118,7 @@ def main(argv: list[str] | None = None) -> int:
     read = [*args.inputs, args.text, args.tokens, args.words, args.arpa, args.hlg, args.rescore]
     saved_words = args.save_hlg and args.save_hlg.with_name("words.txt")
     files.check_outputs([args.output, args.save_hlg, saved_words], read)
-    source = inputs.Inputs(args, problems)
+    source = inputs.Inputs(args, args.output, problems)
     wanted = max(args.nbest or 1, RESCORED if args.rescore else 1)
     lines, errors, oracle = [], ErrorRate(), ErrorRate()
 

@@ -2,6 +2,7 @@
 
 By default that is PyPI's k2 1.23.4 with torch 1.13.1. For another build, set K2_WHEEL to its path
 or URL, K2_TORCH to the torch version that it was built for, and optionally K2_SHA256.
+K2_ALSO_INSTALL names more packages, which are chosen to suit that torch and its numpy.
 """
 
 import hashlib
@@ -58,10 +59,9 @@ def install(source: str | None, folder: Path) -> None:
     if expected and actual != expected.lower():
         sys.exit(f"{wheel.name} has SHA-256 {actual}, but {expected} was expected")
     torch = os.environ.get("K2_TORCH") or "1.13.1"
-    needs_old_numpy = tuple(map(int, torch.split(".")[:2])) < (2, 3)
-    pip(
-        "install", f"torch=={torch}", "numpy<2" if needs_old_numpy else "numpy", "numba", "graphviz"
-    )
+    numpy = "numpy<2" if tuple(map(int, torch.split(".")[:2])) < (2, 3) else "numpy"
+    more = os.environ.get("K2_ALSO_INSTALL", "").split()
+    pip("install", "--no-compile", f"torch=={torch}", numpy, "numba", "graphviz", *more)
     pip("install", "--no-deps", "--force-reinstall", wheel, Path(__file__).resolve().parents[1])
 
 

@@ -1,6 +1,5 @@
 """G, the acceptor of word sequences: from a word list, or from an ARPA model."""
 
-import math
 import os
 import re
 import subprocess
@@ -37,8 +36,8 @@ def read_word_list(path: Path) -> list[str]:
 
 
 def word_loop(words: list[str]) -> Grammar:
-    """Any sequence of the words, which are all equally likely."""
-    loops = [f"0 0 {i} {-math.log(len(words))}" for i in range(1, len(words) + 1)]
+    """Any sequence of the words, at no cost: log(1 / words) would make a long list drop some."""
+    loops = [f"0 0 {i} 0" for i in range(1, len(words) + 1)]
     fsa = k2.Fsa.from_str("\n".join([*loops, "0 1 -1 0", "1"]))
     return Grammar(fsa, dict(enumerate(words, 1)), len(words) + 1)
 

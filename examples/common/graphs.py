@@ -66,10 +66,10 @@ def _lexicon(grammar: Grammar, tokens: Tokens) -> Any:
 
 def build_graph(grammar: Grammar, tokens: Tokens) -> Graph:
     spelled = k2.connect(k2.compose(_lexicon(grammar, tokens), k2.arc_sort(grammar.fsa)))
-    # Words now share their first letters, so that the search has few states to keep.
+    spelled.aux_labels = spelled.aux_labels.masked_fill(spelled.aux_labels == grammar.backoff, 0)
+    # This makes words share their first letters, so that the search has few states to keep.
     spelled = k2.connect(k2.determinize(k2.arc_sort(spelled)))
     spelled.labels = spelled.labels.masked_fill(spelled.labels >= len(tokens), 0)
-    spelled.aux_labels = spelled.aux_labels.remove_values_eq(grammar.backoff)
     spelled = k2.arc_sort(k2.connect(k2.remove_epsilon(spelled)))
     topology = k2.ctc_topo(len(tokens) - 1, modified=len(tokens) > _MOST_TOKENS_OF_FULL_TOPOLOGY)
     fsa = k2.arc_sort(k2.connect(k2.compose(topology, spelled)))

@@ -8,7 +8,8 @@ from torch import Tensor
 from common.acoustic import AcousticModel
 from common.command import Problems, device
 from common.tokens import Tokens
-from common.utterances import Utterance, add_transcripts, find_utterances
+from common.transcripts import add_transcripts, add_transcripts_beside
+from common.utterances import Utterance, find_utterances
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
@@ -38,9 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Inputs:
     """The utterances, with their transcripts. The model is loaded only if it is needed."""
 
-    def __init__(self, args: argparse.Namespace, problems: Problems) -> None:
+    def __init__(self, args: argparse.Namespace, output: Path | None, problems: Problems) -> None:
         self.utterances = find_utterances(args.inputs, problems)
-        add_transcripts(self.utterances, args.text, problems)
+        if args.text:
+            add_transcripts(self.utterances, args.text)
+        else:
+            add_transcripts_beside(self.utterances, output, problems)
         self.model: AcousticModel | None = None
         if not self.utterances:
             raise ValueError("none of the inputs could be read")

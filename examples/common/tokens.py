@@ -1,5 +1,6 @@
 """A CTC model's token set: spelling words in it, and reading words back."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from common.files import read_fields
+from common.files import read_fields, read_text
 
 BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]", "<eps>")
 WORD_ENDS, WORD_START = ("|", "<space>", " "), "▁"
@@ -36,8 +37,8 @@ class Tokens:
 
     @classmethod
     def read(cls, path: Path) -> "Tokens":
-        """Lines of `token id`, in any order, or of one token each."""
-        table = read_symbols(path)
+        """Lines of `token id`, in any order, or of one token each; or a vocab.json."""
+        table = _read_vocabulary(path) if path.suffix == ".json" else read_symbols(path)
         # k2's tables end with #0, #1 and so on, which only graphs use.
         ids = [i for i, symbol in table.items() if not re.fullmatch(r"#\d+", symbol)]
         for missing in sorted(set(range(max(len(ids), 2))) - set(ids)):
@@ -87,6 +88,14 @@ class Tokens:
         """A label a frame -> words. With no mark between words, each token is one."""
         symbols = [self.symbols[i] for i in labels.unique_consecutive().tolist() if i > 0]
         return "".join(symbols).replace(self.boundary, " ").split() if self.boundary else symbols
+
+
+def _read_vocabulary(path: Path) -> dict[int, str]:
+    text = read_text(path)
+    try:
+        return {int(i): symbol for symbol, i in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(f"{path}: this is not a JSON object of tokens and their ids") from None
 
 
 def read_symbols(path: Path) -> dict[int, str]:

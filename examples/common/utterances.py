@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,8 +15,7 @@ from torch import Tensor
 import k2grad
 from common import manifests
 from common.audio import Audio, check_files_of
-from common.command import Problems, say
-from common.files import read_fields
+from common.command import Problems
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff")
 SAVED = (".npz", ".npy", ".pt")
@@ -123,7 +121,9 @@ def _in_cut(cut: Any) -> Iterator[Utterance]:
         whole = SupervisionSegment(cut.id, name, 0.0, cut.duration, getattr(cut, "channel", 0))
         pairs = zip([whole], [whole.with_offset(cut.start)], strict=True)
     for in_cut, placed in pairs:
-        placed = dataclasses.replace(placed, id=str(placed.id))
+        placed = dataclasses.replace(
+            placed, id=str(placed.id), recording_id=str(placed.recording_id)
+        )
         words = None if placed.text is None else str(placed.text).split()
         load = functools.partial(_audio_of, cut, in_cut.start, placed)
         yield Utterance(one_field(placed.id), load, words=words, supervision=placed)
@@ -142,37 +142,3 @@ def _audio_of(cut: Any, start_in_cut: float, placed: Any) -> Audio:
             raise ValueError(f"it lies outside its recording of {cut.recording.duration} s")
         samples = cut.recording.load_audio(placed.channel, start, end - start)
     return Audio(samples, cut.sampling_rate)
-
-
-def read_transcripts(path: Path) -> dict[str, list[str]]:
-    """Kaldi's lines of `id words`, or NIST's of `words (id)`."""
-    lines, transcripts = read_fields(path), dict[str, list[str]]()
-    is_nist = all(re.fullmatch(r"\(.+\)", fields[-1]) for _, fields in lines)
-    for number, fields in lines:
-        name, words = (fields[-1][1:-1], fields[:-1]) if is_nist else (fields[0], fields[1:])
-        words = [word for word in words if word not in ("<s>", "</s>")]
-        if transcripts.setdefault(name, words) != words:
-            raise ValueError(f"{path}: line {number} gives {name!r} a second transcript")
-    return transcripts
-
-
-def add_transcripts(utterances: list[Utterance], path: Path | None, problems: Problems) -> None:
-    """From the file, which overrides a manifest; else from NAME.txt or NAME.lab beside NAME.wav."""
-    table = read_transcripts(path) if path else {}
-    matched = 0
-    for utterance in utterances:
-        file = utterance.file
-        names = [utterance.id, *([str(file), file.name] if file else [])]
-        keys = [unicodedata.normalize("NFC", one_field(name)) for name in names]
-        beside = [file.with_suffix(suffix) for suffix in (".txt", ".lab")] if file else []
-        if listed := [table[key] for key in keys if key in table]:
-            utterance.words, matched = listed[0], matched + 1
-        elif not path and (own := next(filter(Path.is_file, beside), None)):
-            with problems.of(own):
-                utterance.words = [word for _, fields in read_fields(own) for word in fields]
-    if path and utterances and not matched:
-        raise ValueError(
-            f"{path}: no line starts with an utterance's id, such as {utterances[0].id!r}"
-        )
-    if path and matched < len(utterances):
-        say(f"warning: {path} has no line for {len(utterances) - matched} of the utterances")

@@ -1,0 +1,237 @@
+import gzip
+import itertools
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import k2grad
+from support import ROOT, k2, log_probs, run_python
+
+LETTERS = ["<blk>", "|", "A", "B"]
+UNIGRAMS = {"</s>": (-0.9, 0), "<s>": (-99, -0.3), "a": (-0.5, -0.4), "ab": (-0.8, -0.2)}
+UNIGRAMS |= {"b": (-0.7, -0.5), "aa": (-1.2, 0)}
+BIGRAMS = {("<s>", "b"): -0.2, ("a", "b"): -0.1, ("b", "</s>"): -0.3, ("ab", "a"): -0.25}
+ARPA = "\n".join(
+    [
+        f"\\data\\\nngram 1={len(UNIGRAMS)}\nngram 2={len(BIGRAMS)}\n\n\\1-grams:",
+        *(f"{score}\t{word}\t{backoff}" for word, (score, backoff) in UNIGRAMS.items()),
+        "\n\\2-grams:",
+        *(f"{score}\t{' '.join(pair)}" for pair, score in BIGRAMS.items()),
+        "\n\\end\\\n",
+    ]
+)
+
+
+def lm_score(words):
+    pairs = itertools.pairwise(["<s>", *words, "</s>"])
+    scores = (BIGRAMS.get((x, y), UNIGRAMS[x][1] + UNIGRAMS[y][0]) for x, y in pairs)
+    return math.log(10) * sum(scores)
+
+
+def every_sentence(values, lm_scale):
+    """The best score of each, best first, by trying every alignment."""
+    best = {}
+    for path in itertools.product(range(4), repeat=len(values)):
+        text = "".join("_ ab"[token] for token, _ in itertools.groupby(path) if token)
+        if set(words := tuple(text.split())) <= set(UNIGRAMS):
+            score = values[range(len(values)), path].sum() + lm_scale * lm_score(words)
+            best[words] = max(best.get(words, -math.inf), score)
+    return sorted(best.items(), key=lambda item: -item[1])
+
+
+def ranked(output):
+    rows = [line.split("\t") for line in output.splitlines()]
+    return [(tuple(words.split()), pytest.approx(float(x), abs=2e-3)) for _, _, x, words in rows]
+
+
+@pytest.fixture
+def noisy(peaked, write):
+    peaked(LETTERS)
+    write("lm.arpa", ARPA)
+    write("list.txt", "a\nab\nb\naa\n")
+    values = log_probs(6, 4, scale=1.0).detach().numpy()
+    np.save("noisy.npy", values)
+    return values
+
+
+def test_greedy_and_a_word_list(run, clips, word_list, references):
+    greedy = run("decode", *clips)
+    assert "cards-002 FOUR QUEEN OF CLOVES\n" in greedy.out and "2.17% (2 of 92" in greedy.err
+    status, out, err = run("decode", *clips, "--words", word_list)
+    references["librivox-0920"] = " ".join(references["librivox-0920"]).replace("A A", "A").split()
+    assert out.splitlines() == [" ".join([name, *words]) for name, words in references.items()]
+    assert status == 0 and "1.09% (1 of 92" in err and "10/10" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "lm_scale"),
+    [
+        ("--words list.txt", 0),
+        ("--arpa lm.arpa --lm-scale 1", 1),
+        ("--arpa lm.arpa", 0.5),
+        ("--words list.txt --rescore lm.arpa --lm-scale 2", 2),
+        ("--arpa lm.arpa --rescore lm.arpa --lm-scale 0.7", 0.7),
+    ],
+)
+def test_the_n_best_are_exact(run, noisy, options, lm_scale):
+    expected = every_sentence(noisy, lm_scale)
+    assert ranked(run("decode", "noisy.npy", *options.split(), "--nbest", 12).out) == expected[:12]
+    assert run("decode", "noisy.npy", *options.split()).out.split() == ["noisy", *expected[0][0]]
+
+
+def test_rescoring_changes_the_winner_and_the_oracle_counts(run, peaked, write):
+    saved = peaked(LETTERS, x=["A", "<blk>"])
+    write("list.txt", "A\nB\n"), write("text", "x b"), write("lm.arpa", ARPA)
+    arguments = ("decode", saved, "--words", "list.txt", "--text", "text")
+    first = run(*arguments, "--nbest", 3)
+    assert "word error rate: 100.00%" in first.err and "3 best: 0.00%" in first.err
+    assert run(*arguments, "--rescore", "lm.arpa", "--lm-scale", 3).out == "x B\n"
+
+
+def test_rescoring_with_none_of_the_words(run, peaked, write):
+    saved = peaked(LETTERS, x=["B", "A"] * 4)
+    write("list.txt", "BA"), write("lm.arpa", ARPA)
+    _, out, err = run("decode", saved, "--words", "list.txt", "--rescore", "lm.arpa", "--beam", 1)
+    assert out.startswith("x BA") and "x: not rescored" in err
+
+
+def test_a_saved_graph_gives_the_same(run, noisy):
+    built = run("decode", "noisy.npy", "--arpa", "lm.arpa", "--nbest", 5, "--save-hlg", "g/HLG.pt")
+    assert run("decode", "noisy.npy", "--hlg", "g/HLG.pt", "--nbest", 5).out == built.out != ""
+    Path("g/words.txt").write_text("<eps> 0\n")
+    assert "no word has id" in run("decode", "noisy.npy", "--hlg", "g/HLG.pt").err
+
+
+def test_a_graph_made_elsewhere(run, peaked, write):
+    saved = peaked(LETTERS, x=["A", "A", "|", "B"])
+    write("names.txt", "<eps> 0\nbar 1\nalpha 2\nbeta 3\n")
+    torch.save(k2.ctc_topo(3).as_dict(), "topo.pt")
+    assert (
+        run("decode", saved, "--hlg", "topo.pt", "--words", "names.txt").out == "x alpha bar beta\n"
+    )
+    torch.save(k2.ctc_topo(4).as_dict(), "wide.pt")
+    for name, cause in (("wide.pt", "has label 4"), ("names.txt", "not a graph")):
+        status, out, err = run("decode", saved, "--hlg", name, "--words", "names.txt")
+        assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.real_k2
+def test_the_backends_agree_and_share_files(run, clips, word_list):
+    own = run("decode", *clips, "--words", word_list, "--nbest", 5, "--save-hlg", "HLG.pt")
+    script, graph = ROOT / "examples" / "decode.py", Path("HLG.pt").resolve()
+    other = run_python(script, *clips, "--hlg", graph, "--nbest", 5, K2GRAD_BACKEND="fallback")
+    assert k2grad.get_backend().__name__ == "k2" and ranked(other) == ranked(own.out) != []
+
+
+@pytest.mark.parametrize(
+    ("tokens", "frames", "words"),
+    [
+        (["a", "b", "|", "[PAD]"], "a [PAD] a | | b [PAD]", ["aa", "b"]),
+        (["<blk>", "▁a", "▁b", "b", "▁"], "▁a b <blk> ▁b ▁a", ["ab", "b", "a"]),
+        (["<blk>", "你", "好"], "你 <blk> 你 好", ["你", "你", "好"]),
+    ],
+)
+def test_other_token_sets(run, peaked, write, tokens, frames, words):
+    saved = peaked(tokens, x=frames.split())
+    write("list.txt", "\n".join(words))
+    for options in ([], ["--words", "list.txt"]):
+        assert run("decode", saved, *options).out.split() == ["x", *words]
+
+
+def test_bad_inputs_do_not_lose_the_good(run, noisy, write):
+    np.savez(
+        "mixed.npz", nan=noisy * np.nan, wide=noisy.T, flat=noisy[0], good=noisy, none=noisy[:0]
+    )
+    write("cut.npz", Path("mixed.npz").read_bytes()[:200])
+    inputs = ("noisy.npy", "absent.npy", "cut.npz", "mixed.npz")
+    status, _, err = run("decode", *inputs, "--words", "list.txt", "-o", "new/out.txt")
+    names = [line.split()[0] for line in Path("new/out.txt").read_text().splitlines()]
+    assert status == 1 and names == ["noisy", "good", "none"]
+    for cause in (
+        "absent.npy: No such",
+        "cut.npz: this is not",
+        "nan: frame 0",
+        "wide: it",
+        "flat: ",
+    ):
+        assert f"error: {cause}" in err
+
+
+def test_logits_probabilities_and_torch_files(run, noisy):
+    np.save("logits.npy", noisy[None] + 5), np.save("probabilities.npy", np.exp(noisy))
+    torch.save({"torch": torch.from_numpy(noisy).double()}, "saved.pt")
+    inputs = ("noisy.npy", "logits.npy", "probabilities.npy", "saved.pt")
+    lines = ranked(run("decode", *inputs, "--words", "list.txt", "--nbest", 1).out)
+    assert lines == every_sentence(noisy, 0)[:1] * 4
+
+
+def test_an_old_output_outlives_a_failed_run(run, noisy, write):
+    np.save("nan.npy", noisy * np.nan)
+    old = write("out.txt", "old")
+    assert run("decode", "nan.npy", "-o", old).status == 1 and old.read_text() == "old"
+    for output in ("noisy.npy", ".", "out.txt/below"):
+        assert run("decode", "noisy.npy", "-o", output).status == 2
+    assert (np.load("noisy.npy") == noisy).all()
+
+
+def test_a_transcript_beside_its_file_but_not_an_old_output(run, peaked, write):
+    np.save("one.npy", np.load(peaked(LETTERS, x="AB"))["x"])
+    write("vocab.json", '{"A": 2, "B": 3, "|": 1, "<pad>": 0}'), write("one.txt", "ab\nb")
+    assert "50.00% (1 of 2 words" in run("decode", "one.npy", "--tokens", "vocab.json").err
+    assert "error rate" not in run("decode", "one.npy", "-o", "one.txt").err
+
+
+def test_files_of_one_name_keep_their_paths(run, noisy):
+    Path("other").mkdir(), shutil.copy("noisy.npy", "other")
+    out = run("decode", "noisy.npy", "other/noisy.npy", "noisy.npy").out
+    assert [line.split()[0] for line in out.splitlines()] == ["noisy.npy", "other/noisy.npy"]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.replace("\n", " \r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\t", "  ").encode("utf-16"),
+        lambda text: gzip.compress(text.rstrip().encode()),
+    ],
+)
+def test_files_however_they_were_saved(run, noisy, write, encode):
+    write("text", "noisy a b\n")
+    arguments = ("decode", "noisy.npy", "--text", "text", "--words", "list.txt", "--nbest", 4)
+    before = run(*arguments, "--rescore", "lm.arpa")
+    for name in ("text", "tokens.txt", "list.txt", "lm.arpa"):
+        write(name, encode(Path(name).read_text()))
+    after = run(*arguments, "--rescore", "lm.arpa")
+    assert (
+        after.out == before.out != "" and after.err.split("\n")[-3:] == before.err.split("\n")[-3:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "cause"),
+    [
+        ("--arpa", ARPA[:-30], "cannot read it as an ARPA model"),
+        ("--arpa", ARPA.replace("-0.25", "-0,25"), "line 17 is not a 2-gram"),
+        ("--arpa", "a\nb\n", "not an ARPA model"),
+        ("--words", "a\nab A B\n", "line 2 must be one word"),
+        ("--words", "c\n", "'c' (U+0063)"),
+        ("--words", "a\né\n".encode("latin-1"), "line 2 is not UTF-8"),
+        ("--tokens", "<blk> 0\nA 2\n", "no token has id 1"),
+        ("--tokens", "<blk> 0\nA 1\nB 1\n", "line 3 gives id 1"),
+        ("--text", "noisy a\nnoisy b\n", "line 2 gives 'noisy' a second"),
+        ("--text", "other a\n", "such as 'noisy'"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(run, noisy, write, flag, content, cause):
+    status, out, err = run("decode", "noisy.npy", flag, write("bad", content))
+    assert (status, out) == (2, "") and cause in err
+
+
+def test_words_that_cannot_be_spelled_are_left_out(run, peaked, write):
+    saved, words = peaked(LETTERS, x="AB"), write("words.txt", "<eps> 0\nab 1\nc 2\n#0 3\n<s> 4\n")
+    status, out, err = run("decode", saved, "--words", words)
+    assert (status, out) == (0, "x ab\n") and "leaves out 1 of the words" in err
