@@ -5,15 +5,16 @@ It prints a CTM: lines of `recording channel start duration word confidence`.
 
 import argparse
 import dataclasses
+import json
 import math
-import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import k2grad
-from common import command, files, inputs, manifests, plots
+from common import command, files, inputs, plots
 from common.tokens import Tokens
 from common.utterances import Utterance, one_field
 
@@ -39,8 +40,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         help="draw each utterance's posteriors (default: plots); for one, this can name a .png",
     )
     args = parser.parse_args(argv)
-    if args.manifest and not args.manifest.name.removesuffix(".gz").endswith(manifests.SUFFIXES):
-        parser.error(f"--manifest must end in {', '.join(manifests.SUFFIXES)}, and .gz if you like")
+    if args.manifest and not args.manifest.name.endswith((".jsonl", ".jsonl.gz")):
+        parser.error("--manifest must end in .jsonl or .jsonl.gz")
     return args
 
 
@@ -81,20 +82,20 @@ def as_supervision(utterance: Utterance, items: list[Any], duration: float) -> A
 
 
 def as_ctm(supervisions: list[Any]) -> str:
-    from lhotse import SupervisionSet
-
-    named = [dataclasses.replace(x, recording_id=one_field(x.recording_id)) for x in supervisions]
-    named.sort(key=lambda x: (x.recording_id, str(x.channel), x.start))  # as scoring tools expect
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "words.ctm")
-        SupervisionSet.from_segments(named).write_alignment_to_ctm(path)
-        return path.read_text()
+    """Sorted, as scoring tools expect. lhotse's own writer would depend on the locale."""
+    rows = sorted(
+        (one_field(x.recording_id), np.ravel(x.channel)[0], word.start, word)
+        for x in supervisions
+        for word in x.alignment["word"]
+    )
+    return "".join(
+        f"{recording} {channel} {start:.2f} {word.duration:.2f} {word.symbol} {word.score:.2f}\n"
+        for recording, channel, start, word in rows
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
     args, problems = parse_arguments(argv), command.Problems()
-    from lhotse import SupervisionSet
-
     read = [*args.inputs, args.text, args.tokens]
     files.check_outputs([args.ctm, args.manifest], read)
     source = inputs.Inputs(args, args.ctm, problems)
@@ -120,8 +121,9 @@ def main(argv: list[str] | None = None) -> int:
         with problems.of(args.ctm or "the CTM"):
             files.write_text(args.ctm, as_ctm(supervisions))
     if supervisions and args.manifest:
-        with problems.of(args.manifest), files.replacing(args.manifest) as scratch:
-            SupervisionSet.from_segments(supervisions).to_file(scratch)
+        with problems.of(args.manifest):
+            lines = (json.dumps(x.to_dict(), ensure_ascii=False) + "\n" for x in supervisions)
+            files.write_text(args.manifest, "".join(lines))
     return problems.exit_status()
 
 

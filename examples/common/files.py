@@ -63,9 +63,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path | None, text: str) -> None:
-    """To stdout if there is no path."""
+    """In UTF-8 whatever the locale, gzipped for a .gz, and to stdout if there is no path."""
+    data = text.encode()
     if path is None:
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
         return
     with replacing(path) as scratch:
-        scratch.write_bytes(text.encode())
+        scratch.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)

@@ -32,6 +32,8 @@ def read_word_list(path: Path) -> list[str]:
     for number, fields in lines:
         if len(fields) > 2 or not all(map(str.isdecimal, fields[1:])):
             raise ValueError(f"{path}: line {number} must be one word, not {' '.join(fields)!r}")
+    if not lines:
+        raise ValueError(f"{path}: it holds no words")
     return list(dict.fromkeys(fields[0] for _, fields in lines))
 
 

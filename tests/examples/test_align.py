@@ -28,12 +28,13 @@ def test_the_ten_clips(run, clips, references):
 
     assert run("align", *clips, "--ctm", "a.ctm", "--manifest", "a.jsonl.gz")[:2] == (0, "")
     supervisions = load_manifest("a.jsonl.gz")
-    from_ctm = {x.id: x for x in supervisions.with_alignment_from_ctm("a.ctm")}
+    supervisions.write_alignment_to_ctm("lhotse.ctm")
+    theirs = Path("lhotse.ctm").read_text().splitlines()
+    assert Path("a.ctm").read_text().splitlines() == sorted(theirs) and len(theirs) == 92
     _, values, lengths, _ = speech()
     for supervision, row, length in zip(supervisions, values, lengths, strict=True):
         words = supervision.alignment["word"]
         assert [word.symbol for word in words] == references[supervision.id]
-        assert [x[:3] for x in from_ctm[supervision.id].alignment["word"]] == [x[:3] for x in words]
         if supervision.id not in ("librivox-0920", "cards-002"):  # where greedy decoding is right
             best = row[:length].argmax(1).tolist()
             spoken = [t for t, token in enumerate(best) if token]
