@@ -45,6 +45,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def read_data(args: argparse.Namespace, problems: Problems) -> tuple[list[Any], list[Any]]:
     if not args.cuts:
+        torch.set_num_threads(1)  # on so little work, threads mostly wait for each other
         made = make_corpus(args.exp_dir / "corpus") if ranks.is_first() else None
         args.cuts, args.valid_cuts = ([path] for path in ranks.gather(made)[0] or ())
     cuts = read_transcribed(args.cuts, args.max_duration, problems)

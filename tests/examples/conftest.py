@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 from support import ROOT
 
@@ -20,6 +21,9 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     for module in ("kaldialign", "kaldilm", "lhotse", "matplotlib", "scipy", "tqdm"):
         pytest.importorskip(module, reason="needs the examples extra")
     monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
