@@ -18,6 +18,11 @@ Step = Callable[[], torch.Tensor]
 OURS = "k2grad"
 
 
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 @dataclass
 class Workload:
     """Steps that do the same job, by name. The first is k2grad's."""
@@ -30,8 +35,11 @@ class Workload:
 
     def run(self, name: str) -> tuple[torch.Tensor, float]:
         with self.settings.get(name, nullcontext)():
+            wait_for_gpu()
             start = time.perf_counter()
-            return self.steps[name](), time.perf_counter() - start
+            result = self.steps[name]()
+            wait_for_gpu()
+            return result, time.perf_counter() - start
 
 
 def check_values(workload: Workload) -> None:
@@ -55,6 +63,8 @@ def median_seconds(workload: Workload, seconds: float, min_rounds: int) -> dict[
     while rounds < min_rounds or time.perf_counter() < deadline:
         rounds += 1
         for name, seconds_taken in times.items():
+            if torch.cuda.is_initialized():  # or it would pay for what the last one evicted
+                workload.run(name)
             seconds_taken.append(workload.run(name)[1])
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -70,6 +80,13 @@ def peak_mb(workload: Workload, name: str) -> float:
     before = _status_mb("VmRSS")
     workload.run(name)
     return _status_mb("VmHWM") - before
+
+
+def peak_gpu_mb(workload: Workload, name: str) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    workload.run(name)
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
 def in_new_process(*arguments: str, **variables: str) -> Any:

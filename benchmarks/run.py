@@ -1,7 +1,7 @@
 """Runs each workload beside every peer that is installed, and prints a Markdown table.
 
 "ratio" is a row's time over that of its workload's first row. Peak memory is what one step adds
-to a new process, its gradient included.
+to a new process, or to the GPU, its gradient included.
 """
 
 import argparse
@@ -45,6 +45,7 @@ def report_first_calls() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="by default, all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each workload")
     parser.add_argument("--scale", type=float, default=1, help="below 1, a smoke test")
@@ -57,30 +58,38 @@ def main() -> None:
         print(json.dumps(first_call(args.first_call)))
         return
 
-    from workloads import WORKLOADS, k2  # after the above, which times the imports too
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
+    import workloads  # after the above, which times the imports too
+
+    workloads.device = args.device
 
     if args.peak_of:
-        make = WORKLOADS[args.workloads[0]]
+        make = workloads.WORKLOADS[args.workloads[0]]
         make(0.01 * args.scale).run(args.peak_of)  # loads the kernels
         print(json.dumps(measure.peak_mb(make(args.scale), args.peak_of)))
         return
-    known = [*WORKLOADS, FIRST_CALL]
+    on_gpu = args.device == "cuda"
+    known = [*workloads.FUSED] if on_gpu else [*workloads.WORKLOADS, FIRST_CALL]
     if set(args.workloads) - set(known):
         parser.error(f"the workloads are {', '.join(known)}")
 
-    print(f"torch {torch.__version__}, {k2.__name__}, {args.threads} threads\n")
+    where = torch.cuda.get_device_name() if on_gpu else f"{args.threads} threads"
+    print(f"torch {torch.__version__}, {workloads.k2.__name__}, {where}\n")
     print("| workload | implementation | median ms | ratio | peak MB |")
     print("| --- | --- | ---: | ---: | ---: |")
     for name in args.workloads or known:
         if name == FIRST_CALL:
             report_first_calls()
             continue
-        workload = WORKLOADS[name](args.scale)
+        workload = workloads.WORKLOADS[name](args.scale)
         measure.check_values(workload)
         medians = measure.median_seconds(workload, args.seconds, min_rounds=3)
         for step, seconds in medians.items():
             peak = ""
-            if not args.no_memory and sys.platform == "linux":
+            if on_gpu and not args.no_memory:
+                peak = f"{measure.peak_gpu_mb(workload, step):,.0f}"
+            elif not args.no_memory and sys.platform == "linux":
                 options = (
                     "--peak-of",
                     step,

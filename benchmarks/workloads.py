@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ import k2grad
 k2 = k2grad.get_backend()
 HAS_K2 = importlib.util.find_spec("k2") is not None and k2.__name__ == "k2"
 SPEECH = Path(__file__).parents[1] / "examples" / "data"
+PLAIN = "k2grad, K2GRAD_KERNELS=torch"
+device = "cpu"  # of the log-probabilities and targets; lengths stay on the host, as torch prefers
 
 
 def scaled(size: int, scale: float) -> int:
@@ -29,7 +32,7 @@ def noise(*shape: int, spread: float = 2.0) -> Tensor:
 
 
 def differentiated(function: Callable[[Tensor], Tensor], values: Tensor) -> Step:
-    values = values.detach().requires_grad_()
+    values = values.detach().to(device).requires_grad_()
 
     def step() -> Tensor:
         result = function(values)
@@ -38,6 +41,14 @@ def differentiated(function: Callable[[Tensor], Tensor], values: Tensor) -> Step
         return result.detach()
 
     return step
+
+
+def with_plain_torch(workload: Workload) -> Workload:
+    """On a GPU, the first step again with the kernels that run where Triton does not."""
+    if device != "cpu":
+        workload.steps[PLAIN] = workload.steps[OURS]
+        workload.settings[PLAIN] = partial(mock.patch.dict, os.environ, K2GRAD_KERNELS="torch")
+    return workload
 
 
 def segments(lengths: list[int]) -> Tensor:
@@ -49,7 +60,7 @@ def ctc(
 ) -> Workload:
     padded = torch.nn.utils.rnn.pad_sequence(
         [torch.tensor(t, dtype=torch.int64) for t in targets], True
-    )
+    ).to(device)
     rest = padded, torch.tensor(lengths), torch.tensor(list(map(len, targets))), 0, "sum", True
     by_time = values.transpose(0, 1).contiguous()
     steps = {
@@ -62,10 +73,13 @@ def ctc(
         )
     if graphs and HAS_K2:
         steps["k2, beam 10"] = differentiated(
-            lambda x: k2.ctc_loss(k2.ctc_graph(targets), k2.DenseFsaVec(x, segments(lengths)), 10),
+            lambda x: k2.ctc_loss(
+                k2.ctc_graph(targets, device=device), k2.DenseFsaVec(x, segments(lengths)), 10
+            ),
             values,
         )
-    return Workload(steps, {"k2, beam 10": 0.02})
+    workload = Workload(steps, {"k2, beam 10": 0.02})
+    return with_plain_torch(workload) if graphs else workload
 
 
 def random_ctc(shape: tuple[int, int, int, int], scale: float, kind: str = "") -> Workload:
@@ -114,7 +128,7 @@ def denominator() -> Any:
         text = "\n".join([*lines, *map(str, range(1, 3032, 3))])
     graph = k2.Fsa.from_openfst(text, acceptor=False)
     graph.labels = torch.where(graph.labels > 0, graph.labels - 1, graph.labels)
-    return graph
+    return graph.to(device)
 
 
 def wsj(scale: float) -> Workload:
@@ -140,15 +154,22 @@ def wsj(scale: float) -> Workload:
 
 def wsj_full(frames: int, scale: float) -> Workload:
     values = noise(scaled(128, scale), scaled(frames, scale), 84)
-    return Workload(
-        {OURS: differentiated(partial(k2grad.intersect_tot_scores, denominator()), values)}
-    )
+    step = differentiated(partial(k2grad.intersect_tot_scores, denominator()), values)
+    return Workload({OURS: step}) if frames > 700 else with_plain_torch(Workload({OURS: step}))
+
+
+def lfmmi(scale: float) -> Workload:
+    """A training step's loss: new numerators, and a denominator that was laid out before."""
+    values = noise(32, scaled(400, scale), 84)
+    targets = np.random.default_rng(1).integers(1, 84, (32, scaled(120, scale) - 1)).tolist()
+    loss, numerators = k2grad.nn.LFMMILoss(denominator()), k2.ctc_graph(targets).to(device)
+    return with_plain_torch(Workload({OURS: differentiated(lambda x: loss(x, numerators), values)}))
 
 
 def hessian_product(kind: str, scale: float) -> Workload:
     values = noise(
         scaled(32, scale), scaled(100 if kind == "wsj" else 400, scale), 84 if kind == "wsj" else 32
-    )
+    ).to(device)
     targets = (
         np.random.default_rng(1).integers(1, 32, (len(values), scaled(120, scale) - 1)).tolist()
     )
@@ -168,7 +189,7 @@ def hessian_product(kind: str, scale: float) -> Workload:
 
 def align(frames: int, scale: float) -> Workload:
     frames = scaled(frames, scale)
-    values, tokens = noise(1, frames, 32), frames * 3 // 10
+    values, tokens = noise(1, frames, 32).to(device), frames * 3 // 10
     targets = torch.from_numpy(np.random.default_rng(1).integers(1, 32, (1, tokens)))
     return Workload(
         {OURS: lambda: k2grad.forced_align(values, targets, [frames], [tokens])[1].sum()}
@@ -333,7 +354,7 @@ def read_text(arcs: int, scale: float) -> Workload:
 
 
 CHAR = (32, 400, 32, 120)
-WORKLOADS: dict[str, Callable[[float], Workload]] = {
+FUSED: dict[str, Callable[[float], Workload]] = {
     "ctc-char": partial(random_ctc, CHAR, kind="graphs"),
     "ctc-bpe": partial(random_ctc, (32, 400, 500, 80), kind="graphs"),
     "ctc-speech": speech,
@@ -346,10 +367,14 @@ WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "wsj": wsj,
     "wsj-full": partial(wsj_full, 700),
     "wsj-7000": partial(wsj_full, 7000),
+    "lfmmi": lfmmi,
     "hessian-ctc": partial(hessian_product, "ctc"),
     "hessian-wsj": partial(hessian_product, "wsj"),
     "align": partial(align, 30_000),
     "align-hour": partial(align, 180_000),
+}
+WORKLOADS: dict[str, Callable[[float], Workload]] = {
+    **FUSED,
     "index-add": index_add,
     "phantom-100": partial(phantom, 100),
     "phantom-1m": partial(phantom, 10**6),

@@ -1,9 +1,17 @@
+import importlib.util
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import k2grad
 from k2grad.ops import index_routes
+from support import route
+
+HAS_GPU = torch.cuda.is_available()
+# Triton reads this once, at its import.
+os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
 
 settings.register_profile(
     "seeded",
@@ -19,6 +27,10 @@ settings.load_profile("seeded")
 k2grad.get_backend()
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "triton: needs Triton")
+
+
 def pytest_report_header():
     return (
         f"k2grad: {k2grad.__file__} on {k2grad.get_backend().__name__}, torch {torch.__version__}"
@@ -26,8 +38,12 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+        if os.environ.get("CI") and os.environ.get("K2GRAD_BACKEND") == "fallback":
+            pytest.fail("CI must have Triton")
+        pytest.skip("needs Triton")
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +70,24 @@ def device(request, monkeypatch):
     forced = request.param if request.param in ("torch", "k2") else None
     monkeypatch.setattr(index_routes, "_forced_route", forced)
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(
+    params=[
+        "numba",
+        "torch",
+        pytest.param("triton", marks=pytest.mark.triton),
+        pytest.param("torch-cuda", marks=pytest.mark.cuda),
+        pytest.param("triton-cuda", marks=[pytest.mark.cuda, pytest.mark.triton]),
+    ]
+)
+def kernels(request, monkeypatch):
+    """Each set of fused kernels in turn, for the functions that `routed` wraps."""
+    name, _, device = request.param.partition("-")
+    if name == "triton" and (os.environ["TRITON_INTERPRET"] == "1") == bool(device):
+        pytest.skip("needs TRITON_INTERPRET=1 for CPU tensors, and 0 for a GPU")
+    monkeypatch.setenv("K2GRAD_KERNELS", name)
+    monkeypatch.setattr(route, "device", device or "cpu")
+    monkeypatch.setattr(route, "is_slow", request.param == "triton")
+    monkeypatch.setattr(route, "seeds", {"triton": 4, "torch": 20}.get(request.param, route.seeds))
+    return name

@@ -2,7 +2,8 @@
 
 from support import ROOT, run_python
 
-NAMES = "ctc-char ctc-speech hard-mixed wsj hessian-wsj align index-add phantom-100 patch hlg read"
+NAMES = "ctc-char ctc-speech hard-mixed wsj lfmmi hessian-wsj align index-add phantom-100 patch hlg"
+NAMES += " read"
 
 
 def test_workloads_run_and_agree():

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.dense import as_segments
-from k2grad.autograd.fused import totals_over, with_final_scores
+from k2grad.autograd.fused import fetch_inputs, prepared_totals, with_final_scores
 from k2grad.autograd.intersect import intersect_dense, read_dense
-from k2grad.autograd.prepared import PreparedGraphs, check_arcs
+from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend.arcs import graph_of_arcs, row_ids
 from k2grad.backend.interface import Dense, DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of, backend_of_dense
+from k2grad.kernels.transfer import move
 from k2grad.ops.checks import check_reduction, check_tensor
 from k2grad.ops.function import eager
+from k2grad.ops.kernel_choice import is_worth_fusing
 
 
 def starts_token(graph: Fsa) -> Tensor:
@@ -32,18 +34,18 @@ def starts_token(graph: Fsa) -> Tensor:
     return (outputs != 0) & (outputs != -1) & (labels != -1)
 
 
-def _delayed(graph: Fsa, dense: Dense, delay_penalty: float) -> tuple[PreparedGraphs, Tensor]:
+def _delayed(
+    graphs: PreparedGraphs, starts: Tensor, dense: Dense, delay_penalty: float
+) -> tuple[PreparedGraphs, Tensor]:
     """Move the arcs that start a token to a second set of classes, which carry the penalty."""
-    starts = starts_token(graph)
     log_probs, spans = as_segments(dense)
-    arcs, classes = backend_of("decoding_graph", graph).read_arcs(graph), log_probs.shape[2]
-    check_arcs(arcs, classes)
+    arcs, classes = graphs._arcs, log_probs.shape[2]
     values = arcs.values.clone()
     values[:, 2] += starts * classes
     middles = (spans[:, 1] + (spans[:, 2] >> 1))[row_ids(dense.row_splits)]
-    penalty = delay_penalty * (middles - torch.arange(len(middles))).to(log_probs)
+    penalty = delay_penalty * move(middles - torch.arange(len(middles)), log_probs.device).float()
     widened = torch.cat([log_probs, log_probs + penalty[:, None]], dim=2)
-    return PreparedGraphs(arcs._replace(values=values), graph.scores), widened
+    return PreparedGraphs(arcs._replace(values=values), graphs.scores, 2 * classes), widened
 
 
 def check_loss_arguments(reduction: str, target_lengths: Tensor | None) -> None:
@@ -61,7 +63,7 @@ def reduce_losses(losses: Tensor, reduction: str, target_lengths: Tensor | None)
                 f"target_lengths must have a length of 0 or more for each of the {len(losses)} "
                 f"segments, but is {target_lengths.tolist()}"
             )
-        losses = (losses / target_lengths.reshape(-1).to(losses).clamp(min=1)).mean()
+        losses = (losses / move(target_lengths.reshape(-1).clamp(min=1), losses.device)).mean()
     return (losses.sum() if reduction == "sum" else losses).float()
 
 
@@ -88,10 +90,16 @@ def ctc_loss(
         backend = backend_of("decoding_graph", decoding_graph)
     dense = read_dense(backend, "dense_fsa_vec", dense_fsa_vec)
     log_probs, spans = as_segments(dense)
+    unused = torch.empty(0)
+    sizes = target_lengths if reduction == "mean" and target_lengths is not None else unused
+    starts = starts_token(decoding_graph) if delay_penalty > 0.0 else unused
+    (sizes, starts), (graphs,) = fetch_inputs(
+        log_probs, [sizes, starts], decoding_graph=decoding_graph
+    )
     if delay_penalty > 0.0:
-        decoding_graph, log_probs = _delayed(decoding_graph, dense, delay_penalty)
-    totals = totals_over("decoding_graph", decoding_graph, log_probs, spans, log_semiring=True)
-    return reduce_losses(-with_final_scores(totals, dense, slice(None)), reduction, target_lengths)
+        graphs, log_probs = _delayed(graphs, starts, dense, delay_penalty)
+    totals = prepared_totals(graphs, log_probs, spans, log_semiring=True)
+    return reduce_losses(-with_final_scores(totals, dense, slice(None)), reduction, sizes)
 
 
 @eager
@@ -123,9 +131,9 @@ def fused_ctc_loss(
     delay_penalty: float = 0.0,
     target_lengths: Tensor | None = None,
 ) -> Tensor:
-    """The same, but exact on the CPU, which is where that has been measured to be faster."""
+    """The same, but exact wherever there are compiled kernels to make that fast."""
     backend_of_dense("dense_fsa_vec", dense_fsa_vec)
-    if not dense_fsa_vec.is_cpu():
+    if not is_worth_fusing(dense_fsa_vec.scores.device):
         return lattice_ctc_loss(self, decoding_graph, dense_fsa_vec, delay_penalty, target_lengths)
     options = delay_penalty, self.reduction, self.use_double_scores, target_lengths
     return ctc_loss(decoding_graph, dense_fsa_vec, self.output_beam, *options)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from k2grad.backend.arcs import splits_from_sizes
 from k2grad.backend.interface import Dense, DenseFsaVec
+from k2grad.kernels.transfer import upload
 from k2grad.ops.checks import as_int, check_floats
 from k2grad.ops.fused import spans_of
 from k2grad.ops.fused_inputs import int64_array, segments_of
@@ -22,7 +23,7 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     if supervision_segments is None:
         raise TypeError("supervision_segments must be a tensor of shape (S, 3), not None")
     rows, num_frames, classes = log_probs.shape
-    spans = int64_array(spans_of(log_probs, None, supervision_segments))
+    spans = int64_array(spans_of(log_probs, None, supervision_segments).cpu())
     excess = spans[:, 1] + spans[:, 2] - num_frames
     spans[:, 2] -= excess * (
         (excess > 0) & (excess <= allow_truncate) & (spans[:, 1] <= num_frames)
@@ -34,10 +35,10 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     frames = np.repeat(spans[:, 0] * num_frames + spans[:, 1] - ends + sizes, sizes)
     frames += np.arange(len(frames))
     frames[ends - 1] = -1
-    index = torch.from_numpy(frames).to(log_probs.device)
+    index = upload(frames, log_probs.device)
     values = gather(log_probs.reshape(rows * num_frames, classes).float(), index, -math.inf)
-    finals = torch.from_numpy(np.where(frames[:, None] < 0, np.float32(0), np.float32(-np.inf)))
-    scores = torch.cat([finals.to(values.device), values], dim=1)
+    finals = np.where(frames[:, None] < 0, np.float32(0), np.float32(-np.inf))
+    scores = torch.cat([upload(finals, values.device), values], dim=1)
     return Dense(scores, splits_from_sizes(torch.from_numpy(sizes)))
 
 

@@ -5,30 +5,61 @@ import math
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Dense, Fsa, check_score_count
+from k2grad.backend.interface import Arcs, Dense, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
+from k2grad.kernels.transfer import move, to_host
 from k2grad.ops.checks import check_floats
-from k2grad.ops.function import eager, untransformed
+from k2grad.ops.function import eager, is_transformed, untransformed
 from k2grad.ops.fused import Integers, graph_totals, spans_of
+from k2grad.ops.kernel_choice import kernels_name
 
 
 @eager
-def _lay_out(name: str, graphs: Fsa, num_classes: int) -> PreparedGraphs:
+def _read_graphs(
+    log_probs: Tensor, integers: list[Tensor], graphs: dict[str, Fsa]
+) -> tuple[list[Tensor], dict[str, PreparedGraphs]]:
     # Anew at every call: that costs about as much as checking a cached layout would.
-    backend = backend_of(name, graphs)
-    return untransformed(
-        lambda: PreparedGraphs(backend.read_arcs(graphs), graphs.scores, num_classes)
-    )
+    backends = {name: backend_of(name, fsa) for name, fsa in graphs.items()}
+    options = log_probs.shape[2], kernels_name(log_probs.device) == "numba"
+    # torch.func may hide the integers' memory, so then they wait their turn.
+    along = [] if is_transformed() else integers
+
+    def read() -> tuple[list[Tensor], dict[str, PreparedGraphs]]:
+        parts = [part for name, fsa in graphs.items() for part in backends[name].read_arcs(fsa)]
+        parts = to_host(*parts, *along)
+        return parts[3 * len(graphs) :], {
+            name: PreparedGraphs(Arcs(*parts[3 * i : 3 * i + 3]), fsa.scores, *options)
+            for i, (name, fsa) in enumerate(graphs.items())
+        }
+
+    fetched, prepared = untransformed(read)
+    return fetched or [tensor.cpu() for tensor in integers], prepared
+
+
+def fetch_inputs(
+    log_probs: Tensor, integers: list[Tensor], **graphs: Fsa | PreparedGraphs
+) -> tuple[list[Tensor], list[PreparedGraphs]]:
+    """Some integers and the named graphs, on the host after one wait for the device."""
+    plain = {name: fsa for name, fsa in graphs.items() if not isinstance(fsa, PreparedGraphs)}
+    if not plain:
+        return [tensor.cpu() for tensor in integers], list(graphs.values())
+    integers, prepared = _read_graphs(log_probs, integers, plain)
+    return integers, list({**graphs, **prepared}.values())
+
+
+def prepared_totals(
+    graphs: PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
+) -> Tensor:
+    check_score_count(graphs.scores, graphs._arcs.values.shape[0])
+    topology = (graphs._arcs.values, graphs._sizes, graphs._slots)
+    return graph_totals(log_probs, graphs.scores, *topology, spans, bool(log_semiring))
 
 
 def totals_over(
     name: str, graphs: Fsa | PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
 ) -> Tensor:
-    if not isinstance(graphs, PreparedGraphs):
-        graphs = _lay_out(name, graphs, log_probs.shape[2])
-    check_score_count(graphs.scores, graphs._num_arcs)
-    laid_out = (graphs._layout, graphs._table, graphs._slots)
-    return graph_totals(log_probs, graphs.scores, *laid_out, spans, bool(log_semiring))
+    (spans,), (prepared,) = fetch_inputs(log_probs, [spans], **{name: graphs})
+    return prepared_totals(prepared, log_probs, spans, log_semiring)
 
 
 def intersect_tot_scores(
@@ -52,6 +83,7 @@ def intersect_tot_scores(
 
 def with_final_scores(totals: Tensor, dense: Dense, segments: Tensor | slice) -> Tensor:
     """Add each segment's score for the final label, which is 0 unless it has been edited."""
-    finals = dense.scores[(dense.row_splits[1:] - 1).long()[segments], 0]
+    last_rows = (dense.row_splits[1:] - 1).long()[segments]
+    finals = dense.scores[move(last_rows, dense.scores.device), 0]
     no_path = (totals == -math.inf) | (finals == -math.inf)
     return (totals + finals).masked_fill(no_path, -math.inf)

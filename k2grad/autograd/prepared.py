@@ -1,29 +1,53 @@
-"""Graphs as plain tensors, laid out for the fused kernels."""
+"""Graphs as plain tensors, which keep their layouts for the fused kernels."""
 
-import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
-from k2grad.kernels.cpu.layout import SLOTS, find_bad_arc, lay_out
+from k2grad.kernels.interface import Array
+from k2grad.kernels.transfer import to_host
 from k2grad.ops.checks import check_floats
 from k2grad.ops.function import eager
 from k2grad.ops.fused_inputs import MAX_CLASSES
 from k2grad.ops.fused_passes import label_error
+from k2grad.ops.kernel_choice import has_numba
 
 
-def check_arcs(arcs: Arcs, num_classes: int | None) -> None:
+def _sizes(state_splits: Array, arc_splits: Array) -> Array:
+    """(graphs, 2): the numbers of states and of arcs."""
+    splits = np.empty((len(state_splits), 2), np.int64)
+    splits[:, 0], splits[:, 1] = state_splits, arc_splits[state_splits]
+    return splits[1:] - splits[:-1]
+
+
+def _find_bad_arc(
+    arcs: Array, state_splits: Array, arc_splits: Array, limit: int
+) -> tuple[int, int]:
+    sizes = _sizes(state_splits, arc_splits)
+    finals, (sources, dests, labels, _) = np.repeat(sizes[:, 0] - 1, sizes[:, 1]), arcs.T
+    is_bad = (np.minimum(sources, dests) < 0) | (np.maximum(sources, dests) > finals)
+    is_bad |= (labels < -1) | (labels >= limit) | ((labels == -1) != (dests == finals))
+    if not is_bad.any():
+        return -1, -1
+    arc = int(is_bad.argmax())
+    return int(np.count_nonzero(sizes[:, 1].cumsum() <= arc)), arc
+
+
+def check_arcs(arcs: Arcs, num_classes: int | None, by_numba: bool = True) -> None:
     """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
-    limit = MAX_CLASSES if num_classes is None else num_classes
+    limit, find = MAX_CLASSES if num_classes is None else num_classes, _find_bad_arc
     if not arcs.values.is_cpu:  # a decoding graph is too large to fetch at every call
         labels = arcs.values[:, 2]
         if ((labels >= -1) & (labels < limit)).all():
             return
+    elif by_numba and has_numba():  # ten times faster, which the CPU's sweeps would notice
+        from k2grad.kernels.cpu.layout import find_bad_arc as find
     values, state_splits, arc_splits = arcs.arrays()
-    graph, arc = find_bad_arc(values, state_splits, arc_splits, limit)
+    graph, arc = find(values, state_splits, arc_splits, limit)
     if graph < 0:
         return
     source, dest, label, _ = values[arc].tolist()
@@ -37,17 +61,26 @@ def check_arcs(arcs: Arcs, num_classes: int | None) -> None:
     raise label_error(graph, label, num_classes)
 
 
+def _most_labels(values: Array, sizes: Array) -> int:
+    """The most distinct labels in one graph, not counting the final one."""
+    keys = np.repeat(np.arange(len(sizes)) * MAX_CLASSES, sizes[:, 1]) + values[:, 2]
+    return int(np.bincount(np.unique(keys[values[:, 2] >= 0]) // MAX_CLASSES).max(initial=0))
+
+
 class PreparedGraphs:
     """What `prepare_graphs` returns: fixed states and labels, and `scores`, read at each call."""
 
-    def __init__(self, arcs: Arcs, scores: Tensor, num_classes: int | None = None) -> None:
-        arcs = arcs.to("cpu")
-        check_arcs(arcs, num_classes)
-        layout, table = lay_out(*arcs.arrays())
-        self._arcs = arcs
-        self._layout, self._table = torch.from_numpy(layout), torch.from_numpy(table)
-        self._slots = int(table[:, SLOTS].max(initial=0))
-        self._scores, self._num_arcs = scores, len(arcs.values)
+    def __init__(
+        self, arcs: Arcs, scores: Tensor, num_classes: int | None = None, by_numba: bool = False
+    ) -> None:
+        """With `num_classes` the graphs serve one call, and a bound on their labels will do."""
+        self._arcs = Arcs(*(torch.from_numpy(a.copy()) for a in Arcs(*to_host(*arcs)).arrays()))
+        check_arcs(self._arcs, num_classes, by_numba)
+        values, state_splits, arc_splits = self._arcs.arrays()
+        sizes = _sizes(state_splits, arc_splits)
+        self._sizes = torch.from_numpy(sizes)
+        self._slots = _most_labels(values, sizes) if num_classes is None else num_classes
+        self._scores = scores
 
     @property
     def scores(self) -> Tensor:
@@ -56,8 +89,8 @@ class PreparedGraphs:
     def with_scores(self, scores: Tensor) -> "PreparedGraphs":
         """The same graphs and layout, with other scores (arcs,) of any floating-point dtype."""
         check_floats("scores", scores, 1)
-        check_score_count(scores, self._num_arcs)
-        other = copy.copy(self)
+        check_score_count(scores, self._arcs.values.shape[0])
+        other = self.__copy__()  # torch.compile cannot always trace copy.copy
         other._scores = scores
         return other
 
@@ -65,14 +98,15 @@ class PreparedGraphs:
         return self.with_scores(self._scores.to(device))
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._sizes)
 
     def __repr__(self) -> str:
         return f"PreparedGraphs({len(self)} graphs, {len(self._scores)} arcs)"
 
     def __copy__(self) -> "PreparedGraphs":
         other = object.__new__(PreparedGraphs)
-        other.__dict__.update(self.__dict__)
+        other._arcs, other._sizes, other._slots = self._arcs, self._sizes, self._slots
+        other._scores = self._scores
         return other
 
     # A pickle holds k2's arcs and not the layout, which is free to change.
@@ -94,5 +128,4 @@ def prepare_graphs(graphs: Fsa | PreparedGraphs) -> PreparedGraphs:
     """
     if isinstance(graphs, PreparedGraphs):
         return graphs
-    arcs = backend_of("graphs", graphs).read_arcs(graphs)
-    return PreparedGraphs(Arcs(*(part.to("cpu", copy=True) for part in arcs)), graphs.scores)
+    return PreparedGraphs(backend_of("graphs", graphs).read_arcs(graphs), graphs.scores)

@@ -12,7 +12,7 @@ from torch import Tensor
 from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.interface import Array
 from k2grad.ops.function import eager, untransformed
 from k2grad.ops.index import gather
 from k2grad.ops.sweep import Dag, make_dag, sweep

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs
-from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.interface import Array
+from k2grad.kernels.transfer import upload
 
 MAX_INT32 = 2**31 - 1
 
@@ -31,6 +32,11 @@ def splits_from_sizes(sizes: Tensor) -> Tensor:
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
     _check_total(int(splits[-1]))
     return splits.int()
+
+
+def one_graph(values: Tensor, arc_splits: Tensor) -> Arcs:
+    state_splits = np.array([0, arc_splits.shape[0] - 1], np.int32)
+    return Arcs(values, upload(state_splits, values.device), arc_splits)
 
 
 def row_ids(splits: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import MAX_INT32, select_graphs, select_rows
+from k2grad.backend.arcs import MAX_INT32, one_graph, select_graphs, select_rows
 from k2grad.backend.interface import (
     Arcs,
     Backend,
@@ -117,7 +117,7 @@ class RealK2(Backend):
         values = arcs.values()
         if arcs.num_axes() == 3:
             return Arcs(values, arcs.row_splits(1), arcs.row_splits(2))
-        return Arcs(values, values.new_tensor([0, arcs.dim0()]), arcs.row_splits(1))
+        return one_graph(values, arcs.row_splits(1))
 
     def _wrap(self, arcs: Arcs, single: bool = False) -> Any:
         make_shape = self._k2.ragged.create_ragged_shape2

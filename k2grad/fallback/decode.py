@@ -28,7 +28,7 @@ def get_lattice(
 ) -> Fsa:
     """(N, T, C) and (N,) -> lattices. A length may exceed T by subsampling_factor - 1."""
     check_floats("log_prob", log_prob, 3, "(N, T, C)")
-    lengths = one_per_row("log_prob_len", log_prob_len, len(log_prob)).long()
+    lengths = one_per_row("log_prob_len", log_prob_len, len(log_prob)).cpu().long()
     segments = torch.stack([torch.arange(len(lengths)), torch.zeros_like(lengths), lengths], dim=1)
     dense = DenseFsaVec(log_prob, segments, allow_truncate=subsampling_factor - 1)
     limits = search_beam, output_beam, min_active_states, max_active_states

@@ -94,7 +94,7 @@ def flatten(arcs: RaggedArc) -> Arcs:
     values = arcs.values()
     if arcs.num_axes() == 3:
         return Arcs(values, arcs.row_splits(1), arcs.row_splits(2))
-    return Arcs(values, values.new_tensor([0, arcs.dim0()]), arcs.row_splits(1))
+    return flat.one_graph(values, arcs.row_splits(1))
 
 
 def unflatten(arcs: Arcs, single: bool) -> RaggedArc:

@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from k2grad.autograd.fused import totals_over
+from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.backend.interface import Fsa
+from k2grad.kernels.transfer import move
 from k2grad.ops.checks import as_integers, check_floats, check_reduction
 from k2grad.ops.function import is_compiling
 from k2grad.ops.fused import Integers, ctc_totals, spans_of
+from k2grad.ops.gpu_ctc import gpu_ctc_loss, has_gpu_shortcut
 from k2grad.ops.short_ctc import short_ctc_loss
 
 __all__ = ["ctc_loss", "lfmmi_loss"]
@@ -41,9 +43,19 @@ def ctc_loss(
     once it has passed through a log_softmax. A row with no path has loss +inf and gradient 0.
     """
     check_reduction(reduction)
-    arguments = (log_probs, targets, input_lengths, target_lengths, blank, reduction)
-    loss = None if is_compiling() else short_ctc_loss(_ctc_loss, *arguments)
-    return _ctc_loss(*arguments, zero_infinity) if loss is None else loss
+    options = (blank, reduction, zero_infinity)
+    if is_compiling():
+        return _ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
+    loss = short_ctc_loss(
+        _ctc_loss, log_probs, targets, input_lengths, target_lengths, blank, reduction
+    )
+    if loss is not None:
+        return loss
+    if has_gpu_shortcut(log_probs):
+        frames = _flat("input_lengths", input_lengths)
+        sizes = _flat("target_lengths", target_lengths)
+        return gpu_ctc_loss(_ctc_loss, log_probs, targets, frames, sizes, *options)
+    return _ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
 
 
 def _ctc_loss(
@@ -72,7 +84,7 @@ def _ctc_loss(
     if zero_infinity:
         totals = totals.masked_fill(totals == -math.inf, 0.0)
     if reduction == "mean":
-        loss = (totals / sizes.to(totals).clamp(min=1).neg()).mean()
+        loss = (totals / move(sizes.long().clamp(min=1).neg(), totals.device)).mean()
     else:
         loss = -totals if reduction == "none" and is_batched else -totals.sum()
     return _in_loss_dtype(loss, log_probs)
@@ -100,8 +112,9 @@ def lfmmi_loss(
     spans = spans_of(log_probs, lengths, segments)
     # Widened here, so that the two gradients cancel before they are rounded.
     widened = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
-    num = totals_over("num_graphs", num_graphs, widened, spans, log_semiring=True)
-    den = totals_over("den_graph", den_graph, widened, spans, log_semiring=True)
+    (spans,), graphs = fetch_inputs(widened, [spans], num_graphs=num_graphs, den_graph=den_graph)
+    # The denominator first: a GPU sweeps it while the host lays out the numerators.
+    den, num = (prepared_totals(g, widened, spans, log_semiring=True) for g in reversed(graphs))
     no_path = (num == -math.inf) | (den == -math.inf)
     losses = den_scale * den.masked_fill(no_path, 0.0) - num
     losses = losses.masked_fill(no_path, 0.0 if zero_infinity else math.inf)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.kernels.cpu.align import best_paths
-from k2grad.kernels.cpu.ctc import min_frames
+from k2grad.kernels.transfer import to_host
 from k2grad.ops.checks import as_int, as_integers
 from k2grad.ops.function import eager
 from k2grad.ops.fused import Integers, checked_targets, kernel_input, one_per_row
-from k2grad.ops.fused_inputs import frames_of, segments_of, targets_of, unchecked_targets
+from k2grad.ops.fused_inputs import checked_ctc, unchecked_targets
+from k2grad.ops.kernel_choice import kernels_for
 
 
 @eager
@@ -28,19 +28,15 @@ def forced_align(
     on a path gets -1 and NaN. The log-probs are differentiable.
     """
     values = kernel_input(log_probs)
-    rows, num_frames, classes = values.shape
-    lengths = one_per_row("input_lengths", input_lengths, rows)
-    segments = segments_of("input_lengths", lengths, values.shape)
-    spelled = targets_of(
+    rows = values.shape[0]
+    segments, spelled = checked_ctc(
+        values.shape,
         checked_targets(targets, rows),
+        one_per_row("input_lengths", input_lengths, rows),
         one_per_row("target_lengths", target_lengths, rows),
         as_int("blank", blank),
-        segments,
-        classes,
     )
-    path = np.full((rows, num_frames), -1, np.int64)
-    scores = torch.from_numpy(best_paths(frames_of(values, segments), spelled, classes, path))
-    labels = torch.from_numpy(path).to(log_probs.device)
+    labels, scores = kernels_for(values.device).align(values.detach(), segments, spelled)
     filler = scores.masked_fill(scores > -math.inf, 0.0).to(log_probs)
     chosen = log_probs.gather(2, labels.clamp(min=0)[:, :, None])[:, :, 0]
     return labels, torch.where(labels >= 0, chosen, filler[:, None])
@@ -54,7 +50,8 @@ def ctc_min_frames(targets: Tensor, target_lengths: Integers) -> Tensor:
     """
     lengths = as_integers("target_lengths", target_lengths)
     rows = lengths.numel()
-    spelled = unchecked_targets(
-        checked_targets(targets, rows), one_per_row("target_lengths", lengths, rows), 0
-    )
-    return torch.from_numpy(min_frames(spelled)).to(lengths.device)
+    given = to_host(checked_targets(targets, rows), one_per_row("target_lengths", lengths, rows))
+    tokens, starts, sizes, _ = unchecked_targets(given[0], given[1], 0)
+    repeats = np.concatenate([[0, 0], tokens[1:] == tokens[:-1]]).cumsum()  # before each place
+    inner = repeats[starts + sizes] - repeats[starts + np.minimum(sizes, 1)]
+    return torch.from_numpy(sizes + inner).to(lengths.device)

@@ -58,7 +58,10 @@ def as_integers(name: str, value: Tensor | Sequence[Any] | int) -> Tensor:
 
 
 def check_lengths(name: str, lengths: Any, limit: int, what: str) -> None:
-    for row, length in enumerate(lengths.tolist()):
+    values = lengths.tolist()
+    if not values or (min(values) >= 0 and max(values) <= limit):
+        return
+    for row, length in enumerate(values):
         if not 0 <= length <= limit:
             cause = "it cannot be negative" if length < 0 else what.format(limit)
             raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")

@@ -22,6 +22,11 @@ is_transformed: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", lambda: _HAS_SETUP_CONTEXT
 )
 
+# In a backward pass: whether it has retain_graph. A torch that cannot say keeps everything.
+keeps_graph: Callable[[], bool] = getattr(
+    torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True
+)
+
 
 def needs_autograd(tensor: Tensor) -> bool:
     """False only where no derivative of any mode can pass, so that a Function can be skipped."""

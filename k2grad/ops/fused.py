@@ -1,4 +1,4 @@
-"""Totals of CTC targets and of laid-out graphs over log-probabilities, with no lattice."""
+"""Totals of CTC targets and of graphs over log-probabilities, with no lattice."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from k2grad.kernels.transfer import move, widest_float
 from k2grad.ops.checks import as_int, as_integers, check_floats
 from k2grad.ops.function import is_compiling
 from k2grad.ops.fused_function import fused_totals
@@ -17,7 +18,7 @@ Integers: TypeAlias = Tensor | Sequence[Any] | int
 
 
 def kernel_input(log_probs: Tensor) -> Tensor:
-    """(N, T, C) log-probabilities on the CPU, in float32 or float64."""
+    """(N, T, C) log-probabilities in float32 or float64."""
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     _, frames, classes = log_probs.shape
     if frames > MAX_FRAMES or classes > MAX_CLASSES:
@@ -25,12 +26,11 @@ def kernel_input(log_probs: Tensor) -> Tensor:
             f"log_probs has {frames} frames and {classes} classes, "
             f"and the limits are {MAX_FRAMES} and {MAX_CLASSES}"
         )
-    log_probs = log_probs.cpu()
     return log_probs if log_probs.dtype in (torch.float32, torch.float64) else log_probs.float()
 
 
 def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
-    result = as_integers(name, values).cpu()
+    result = as_integers(name, values)
     if result.dim() != 1 or result.shape[0] != rows:
         raise ValueError(
             f"{name} must have shape ({rows},), an entry a row, but has {tuple(result.shape)}"
@@ -39,14 +39,14 @@ def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
 
 
 def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | None) -> Tensor:
-    """The frames to score: (N,) lengths or (S, 3) segments, on the CPU."""
+    """The frames to score: (N,) lengths or (S, 3) segments."""
     if segments is None:
         if lengths is None:
             return torch.full((log_probs.shape[0],), log_probs.shape[1])
         return one_per_row("lengths", lengths, log_probs.shape[0])
     if lengths is not None:
         raise ValueError("give lengths or segments, not both")
-    spans = as_integers("segments", segments).cpu()
+    spans = as_integers("segments", segments)
     if spans.dim() != 2 or spans.shape[1] != 3:
         raise ValueError(
             f"segments must have shape (S, 3), each (row, start, duration), "
@@ -56,7 +56,7 @@ def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | N
 
 
 def checked_targets(targets: Integers, rows: int) -> Tensor:
-    tokens = as_integers("targets", targets).cpu()
+    tokens = as_integers("targets", targets)
     if tokens.dim() != 1 and (tokens.dim() != 2 or tokens.shape[0] != rows):
         raise ValueError(
             f"targets must have shape ({rows}, U) or be concatenated in 1-D, "
@@ -75,7 +75,7 @@ def _ctc_totals(
 ) -> Tensor:
     values = kernel_input(log_probs)
     rows = values.shape[0]
-    totals = fused_totals(
+    return fused_totals(
         ctc_pass,
         traced,
         values,
@@ -85,28 +85,27 @@ def _ctc_totals(
         one_per_row("target_lengths", target_lengths, rows),
         as_int("blank", blank),
     )
-    return totals if log_probs.is_cpu else totals.to(log_probs.device)
 
 
 def _graph_totals(
     log_probs: Tensor,
     scores: Tensor,
-    layout: Tensor,
-    table: Tensor,
+    arcs: Tensor,
+    sizes: Tensor,
     slots: int,
     spans: Tensor,
     log_semiring: bool,
     traced: bool = True,
 ) -> Tensor:
     values = kernel_input(log_probs)
-    if table.shape[0] != 1 and table.shape[0] != spans.shape[0]:
+    if sizes.shape[0] != 1 and sizes.shape[0] != spans.shape[0]:
         raise ValueError(
-            f"there are {table.shape[0]} graphs for {spans.shape[0]} rows; "
+            f"there are {sizes.shape[0]} graphs for {spans.shape[0]} rows; "
             "give one graph for all rows, or one for each"
         )
-    weights = scores.to("cpu", torch.float64, copy=True)
-    inputs = (layout, table, slots, spans, bool(log_semiring))
-    return fused_totals(graph_pass, traced, values, weights, *inputs).to(log_probs.device)
+    weights = move(scores, values.device, widest_float(values.device), copy=True)
+    inputs = (arcs, sizes, slots, spans, bool(log_semiring))
+    return fused_totals(graph_pass, traced, values, weights, *inputs)
 
 
 _ctc_totals_op = differentiable_operator(
@@ -115,7 +114,7 @@ _ctc_totals_op = differentiable_operator(
     _ctc_totals,
 )
 _graph_totals_op = differentiable_operator(
-    "graph_totals(Tensor log_probs, Tensor scores, Tensor layout, Tensor table, SymInt slots, "
+    "graph_totals(Tensor log_probs, Tensor scores, Tensor arcs, Tensor sizes, SymInt slots, "
     "Tensor spans, bool log_semiring) -> Tensor",
     _graph_totals,
 )

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.kernels.cpu.frames import Frames, Sums, spread_posteriors
-from k2grad.kernels.cpu.layout import ARCS
+from k2grad.kernels.interface import Pass
+from k2grad.kernels.transfer import move
 from k2grad.ops.function import (
     as_function,
     is_transformed,
@@ -22,7 +21,8 @@ from k2grad.ops.function import (
     refuse_derivative,
     times,
 )
-from k2grad.ops.fused_passes import OPERATORS, Pass, Wanted, graph_pass
+from k2grad.ops.fused_passes import OPERATORS, Wanted, graph_pass
+from k2grad.ops.kernel_choice import kernels_for
 
 _NO_THIRD_DERIVATIVE = (
     "k2grad's fused scores have first and second derivatives only; "
@@ -69,7 +69,8 @@ class _FusedTotals:
         is_curved = call.run is not graph_pass or ctx.rest[-1]
         second = None
         if is_curved and (to_posteriors is not None or to_counts is not None):
-            kept = (totals, log_probs, None if scores is None else scores.detach(), *ctx.rest)
+            arc_scores = None if scores is None else scores.detach()
+            kept = (totals, columns, log_probs, arc_scores, *ctx.rest)
             along_frames = torch.zeros_like(posteriors) if to_posteriors is None else to_posteriors
             second = _hessian_product(call, along_frames, to_counts, *kept)
             refusal = refuse_derivative(_NO_THIRD_DERIVATIVE, posteriors, counts)
@@ -79,14 +80,15 @@ class _FusedTotals:
 
         to_log_probs = to_scores = None
         if needs_log_probs and second is None and not call.traced and not torch.is_grad_enabled():
-            to_log_probs = _spread_by_kernel(posteriors, weights, columns, segments, log_probs)
-        elif needs_log_probs:
+            spread = kernels_for(posteriors.device).spread
+            to_log_probs = spread(posteriors, weights, columns, segments, log_probs)
+        if needs_log_probs and to_log_probs is None:
             terms = times(posteriors, weights.to(posteriors.dtype)[:, None, None])
             terms = terms if second is None else terms + second[0]
             to_log_probs = _spread_by_torch(terms, columns, segments, log_probs.shape)
         if needs_scores:
-            table = ctx.rest[1]
-            to_scores = _sum_counts(counts, weights, second and second[1], table, scores.shape[0])
+            sizes = ctx.rest[1]
+            to_scores = _sum_counts(counts, weights, second and second[1], sizes, scores.shape[0])
         return None, to_log_probs, to_scores, *[None] * len(ctx.rest)
 
     @staticmethod
@@ -106,14 +108,16 @@ class _HessianProduct:
     """Linear and symmetric in its direction, so it is its own backward pass."""
 
     @staticmethod
-    def forward(
-        call: _Call, along_frames: Any, along_arcs: Any, totals: Tensor, *inputs: Any
-    ) -> Any:
+    def forward(call: _Call, along_frames: Any, along_arcs: Any, *kept: Any) -> Any:
+        totals, columns, *inputs = kept
         result = call.run(call.wanted, (along_frames, along_arcs), *inputs)
-        if not torch.allclose(result.totals, totals, rtol=1e-11, atol=1e-11, equal_nan=True):
+        tolerance = 1e-11 if totals.dtype == torch.float64 else 1e-6
+        is_same = torch.allclose(result.totals, totals, tolerance, tolerance, equal_nan=True)
+        # Each set of kernels has its own order of columns.
+        if not (is_same and torch.equal(result.columns, columns)):
             raise RuntimeError(
                 "k2grad: log_probs, lengths or targets were edited in place after the forward "
-                "call, and a second derivative needs their old values"
+                "call, or K2GRAD_KERNELS changed, and a second derivative needs their old values"
             )
         return result.posteriors, result.counts
 
@@ -134,26 +138,9 @@ _fused_totals = as_function(_FusedTotals)
 _hessian_product = as_function(_HessianProduct)
 
 
-def _spread_by_kernel(
-    posteriors: Tensor, weights: Tensor, columns: Tensor, segments: Tensor, like: Tensor
-) -> Tensor:
-    rows, num_frames, classes = like.shape
-    shares, factors = posteriors.detach().numpy(), weights.detach().contiguous().numpy()
-    # In the input's own order, or torch would copy it.
-    time_first = like.stride(0) < like.stride(1)
-    shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
-    grad = np.empty(shape, shares.dtype)
-    strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
-    out = Frames(grad.reshape(-1), *strides, 1, segments.numpy())
-    spread_posteriors(
-        out, (rows, num_frames, classes), Sums(factors, columns.numpy(), shares, factors), factors
-    )
-    return torch.from_numpy(grad.transpose(1, 0, 2) if time_first else grad)
-
-
 def _spread_by_torch(terms: Tensor, columns: Tensor, segments: Tensor, shape: torch.Size) -> Tensor:
     rows, num_frames, classes = shape
-    time = segments[:, 1, None] + torch.arange(terms.shape[1])
+    time = segments[:, 1, None] + torch.arange(terms.shape[1], device=terms.device)
     frame = segments[:, 0, None] * num_frames + time.clamp(max=num_frames - 1)  # padding adds 0
     places = frame[:, :, None] * classes + columns[:, None, :]
     flat = terms.new_zeros(rows * num_frames * classes)
@@ -161,16 +148,17 @@ def _spread_by_torch(terms: Tensor, columns: Tensor, segments: Tensor, shape: to
 
 
 def _sum_counts(
-    counts: Tensor, weights: Tensor, extra: Any, table: Tensor, num_arcs: int
+    counts: Tensor, weights: Tensor, extra: Any, sizes: Tensor, num_arcs: int
 ) -> Tensor:
-    if table.shape[0] != 1:
-        terms = times(counts, weights.repeat_interleave(table[:, ARCS], output_size=num_arcs))
+    if sizes.shape[0] != 1:
+        repeats = move(sizes[:, 1], weights.device)
+        terms = times(counts, weights.repeat_interleave(repeats, output_size=num_arcs))
         return terms if extra is None else terms + extra
     shape = (weights.shape[0], num_arcs)
     terms = times(counts.view(shape), weights[:, None])
     terms = terms if extra is None else terms + extra.view(shape)
-    # A running sum has one order at any thread count.
-    return terms.cumsum(0)[-1] if shape[0] else terms.sum(0)
+    # A running sum has one order at any thread count. On a GPU it is the plain sum that has.
+    return terms.cumsum(0)[-1] if shape[0] and terms.is_cpu else terms.sum(0)
 
 
 def _wanted(log_probs: Tensor, scores: Tensor | None, static_shapes: bool) -> Wanted:

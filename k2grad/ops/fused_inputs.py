@@ -4,10 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.kernels.cpu.ctc import find_bad_token
-from k2grad.kernels.cpu.ctc_stencil import Targets
-from k2grad.kernels.cpu.frames import Frames
-from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.interface import Array, Targets
+from k2grad.kernels.transfer import to_host
 from k2grad.ops.checks import check_lengths
 
 MAX_FRAMES = MAX_CLASSES = 2**24
@@ -16,14 +14,6 @@ MAX_CTC_CELLS = 2**36
 
 def int64_array(values: Tensor) -> Array:
     return values.numpy().astype(np.int64, order="C")
-
-
-def frames_of(log_probs: Tensor, segments: Array) -> Frames:
-    rows, frames, classes = log_probs.shape
-    row, frame, column = log_probs.stride()
-    span = (rows - 1) * row + (frames - 1) * frame + (classes - 1) * column + 1
-    flat = log_probs.detach().as_strided((span if log_probs.numel() else 0,), (1,))
-    return Frames(flat.numpy(), row, frame, column, segments)
 
 
 def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
@@ -62,26 +52,41 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
     return Targets(int64_array(targets).reshape(-1), starts, lengths, blank)
 
 
-def targets_of(
-    targets: Tensor, target_lengths: Tensor, blank: int, segments: Array, num_classes: int
-) -> Targets:
-    if not 0 <= blank < num_classes:
-        raise ValueError(f"blank is {blank}, but log_probs has {num_classes} classes")
-    result = unchecked_targets(targets, target_lengths, blank)
-    row, position = find_bad_token(result, num_classes)
-    if row >= 0:
-        token = result.tokens[result.starts[row] + position]
-        cause = (
-            "which is the blank; targets must not contain it"
-            if token == blank
-            else f"but log_probs has {num_classes} classes (labels 0 to {num_classes - 1})"
-        )
-        raise ValueError(f"row {row} of targets has label {token} at position {position}, {cause}")
-    check_ctc_size(segments[:, 2].tolist(), result.lengths.tolist())
-    return result
+def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
+    tokens, starts, lengths, blank = targets
+    is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)
+    if len(shape) == 2:
+        is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
+    if not is_bad.any():
+        return
+    place = is_bad.argmax()
+    row, token = np.count_nonzero(starts <= place) - 1, tokens[place]
+    cause = (
+        "which is the blank; targets must not contain it"
+        if token == blank
+        else f"but log_probs has {num_classes} classes (labels 0 to {num_classes - 1})"
+    )
+    raise ValueError(
+        f"row {row} of targets has label {token} at position {place - starts[row]}, {cause}"
+    )
 
 
-def check_ctc_size(durations: list[int], lengths: list[int]) -> None:
+def checked_ctc(
+    shape: torch.Size, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, blank: int
+) -> tuple[Array, Targets]:
+    """The segments and targets for log-probabilities of this shape, from tensors on any device."""
+    targets, input_lengths, target_lengths = to_host(targets, input_lengths, target_lengths)
+    segments = segments_of("input_lengths", input_lengths, shape)
+    if not 0 <= blank < shape[2]:
+        raise ValueError(f"blank is {blank}, but log_probs has {shape[2]} classes")
+    spelled = unchecked_targets(targets, target_lengths, blank)
+    _check_tokens(spelled, targets.shape, shape[2])
+    if shape[1] * targets.shape[-1] > MAX_CTC_CELLS:
+        _check_ctc_size(segments[:, 2].tolist(), spelled.lengths.tolist())
+    return segments, spelled
+
+
+def _check_ctc_size(durations: list[int], lengths: list[int]) -> None:
     for row, (frames, tokens) in enumerate(zip(durations, lengths, strict=True)):
         if frames * tokens > MAX_CTC_CELLS and tokens <= frames:
             raise ValueError(

@@ -1,32 +1,23 @@
-"""One run of the fused kernels on CPU tensors: totals and, where wanted, their gradients."""
+"""One run of the fused kernels: totals and, where wanted, their gradients."""
 
+import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.kernels.cpu.ctc import ctc_sums
-from k2grad.kernels.cpu.frames import Frames, Sums
-from k2grad.kernels.cpu.graph_sums import Direction, Problem, graph_sums
-from k2grad.kernels.cpu.jit import Array
-from k2grad.kernels.cpu.layout import MAX_LABEL
-from k2grad.ops.fused_inputs import frames_of, segments_of, targets_of
+from k2grad.kernels.interface import Array, Pass, Request, Targets, Topology
+from k2grad.kernels.transfer import widest_float
+from k2grad.ops.fused_inputs import checked_ctc, segments_of
+from k2grad.ops.kernel_choice import kernels_for
 from k2grad.ops.registry import opaque_operator
 
-# Shaped like the posteriors and the counts; None is zero.
 _Direction: TypeAlias = tuple[Tensor, Tensor | None] | None
 
-
-class Pass(NamedTuple):
-    """See `Sums`. With a direction, posteriors and counts are derivatives along it."""
-
-    totals: Tensor
-    posteriors: Tensor
-    counts: Tensor
-    columns: Tensor
-    segments: Tensor
+# By the identity of a tensor of arcs, which is all that an operator can be given.
+_topologies: dict[int, tuple[Topology, Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -44,52 +35,49 @@ def label_error(graph: int, label: int, num_classes: int) -> ValueError:
     )
 
 
-def _new_sums(
-    frames: Frames, num_frames: int, slots: int, counts: int, wanted: Wanted, direction: _Direction
-) -> Sums:
-    count = len(frames.segments)
+def _topology_of(arcs: Tensor, sizes: Tensor) -> Topology:
+    """`arcs` is a private copy that never changes, so its layouts last as long as it does."""
+    key, forget = id(arcs), _topologies.pop
+    if key not in _topologies:
+        topology = Topology(arcs.detach().numpy(), sizes.numpy())
+        _topologies[key] = topology, weakref.ref(arcs, lambda _: forget(key, None))
+    return _topologies[key][0]
+
+
+def _request(
+    wanted: Wanted, direction: _Direction, log_probs: Tensor, segments: Array, slots: int
+) -> Request:
     if direction is not None:
         _, num_frames, slots = direction[0].shape
-    elif not wanted.static_shapes:
-        num_frames = max(frames.segments[:, 2].tolist(), default=0)
-    return Sums(
-        np.empty(count),
-        np.zeros((count, slots), np.int64),
-        np.zeros((count * wanted.posteriors, num_frames, slots), frames.values.dtype),
-        np.zeros(counts * wanted.counts),
-    )
+    elif wanted.static_shapes:
+        num_frames = log_probs.shape[1]
+    else:
+        num_frames = max(segments[:, 2].tolist(), default=0)
+    flags = wanted.posteriors, wanted.counts
+    return Request(log_probs, segments, num_frames, slots, *flags, direction)
 
 
-def _as_pass(sums: Sums, segments: Array) -> Pass:
-    arrays = (sums.totals, sums.posteriors, sums.counts, sums.columns, segments)
-    return Pass(*map(torch.from_numpy, arrays))
-
-
-def _slopes(direction: Tensor | None, like: Array) -> Array:
-    return like[:0] if direction is None else direction.detach().contiguous().numpy()
-
-
-def ctc_pass(
+def ctc_request(
     wanted: Wanted,
     direction: _Direction,
     log_probs: Tensor,
-    scores: None,
     targets: Tensor,
     input_lengths: Tensor,
     target_lengths: Tensor,
     blank: int,
-) -> Pass:
-    _, num_frames, num_classes = log_probs.shape
-    segments = segments_of("input_lengths", input_lengths, log_probs.shape)
-    spelled = targets_of(targets, target_lengths, blank, segments, num_classes)
+) -> tuple[Request, Targets]:
+    shape = log_probs.shape
+    segments, spelled = checked_ctc(shape, targets, input_lengths, target_lengths, blank)
     longest = (
         targets.shape[-1] if wanted.static_shapes else max(spelled.lengths.tolist(), default=0)
     )
-    frames = frames_of(log_probs, segments)
-    sums = _new_sums(frames, num_frames, min(num_classes, longest + 1), 0, wanted, direction)
-    slopes = None if direction is None else _slopes(direction[0], sums.posteriors)
-    ctc_sums(frames, spelled, num_classes, sums, slopes)
-    return _as_pass(sums, segments)
+    return _request(wanted, direction, log_probs, segments, min(shape[2], longest + 1)), spelled
+
+
+def ctc_pass(
+    wanted: Wanted, direction: _Direction, log_probs: Tensor, scores: None, *rest: Any
+) -> Pass:
+    return kernels_for(log_probs.device).sum_ctc(*ctc_request(wanted, direction, log_probs, *rest))
 
 
 def graph_pass(
@@ -97,37 +85,29 @@ def graph_pass(
     direction: _Direction,
     log_probs: Tensor,
     scores: Tensor,
-    layout: Tensor,
-    table: Tensor,
+    arcs: Tensor,
+    sizes: Tensor,
     slots: int,
     spans: Tensor,
     log_semiring: bool,
 ) -> Pass:
-    _, num_frames, num_classes = log_probs.shape
-    segments, graphs = segments_of("lengths", spans, log_probs.shape), table.numpy()
-    too_large = np.flatnonzero(graphs[:, MAX_LABEL] >= num_classes)
-    if len(too_large):
-        raise label_error(too_large[0], graphs[too_large[0], MAX_LABEL], num_classes)
-    frames = frames_of(log_probs, segments)
-    counts = len(scores) * (len(segments) if len(graphs) == 1 else 1)
-    sums = _new_sums(frames, num_frames, slots, counts, wanted, direction)
-    weights = scores.detach().contiguous().numpy()
-    along = None
-    if direction is not None:
-        along = Direction(
-            _slopes(direction[0], sums.posteriors), _slopes(direction[1], sums.counts)
-        )
-    if len(segments):
-        problem = Problem(layout.numpy(), graphs, weights, frames, num_classes, log_semiring)
-        graph_sums(problem, sums, along)
-    return _as_pass(sums, segments)
+    """`sizes` is each graph's states and arcs, and no graph has more labels than `slots`."""
+    segments = segments_of("lengths", spans.cpu(), log_probs.shape)
+    graphs, num_classes = _topology_of(arcs, sizes), log_probs.shape[2]
+    if graphs.max_label >= num_classes:
+        arc = int(np.argmax(graphs.arcs[:, 2] >= num_classes))
+        graph = np.count_nonzero(graphs.sizes[:, 1].cumsum() <= arc)
+        raise label_error(int(graph), graphs.arcs[arc, 2], num_classes)
+    request = _request(wanted, direction, log_probs, segments, slots * wanted.static_shapes)
+    return kernels_for(log_probs.device).sum_graphs(request, graphs, scores, log_semiring)
 
 
 def _fake(wanted: list[bool], log_probs: Tensor, count: int, slots: int, counts: int) -> Any:
+    widest = widest_float(log_probs.device)
     return (
-        log_probs.new_empty(count, dtype=torch.float64),
+        log_probs.new_empty(count, dtype=widest),
         log_probs.new_empty((count if wanted[0] else 0, log_probs.shape[1], slots)),
-        log_probs.new_empty(counts if wanted[1] else 0, dtype=torch.float64),
+        log_probs.new_empty(counts if wanted[1] else 0, dtype=widest),
         log_probs.new_empty((count, slots), dtype=torch.int64),
         log_probs.new_empty((count, 3), dtype=torch.int64),
     )
@@ -139,8 +119,8 @@ def _fake_ctc(wanted: list[bool], log_probs: Tensor, _: None, targets: Tensor, *
 
 
 def _fake_graph(wanted: list[bool], log_probs: Tensor, scores: Tensor, *rest: Any) -> Any:
-    _, table, slots, spans, _ = rest
-    counts = scores.shape[0] * (spans.shape[0] if table.shape[0] == 1 else 1)
+    _, sizes, slots, spans, _ = rest
+    counts = scores.shape[0] * (spans.shape[0] if sizes.shape[0] == 1 else 1)
     return _fake(wanted, log_probs, spans.shape[0], slots, counts)
 
 
@@ -154,7 +134,7 @@ OPERATORS = {
         _fake_ctc,
     ),
     graph_pass: opaque_operator(
-        "_graph_pass(bool[] wanted, Tensor log_probs, Tensor scores, Tensor layout, Tensor table, "
+        "_graph_pass(bool[] wanted, Tensor log_probs, Tensor scores, Tensor arcs, Tensor sizes, "
         f"SymInt slots, Tensor spans, bool log_semiring) -> {_RESULTS}",
         lambda wanted, *inputs: tuple(
             graph_pass(Wanted(wanted[0], wanted[1], True), None, *inputs)

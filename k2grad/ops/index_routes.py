@@ -1,6 +1,7 @@
 """Runs index_add and index_select on checked arguments, by Numba, `_k2` or torch."""
 
 import functools
+import importlib
 import math
 import os
 from types import ModuleType
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from k2grad.ops.kernel_choice import has_numba
 
 # For tests: "k2" or "torch" sends CPU tensors down the route that CUDA tensors take.
 _forced_route = os.environ.get("_K2GRAD_INDEX_ROUTE")
@@ -23,27 +26,25 @@ _MAX_INT32 = 2**31 - 1
 def _native_k2() -> Any:
     """`_k2`, if a working k2 is installed."""
     try:
-        import _k2
-        import k2  # refuses a torch that _k2 was not built for
+        k2 = importlib.import_module("k2")  # first: it refuses a torch that _k2 was not built for
+        return importlib.import_module("_k2") if k2.__name__ == "k2" else None
     except Exception:  # a broken k2 fails in many ways, and torch's ops will do
         return None
-    return _k2 if k2.__name__ == "k2" else None
 
 
 @functools.cache
-def _numba() -> ModuleType:
-    from k2grad.kernels.cpu import index  # late, so that CUDA tensors never need Numba
-
-    return index
+def _numba() -> Any:
+    """Late, so that CUDA tensors never need Numba."""
+    return importlib.import_module("k2grad.kernels.cpu.index") if has_numba() else None
 
 
 def cpu_kernels() -> ModuleType | None:
-    """The Numba kernels, unless CPU tensors are being sent elsewhere."""
+    """The Numba kernels, unless there are none or CPU tensors are being sent elsewhere."""
     return None if _forced_route else _numba()
 
 
 def _route(data: Tensor, index: Tensor) -> str:
-    if data.is_cpu and _forced_route is None:
+    if data.is_cpu and cpu_kernels():
         return "numba" if data.dtype in _NUMBA_TYPES else "torch"
     wanted = _forced_route == "k2" if _forced_route else data.is_cuda
     if (
@@ -74,7 +75,7 @@ def _for_k2(data: Tensor) -> Tensor:
 
 
 def check_range(name: str, index: Tensor, size: int) -> None:
-    if index.is_cpu and _forced_route is None:
+    if index.is_cpu and cpu_kernels():
         position = _numba().first_out_of_range(index.numpy(), size)
     else:
         bad = ((index < -1) | (index > min(size - 1, torch.iinfo(index.dtype).max))).nonzero()
@@ -87,7 +88,7 @@ def check_range(name: str, index: Tensor, size: int) -> None:
 
 def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
     """A copy for a Function to keep: the caller may edit `index`, and kernels trust it."""
-    if index.is_cpu and _forced_route is None:
+    if index.is_cpu and cpu_kernels():
         array = index.numpy().copy()
         if _numba().first_out_of_range(array, size) < 0:
             return torch.from_numpy(array)
@@ -121,9 +122,9 @@ def add(index: Tensor, value: Tensor, out: Tensor) -> None:
         _numba().add_rows(_flat(index), _flat(value), _width(out), _flat(out))
     elif route == "k2":
         _native_k2().index_add(_for_k2(index.int()), _for_k2(value), _for_k2(out))
-    else:
-        kept = index >= 0
-        out.index_add_(0, index[kept].long(), value[kept])
+    else:  # zeros in place of the dropped rows, since selecting the others would wait for a GPU
+        kept = value.masked_fill((index < 0).view(-1, *[1] * (value.dim() - 1)), 0)
+        out.index_add_(0, index.clamp(min=0).long(), kept)
 
 
 def select(src: Tensor, index: Tensor, default: float) -> Tensor:

@@ -4,6 +4,7 @@ It takes only plain, valid input with a finite loss. The general route has every
 and every error message.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.kernels.cpu.ctc import single_loss
 from k2grad.ops.function import is_transformed
+from k2grad.ops.kernel_choice import kernels_name
 
 _MAX_VALUES = 1 << 16
 _INDEX_TYPES = (torch.int64, torch.int32)
@@ -21,26 +22,36 @@ _FLOAT_TYPES = (torch.float32, torch.float64)
 
 
 class ShortCtcLoss(torch.autograd.Function):
+    """Gives a finished loss its gradient. Where `gradient` has none, `general` is run again."""
+
     @staticmethod
-    def forward(ctx: Any, log_probs: Tensor, loss: Any, grad: Any, general: Any) -> Tensor:
+    def forward(
+        ctx: Any, log_probs: Tensor, loss: list[Tensor], gradient: Any, general: Any
+    ) -> Tensor:
         ctx.save_for_backward(log_probs)
-        ctx.grad, ctx.general = grad, general
-        return torch.from_numpy(loss)
+        ctx.gradient, ctx.general = gradient, general
+        return loss.pop()  # in a list, or autograd would return a view of it
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> Any:
         is_recorded = torch.is_grad_enabled()
-        if is_recorded or not math.isfinite(weight.item()):
+        grad = None if is_recorded else ctx.gradient(weight)
+        if grad is None:
             (log_probs,) = ctx.saved_tensors
             with torch.enable_grad():
                 loss = ctx.general(log_probs)
             (grad,) = torch.autograd.grad(loss, log_probs, weight, create_graph=is_recorded)
-        else:
-            grad = torch.from_numpy(ctx.grad) * weight
         return grad, None, None, None
 
 
-_attach: Callable[..., Tensor] = ShortCtcLoss.apply
+attach_gradient: Callable[..., Tensor] = ShortCtcLoss.apply
+
+
+@functools.cache
+def _kernel() -> Callable[..., float]:
+    from k2grad.kernels.cpu.ctc import single_loss  # late, so that other routes never need Numba
+
+    return single_loss
 
 
 def _only_entry(lengths: Any) -> int:
@@ -73,6 +84,7 @@ def short_ctc_loss(
         and targets.dtype in _INDEX_TYPES
         and log_probs.is_cpu
         and targets.is_cpu
+        and kernels_name(log_probs.device) == "numba"
     ):
         return None
     frames, length = _only_entry(input_lengths), _only_entry(target_lengths)
@@ -86,7 +98,7 @@ def short_ctc_loss(
     wanted = log_probs.requires_grad and torch.is_grad_enabled()
     grad = np.zeros(values.shape if wanted else 0, values.dtype)
     factor = -1.0 / max(length, 1) if reduction == "mean" else -1.0
-    loss = single_loss(values.ravel(), shape[-1], frames, tokens, blank, factor, grad.ravel())
+    loss = _kernel()(values.ravel(), shape[-1], frames, tokens, blank, factor, grad.ravel())
     if not math.isfinite(loss):
         return None
     shaped = np.array([loss] if reduction == "none" and len(shape) == 3 else loss, values.dtype)
@@ -94,4 +106,7 @@ def short_ctc_loss(
     def again(x: Tensor) -> Tensor:
         return general(x, torch.from_numpy(tokens), [frames], [length], blank, reduction)
 
-    return _attach(log_probs, shaped, grad, again)
+    def gradient(weight: Tensor) -> Tensor | None:
+        return torch.from_numpy(grad) * weight if math.isfinite(weight.item()) else None
+
+    return attach_gradient(log_probs, [torch.from_numpy(shaped)], gradient, again)

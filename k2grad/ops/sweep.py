@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from k2grad.kernels.cpu import dag
-from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.interface import Array
 from k2grad.ops.function import as_function, times
 from k2grad.ops.index import gather, scatter
 

@@ -12,6 +12,7 @@ from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
 from k2grad.ops.function import eager
+from k2grad.ops.kernel_choice import is_worth_fusing
 
 
 class _AsBuilt(NamedTuple):
@@ -101,11 +102,11 @@ def intersect_dense(
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
 ) -> Fsa:
-    """k2.intersect_dense. On the CPU the result's totals are unpruned, until it is edited."""
+    """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
     request = intersect.make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     limits = intersect.exact_search(output_beam, max_states, max_arcs)
     segments = intersect.paired_segments(request, a_to_b_map)
-    if not request.dense.scores.is_cpu:
+    if not is_worth_fusing(request.dense.scores.device):
         return intersect.exact_lattice(request, segments, limits)
     graphs = a_fsas.clone()
     dense = request.dense._replace(scores=request.dense.scores.clone())

@@ -9,7 +9,7 @@ from hypothesis import given
 from torch.autograd import gradcheck, gradgradcheck
 
 import k2grad
-from k2grad.kernels.cpu import frames
+import support
 from support import (
     INF,
     NAN,
@@ -17,16 +17,20 @@ from support import (
     grads,
     k2,
     log_probs,
+    on_all_kernels,
     random_graph,
     reference_total,
     reference_totals,
     rngs,
+    routed,
     same_with_gradients,
     segments_of,
     semirings,
+    use_checkpoints,
 )
 
-tot_scores = k2grad.intersect_tot_scores
+pytestmark = on_all_kernels
+tot_scores = routed(k2grad.intersect_tot_scores, 1)
 routes = pytest.mark.parametrize("route", ["stencil", "lanes", "wide"])
 
 
@@ -42,9 +46,8 @@ def ctc_graphs(route, target, rows):
 @pytest.mark.parametrize("checkpoints", [False, True])
 @given(rngs)
 def test_random_graphs(monkeypatch, checkpoints, log_semiring, rng):
-    if checkpoints:
-        monkeypatch.setattr(frames, "SCRATCH_BUDGET", 0)
-    count = rng.choice([1, 2, 3, 11])
+    use_checkpoints(monkeypatch, checkpoints)
+    count = rng.choice([1, 2, 3, 2 if support.route.is_slow else 11])
     values = log_probs(
         2, 12, 4, seed=rng.randrange(99), scale=rng.choice([2, 2, 200]), dtype=torch.float64
     )
@@ -76,13 +79,14 @@ def test_random_graphs(monkeypatch, checkpoints, log_semiring, rng):
 
 @routes
 def test_paths_that_underflow_on_the_way(route):
-    values = torch.full((2, 60, 3), -400.0)
-    values[:, :30, 2] = values[:, 30:, 1] = 0.0  # confident, and in the wrong order
-    values[1] = log_probs(60, 3)
-    values = (values.detach() + torch.randn(2, 60, 3)).requires_grad_()
+    frames = 12 if support.route.is_slow else 60
+    values = torch.full((2, frames, 3), -400.0)
+    values[:, : frames // 2, 2] = values[:, frames // 2 :, 1] = 0.0  # confident, in the wrong order
+    values[1] = log_probs(frames, 3)
+    values = (values.detach() + torch.randn(2, frames, 3)).requires_grad_()
     graphs, each = ctc_graphs(route, [1, 2, 1, 1], 2)
     same_with_gradients(
-        tot_scores(graphs, values), reference_totals(each, values, [60, 60]), [values]
+        tot_scores(graphs, values), reference_totals(each, values, [frames] * 2), [values]
     )
 
 
@@ -108,9 +112,10 @@ def test_nan_padding_and_no_path(route, log_semiring):
 
 @routes
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_finite_differences_to_second_order(monkeypatch, route, checkpoints):
-    if checkpoints:
-        monkeypatch.setattr(frames, "SCRATCH_BUDGET", 0)
+def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpoints):
+    if support.route.is_slow and (route, checkpoints) != ("wide", True):
+        pytest.skip("too slow for Triton's interpreter, which takes the same route for them all")
+    use_checkpoints(monkeypatch, checkpoints)
     graphs = k2grad.prepare_graphs(ctc_graphs(route, [1, 2, 2], 2)[0])
     scores = graphs.scores.detach().double().requires_grad_(route != "stencil")
 
@@ -118,8 +123,8 @@ def test_finite_differences_to_second_order(monkeypatch, route, checkpoints):
         return tot_scores(graphs.with_scores(scores), values, segments=[[0, 1, 5], [0, 0, 7]])
 
     inputs = log_probs(1, 7, 3, dtype=torch.float64), scores
-    assert gradcheck(call, inputs)
-    assert gradgradcheck(call, inputs)
+    assert gradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
+    assert gradgradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
 
 
 def test_second_derivatives_after_underflow_and_no_third():
@@ -141,7 +146,7 @@ def test_second_derivatives_after_underflow_and_no_third():
 def test_edits_after_the_call():
     leaf, graph = log_probs(1, 4, 3), k2.ctc_topo(2, modified=True).requires_grad_(True)
     expected = grads(reference_total(graph, leaf[0]), [leaf, graph.scores])
-    values = leaf * 1
+    values = (leaf * 1).to(support.route.device)
     total = tot_scores(graph, values)
     with torch.no_grad():
         values.mul_(3)
@@ -189,7 +194,9 @@ def test_empty_inputs():
         assert grads(total, [values])[0].shape == values.shape
 
 
-def test_the_wsj_denominator():
+def test_the_wsj_denominator(kernels):
+    if kernels != "numba" and support.route.device == "cpu":
+        pytest.skip("too slow on a CPU; test_sizes.py has graphs of as many states")
     if not os.environ.get("K2GRAD_DATA"):
         pytest.skip("K2GRAD_DATA does not name the WSJ graphs")
     text = next(Path(os.environ["K2GRAD_DATA"]).rglob("den_fsm_wsj.txt")).read_text()
@@ -221,7 +228,10 @@ def test_bad_input(options, error, message):
     graphs = k2.linear_fsa(options.get("graphs", [[1]]))
     for given_graphs in (graphs, k2grad.prepare_graphs(graphs)):
         with pytest.raises(error, match=message):
-            tot_scores(**{"log_probs": log_probs(2, 3, 4), **options, "graphs": given_graphs})
+            tot_scores(
+                **{"graphs": None, "log_probs": log_probs(2, 3, 4), **options}
+                | {"graphs": given_graphs}
+            )
 
 
 def test_too_much_memory_is_refused():
@@ -235,8 +245,8 @@ def test_too_much_memory_is_refused():
 def test_ctc_loss(reduction, delay_penalty):
     values, lengths, sizes = log_probs(3, 9, 4), [6, 9, 4], torch.tensor([3, 2, 0])
     graphs, dense = (
-        k2.ctc_graph([[1, 1, 2], [3, 1], []]),
-        k2.DenseFsaVec(values, segments_of(lengths)),
+        k2.ctc_graph([[1, 1, 2], [3, 1], []]).to(support.route.device),
+        k2.DenseFsaVec(values.to(support.route.device), segments_of(lengths)),
     )
     lattice = k2grad.intersect_dense(graphs, dense, 1000.0, frame_idx_name="frame")
     losses = []
@@ -244,7 +254,7 @@ def test_ctc_loss(reduction, delay_penalty):
         one = lattice[row].clone()
         one.scores = one.scores + delay_penalty * (length // 2 - one.frame) * (one.aux_labels > 0)
         losses.append(-k2grad.get_tot_scores(one, True, True)[0])
-    losses = torch.stack(losses)
+    losses = torch.stack(losses).cpu()
     expected = {"none": losses, "sum": losses.sum(), "mean": (losses / sizes.clamp(min=1)).mean()}
     actual = k2grad.ctc_loss(graphs, dense, 0.01, delay_penalty, reduction, target_lengths=sizes)
     assert actual.dtype == torch.float32
@@ -257,8 +267,8 @@ def test_ctc_loss_agrees_with_k2():
 
     values = log_probs(2, 9, 4)
     arguments = (
-        k2.ctc_graph([[1, 1, 2], [3]]),
-        k2.DenseFsaVec(values, segments_of([9, 6])),
+        k2.ctc_graph([[1, 1, 2], [3]]).to(support.route.device),
+        k2.DenseFsaVec(values.to(support.route.device), segments_of([9, 6])),
         1000.0,
         0.2,
         "none",
@@ -277,7 +287,8 @@ def test_resized_scores_are_refused():
 
 
 def test_ctc_loss_counts_an_edited_final_column():
-    graph, dense = k2.ctc_graph([[1]]), k2.DenseFsaVec(log_probs(1, 3, 2), segments_of([3]))
+    values = log_probs(1, 3, 2).to(support.route.device)
+    graph, dense = k2.ctc_graph([[1]]), k2.DenseFsaVec(values, segments_of([3]))
     before = k2grad.ctc_loss(graph, dense)
     dense.scores += 1
     close(k2grad.ctc_loss(graph, dense), before - 4)

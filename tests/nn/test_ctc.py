@@ -4,17 +4,35 @@ from hypothesis import given, settings
 from torch.autograd import gradcheck, gradgradcheck
 
 import k2grad
-from k2grad.kernels.cpu import frames
-from support import INF, close, grads, log_probs, pad, rngs, same_with_gradients, speech
+from support import (
+    INF,
+    NAN,
+    close,
+    grads,
+    log_probs,
+    on_all_kernels,
+    pad,
+    rngs,
+    route,
+    routed,
+    same_with_gradients,
+    speech,
+    use_checkpoints,
+)
 
-ctc_loss, torch_ctc = k2grad.nn.functional.ctc_loss, torch.nn.functional.ctc_loss
+pytestmark = on_all_kernels
+ctc_loss, torch_ctc = routed(k2grad.nn.functional.ctc_loss), torch.nn.functional.ctc_loss
 
 
 @settings(max_examples=150)
 @given(rngs)
 def test_matches_torch(monkeypatch, rng):
-    monkeypatch.setattr(frames, "SCRATCH_BUDGET", rng.choice([0, 10**6]))
-    rows, length, blank = rng.choice([1, 1, 3]), rng.choice([5, 40]), rng.randrange(4)
+    use_checkpoints(monkeypatch, rng.choice([True, False]))
+    rows, length, blank = (
+        rng.choice([1, 1, 3]),
+        rng.choice([5, 12 if route.is_slow else 40]),
+        rng.randrange(4),
+    )
     tokens = [c for c in range(4) if c != blank]
     spelled = [rng.choices(tokens, k=rng.randint(0, 2 + length // 2)) for _ in range(rows)]
     targets, sizes = pad(spelled)
@@ -29,7 +47,9 @@ def test_matches_torch(monkeypatch, rng):
     arguments = logits.log_softmax(-1), targets, *given_lengths
     close(ctc_loss(*arguments, *options), torch_ctc(*arguments, *options), 1e-10)
     expected = torch_ctc(*arguments, *options, True)
-    same_with_gradients(k2grad.nn.CTCLoss(*options, True)(*arguments), expected, [logits], 1e-10)
+    same_with_gradients(
+        routed(k2grad.nn.CTCLoss(*options, True))(*arguments), expected, [logits], 1e-10
+    )
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -47,21 +67,22 @@ def test_the_gradient_is_true_for_unnormalised_input(rows):
         )
 
     values = torch.randn(6, rows, 3, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(call, values)
-    assert gradgradcheck(call, values)
+    assert gradcheck(call, values, fast_mode=route.is_slow)
+    assert gradgradcheck(call, values, fast_mode=route.is_slow)
 
 
 def hard_case(kind):
     if kind == "wrong transcript":
         _, values, lengths, targets = speech()
-        return values.transpose(0, 1), targets[1:] + targets[:1], lengths
-    length = 5000 if kind == "blank dominates" else 200
+        rows = slice(5, 6) if route.is_slow else slice(None)
+        return values[rows].transpose(0, 1), (targets[1:] + targets[:1])[rows], lengths[rows]
+    length = 32 if route.is_slow else 5000 if kind == "blank dominates" else 200
     logits = torch.randn(length, 4, 20) * (200 if kind == "scaled" else 2)
     if kind == "blank dominates":
         logits[:, :, 0] += 25
     if kind == "-inf":
         logits[:, :, 1:].masked_fill_(torch.rand(length, 4, 19) < 0.3, -INF)
-    targets = [torch.randint(1, 20, (n,)).tolist() for n in (50, 0, 30, 7)]
+    targets = [torch.randint(1, 20, (n,)).tolist() for n in (min(length // 4, 50), 0, 30, 7)]
     return logits.log_softmax(-1), targets, [length, length, 20, length // 2]
 
 
@@ -97,7 +118,7 @@ def test_an_infeasible_row_has_no_gradient():
 def test_half_types(dtype):
     values, rest = (
         log_probs(300, 2, 5, dtype=dtype),
-        (torch.tensor([[1, 2], [3, 3]]), [300, 200], [2, 2]),
+        (torch.tensor([[1, 2], [3, 3]]), [30, 20] if route.is_slow else [300, 200], [2, 2]),
     )
     actual, expected = ctc_loss(values, *rest), ctc_loss(values.double(), *rest)
     close(actual, expected)
@@ -145,3 +166,19 @@ def test_a_mask_that_no_path_avoids(mask):
     loss = ctc_loss(values, torch.arange(1, 21)[None], [100], [20], 0, "sum", zero_infinity=True)
     close(loss / 1e9, float(mask == -1e9))
     close(grads(loss, [values])[0].sum(2), torch.full((100, 1), -float(mask == -1e9)))
+
+
+def test_a_nan_row_and_a_nan_weight_stay_in_their_rows():
+    clean = log_probs(5, 3, 4)
+    values, rest = (
+        clean.detach().clone(),
+        (torch.tensor([[1, 2]] * 3), [5, 4, 1], [2] * 3, 0, "none"),
+    )
+    values[2, 0, 1] = values[0, 1, 2] = values[4, 1] = values[:, 1, 3] = NAN
+    losses, expected = ctc_loss(values.requires_grad_(), *rest), ctc_loss(clean, *rest)
+    close(losses, [NAN, expected[1].item(), INF])
+    only_second = grads(expected[1], [clean])[0]
+    close(grads(losses, [values], torch.tensor([0, 1, NAN]))[0], only_second)
+    (grad,) = grads(losses, [values])
+    assert grad[:, 0, :3].isnan().all() and not grad[:, 0, 3].any()
+    close(grad[:, 1:], only_second[:, 1:])

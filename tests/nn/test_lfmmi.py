@@ -12,12 +12,15 @@ from support import (
     grads,
     k2,
     log_probs,
+    on_all_kernels,
     reference_totals,
+    route,
+    routed,
     run_python,
     same_with_gradients,
 )
 
-lfmmi_loss = k2grad.nn.functional.lfmmi_loss
+lfmmi_loss = routed(k2grad.nn.functional.lfmmi_loss)
 TARGETS, LENGTHS = [[1, 2], [3, 3, 1], [2]], [7, 5, 4]
 
 
@@ -27,9 +30,12 @@ def denominator():
     return graph
 
 
+@on_all_kernels
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("den_scale", [1.0, 0.5, 0.0])
 def test_value_and_gradients(reduction, den_scale):
+    if route.is_slow and (reduction, den_scale) != ("none", 0.5):
+        pytest.skip("too slow for Triton's interpreter, and the same kernels")
     values, den, nums = (
         log_probs(3, 7, 4),
         denominator(),
@@ -44,6 +50,7 @@ def test_value_and_gradients(reduction, den_scale):
         same_with_gradients(actual, expected, [values, den.scores, nums.scores])
 
 
+@on_all_kernels
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_no_path_in_either_graph(zero_infinity):
     values, den = log_probs(3, 3, 4), k2.linear_fsa([1, 1, 1]).requires_grad_(True)
@@ -55,22 +62,25 @@ def test_no_path_in_either_graph(zero_infinity):
     close(to_den, [1] * 4)
 
 
+@on_all_kernels
 @pytest.mark.parametrize("learn_den", [False, True])
 def test_module(learn_den):
+    if route.is_slow and not learn_den:
+        pytest.skip("too slow for Triton's interpreter, and the same kernels")
     values, den, nums = log_probs(3, 7, 4), denominator(), k2.ctc_graph(TARGETS)
     module, original = k2grad.nn.LFMMILoss(den, learn_den=learn_den), den.scores.detach().clone()
-    first = module(values, nums, LENGTHS)
+    first = routed(module)(values, nums, LENGTHS)
     close(first, lfmmi_loss(values, nums, den, LENGTHS))
     assert len(list(module.parameters())) == learn_den
     if learn_den:
         first.backward()
         torch.optim.SGD(module.parameters(), lr=0.1).step()
-        assert module(values, nums, LENGTHS) < first
+        assert routed(module)(values, nums, LENGTHS) < first
     close(den.scores, original, 0)
     fresh = k2grad.nn.LFMMILoss(k2.ctc_topo(3))
     fresh.load_state_dict(module.state_dict())
     for same in (fresh, copy.deepcopy(module).double()):
-        close(same(values, nums, LENGTHS), module(values, nums, LENGTHS))
+        close(routed(same)(values, nums, LENGTHS), routed(module)(values, nums, LENGTHS))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

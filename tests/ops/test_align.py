@@ -3,7 +3,24 @@ import torch
 from hypothesis import given
 
 import k2grad
-from support import INF, NAN, close, k2, log_probs, pad, reference_total, rngs, speech
+from support import (
+    INF,
+    NAN,
+    close,
+    k2,
+    log_probs,
+    on_all_kernels,
+    pad,
+    reference_total,
+    rngs,
+    route,
+    routed,
+    speech,
+    use_checkpoints,
+)
+
+pytestmark = on_all_kernels
+forced_align = routed(k2grad.forced_align)
 
 
 def collapse(labels, blank=0):
@@ -11,14 +28,15 @@ def collapse(labels, blank=0):
 
 
 @given(rngs)
-def test_paths_are_best_and_spell_the_target(rng):
+def test_paths_are_best_and_spell_the_target(monkeypatch, rng):
+    use_checkpoints(monkeypatch, rng.choice([True, False]))
     targets = [[rng.randint(1, 3) for _ in range(rng.randint(0, 9))] for _ in range(3)]
     lengths, values = (
         [rng.randint(0, 14) for _ in targets],
         log_probs(3, 14, 4, seed=rng.randrange(99)),
     )
     padded, sizes = pad(targets)
-    labels, scores = k2grad.forced_align(values, padded, lengths, sizes)
+    labels, scores = forced_align(values, padded, lengths, sizes)
     needed = k2grad.ctc_min_frames(padded, sizes)
     for row, (target, length) in enumerate(zip(targets, lengths, strict=True)):
         best = reference_total(k2.ctc_graph([target])[0], values[row, :length], log_semiring=False)
@@ -33,30 +51,31 @@ def test_paths_are_best_and_spell_the_target(rng):
 
 def test_real_speech():
     names, values, lengths, targets = speech()
-    padded, sizes = pad(targets)
-    scores = k2grad.forced_align(values, padded, lengths, sizes)[1].sum(1)
-    close(
-        [scores[names.index(name)] for name in ("librivox-0870", "cards-002")],
-        [-14.65783, -11.29194],
-    )
+    rows = [names.index(name) for name in ("librivox-0870", "cards-002")]
+    padded, sizes = pad([targets[row] for row in rows])
+    scores = forced_align(values[rows], padded, torch.tensor(lengths)[rows], sizes)[1]
+    close(scores.sum(1), [-14.65783, -11.29194])
 
 
 @pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
+    if route.is_slow:
+        pytest.skip("too long for Triton's interpreter")
     values, target = (
         log_probs(1, frames, 50, dtype=torch.float64),
         torch.randint(1, 50, (1, tokens)),
     )
-    labels, scores = k2grad.forced_align(values, target, [frames], [tokens])
+    labels, scores = forced_align(values, target, [frames], [tokens])
     assert collapse(labels[0]) == target[0].tolist()
-    best = k2grad.intersect_tot_scores(k2.ctc_graph(target.tolist()), values, log_semiring=False)
+    graph = k2.ctc_graph(target.tolist())
+    best = routed(k2grad.intersect_tot_scores, 1)(graph, values, log_semiring=False)
     close(scores.sum(1), best, 1e-12)
 
 
 def test_another_blank_nan_and_gradient():
     values = log_probs(2, 6, 3).detach()
     values[1, 2, 0] = NAN
-    labels, scores = k2grad.forced_align(
+    labels, scores = forced_align(
         values.requires_grad_(), torch.tensor([[0, 0]] * 2), [6, 6], [2, 2], blank=2
     )
     assert collapse(labels[0], blank=2) == [0, 0]

@@ -20,7 +20,7 @@ def operator_cases():
         "_ctc_pass": ([True, False], x.detach(), None, TARGETS, lengths, sizes, 0),
     }
     graph = k2grad.prepare_graphs(k2.ctc_topo(3))
-    rest = (graph._layout, graph._table, graph._slots, lengths, True)
+    rest = (graph._arcs.values, graph._sizes, graph._slots, lengths, True)
     cases["graph_totals"] = (x, graph.scores.clone().requires_grad_(), *rest)
     cases["_graph_pass"] = ([True, True], x.detach(), graph.scores.double(), *rest)
     return cases

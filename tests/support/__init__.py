@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,16 +14,41 @@ import torch
 from hypothesis import strategies as st
 
 import k2grad
+from k2grad.kernels.cpu import frames
+from k2grad.kernels.device import blocks
 
 k2 = k2grad.get_backend()
 ROOT = Path(__file__).resolve().parents[2]
 INF, NAN = math.inf, math.nan
 
-rngs = st.integers(0, 2**32).map(random.Random)
+# The `kernels` fixture sets this: the fused operations' device, and what they can afford.
+route = SimpleNamespace(device="cpu", is_slow=False, seeds=2**32)
+on_all_kernels = pytest.mark.usefixtures("kernels")
+
+rngs = st.none().flatmap(lambda _: st.integers(0, route.seeds - 1)).map(random.Random)
 semirings = pytest.mark.parametrize("log_semiring", [True, False])
 needs_torch_2 = pytest.mark.skipif(
     not hasattr(torch.library, "register_fake"), reason="needs torch 2.4 or newer"
 )
+
+
+def routed(function, place=0):
+    """`function` with its log-probs, at `place`, on the route's device, and its results back."""
+
+    def call(*args, **kwargs):
+        given = [*args, *kwargs.values()]
+        given[place] = given[place].to(route.device)
+        result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        parts = result if isinstance(result, tuple) else [result]
+        assert all(part.device.type == route.device for part in parts)
+        return tuple(part.cpu() for part in parts) if parts is result else result.cpu()
+
+    return call
+
+
+def use_checkpoints(monkeypatch, wanted=True):
+    monkeypatch.setattr(frames, "SCRATCH_BUDGET", 0 if wanted else 10**6)
+    monkeypatch.setattr(blocks, "HISTORY_BYTES", 0 if wanted else 10**7)
 
 
 def close(actual, expected, tol=1e-5):
@@ -91,13 +117,13 @@ def _combine(values, groups, size, log_semiring):
     return (table.logsumexp(1) if log_semiring else table.max(1).values).masked_fill(empty, -INF)
 
 
-def reference_total(graph, frames, log_semiring=True, scores=None):
+def reference_total(graph, values, log_semiring=True, scores=None):
     """One graph's total over (T, C) frames."""
     source, dest, label = graph.arcs.values()[:, :3].long().T
     scores = (graph.scores if scores is None else scores).double()
     size = graph.shape[0]
     alpha = torch.tensor([0.0] + [-INF] * (size - 1), dtype=torch.float64)
-    for frame in frames.double():
+    for frame in values.double():
         arriving = (alpha[source] + scores + frame[label]).masked_fill(label < 0, -INF)
         alpha = _combine(arriving, dest, size, log_semiring)
     ending = (alpha[source] + scores).masked_fill(label >= 0, -INF)

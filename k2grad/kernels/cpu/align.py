@@ -10,11 +10,12 @@ import numpy as np
 
 from k2grad.kernels.cpu import ctc_stencil as stencil
 from k2grad.kernels.cpu import packs
-from k2grad.kernels.cpu.ctc_stencil import Target, Targets
+from k2grad.kernels.cpu.ctc_stencil import Target
 from k2grad.kernels.cpu.frames import Frames
 from k2grad.kernels.cpu.jit import Array, helper, kernel
-from k2grad.kernels.cpu.rings import EXTREME, Tropical
+from k2grad.kernels.cpu.rings import Tropical
 from k2grad.kernels.cpu.threads import run_jobs, thread_count
+from k2grad.kernels.interface import EXTREME, Targets
 
 _RING = Tropical(4)
 _BLOCK = 1024

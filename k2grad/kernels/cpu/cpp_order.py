@@ -33,7 +33,7 @@ def hash_map_order(keys: Array, order: Array, scratch: Array) -> None:
         newest, older, filled = scratch, scratch[size:], scratch[size + done :]
         newest[:size], buckets = -1, 0
         for item in order[:done]:
-            bucket = (keys[item] & 0xFFFFFFFF) % size
+            bucket = (int(keys[item]) & 0xFFFFFFFF) % size
             if newest[bucket] < 0:
                 filled[buckets], buckets = bucket, buckets + 1
             older[item], newest[bucket] = newest[bucket], item

@@ -7,11 +7,12 @@ import numpy as np
 
 from k2grad.kernels.cpu import ctc_stencil as stencil
 from k2grad.kernels.cpu import packs
-from k2grad.kernels.cpu.ctc_stencil import Target, Targets
+from k2grad.kernels.cpu.ctc_stencil import Target
 from k2grad.kernels.cpu.frames import Frames, Sums, block_length
 from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
-from k2grad.kernels.cpu.rings import EXTREME, Wide
+from k2grad.kernels.cpu.rings import Wide
 from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.interface import EXTREME, Targets
 
 _RINGS = {dual: Wide(4, dual) for dual in (False, True)}
 _BLOCK_WITHOUT_GRADIENT = 16
@@ -220,28 +221,6 @@ def ctc_sums(
 
 
 @kernel
-def find_bad_token(targets: Targets, num_classes: int) -> tuple[int, int]:
-    """The segment and position of the first token that is the blank or no class, else -1s."""
-    for segment in range(len(targets.starts)):
-        for u in range(targets.lengths[segment]):
-            token = targets.tokens[targets.starts[segment] + u]
-            if token < 0 or token >= num_classes or token == targets.blank:
-                return segment, u
-    return -1, -1
-
-
-@kernel
-def min_frames(targets: Targets) -> Array:
-    """The frames that each target needs: one a token, and a blank between repeats."""
-    needed = targets.lengths.copy()
-    for segment in range(len(needed)):
-        tokens = targets.tokens[targets.starts[segment] :]
-        for u in range(1, targets.lengths[segment]):
-            needed[segment] += tokens[u] == tokens[u - 1]
-    return needed
-
-
-@kernel
 def _single_loss(
     ring: Any,
     values: Array,
@@ -254,8 +233,9 @@ def _single_loss(
 ) -> float:
     first, slots = np.zeros(1, np.int64), min(classes, len(tokens) + 1)
     targets = Targets(tokens, first, np.full(1, len(tokens)), blank)
-    if find_bad_token(targets, classes)[0] >= 0:
-        return np.nan
+    for token in tokens:
+        if token < 0 or token >= classes or token == blank:
+            return np.nan
     segments = np.zeros((1, 3), np.int64)
     segments[0, 2] = num_frames
     posteriors = np.zeros((min(len(grad), 1), num_frames, slots), values.dtype)

@@ -11,18 +11,10 @@ import numpy as np
 from k2grad.kernels.cpu import packs
 from k2grad.kernels.cpu.frames import Frames, frame_start, prefetch_score, read_score
 from k2grad.kernels.cpu.jit import Array, helper, inlined
+from k2grad.kernels.interface import Targets
 
 # A mantissa grows by under 2 ** 3 a frame, so it need not be settled at every one.
 _SETTLE_EVERY = 16
-
-
-class Targets(NamedTuple):
-    """Segment i spells tokens[starts[i] : starts[i] + lengths[i]]. All arrays are int64."""
-
-    tokens: Array
-    starts: Array
-    lengths: Array
-    blank: int
 
 
 class Target(NamedTuple):

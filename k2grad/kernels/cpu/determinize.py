@@ -82,7 +82,8 @@ def _find_base(
     for i in range(count):
         ends[i] = first + i
     while count > 1:
-        digest = (digest ^ (digest >> 29)) * 0x2545F4914F6CDD1D + arcs[nodes[ends[0], _ARC], 2] + 2
+        label = int(arcs[nodes[ends[0], _ARC], 2])
+        digest = ((digest ^ (digest >> 29)) * 0x2545F4914F6CDD1D + label + 2) & 0x7FFFFFFFFFFFFFFF
         kept, steps = 0, steps + count
         for i in range(count):
             parent = nodes[ends[i], _PARENT]
@@ -94,7 +95,7 @@ def _find_base(
 
 @inlined
 def _slot(table: Array, states: Array, base_state: int, digest: int) -> int:
-    slot = ((digest + base_state) * 0x2545F4914F6CDD1D >> 32) & (len(table) - 1)
+    slot = ((int(digest) + int(base_state)) * 0x2545F4914F6CDD1D >> 32) & (len(table) - 1)
     while table[slot] >= 0 and (
         states[table[slot], _BASE_STATE] != base_state or states[table[slot], _HASH] != digest
     ):

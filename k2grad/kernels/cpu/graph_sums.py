@@ -6,19 +6,18 @@ import numpy as np
 
 from k2grad.kernels.cpu import graph_sweeps as sweeps
 from k2grad.kernels.cpu.ctc import ctc_sums
-from k2grad.kernels.cpu.ctc_stencil import Targets
 from k2grad.kernels.cpu.frames import Frames, Sums, block_length
 from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.layout import ARCS, CTC_TOKENS, FIRST_ARC, NODES, START, STATES, unpack
-from k2grad.kernels.cpu.rings import EXTREME, Ring, Scaled, Tropical, Wide
+from k2grad.kernels.cpu.rings import Ring, Scaled, Tropical, Wide
 from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.interface import EXTREME, MAX_SCRATCH_BYTES, Targets
 
 _LANES = 8
 _WIDE_LANES = 4  # as fast as one, so a lone segment uses them too
 # With this many arcs a state, even one segment is faster in the lanes than in the Wide ring.
 _DENSE = 6
 _BLOCK_WITHOUT_GRADIENT = 8
-MAX_SCRATCH_BYTES = 8 << 30
 
 
 class Problem(NamedTuple):

@@ -1,15 +1,24 @@
-"""The decorators that compile every CPU kernel."""
+"""The decorators that compile every CPU kernel.
+
+Where Numba does not import they leave plain Python, so the fallback can still build graphs.
+"""
 
 import contextlib
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, Any]
+from k2grad.kernels import interface
+from k2grad.kernels.interface import Array as Array
+
+try:
+    from numba import njit
+except Exception:  # a broken install fails in many ways
+    njit = None
+
 # Makes a literal an ordinary integer, or Numba compiles the callee once for each value.
 int64: Any = np.int64
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -17,7 +26,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:10]
 
@@ -29,19 +38,27 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def kernel(function: _F) -> _F:
     """Compile a function that Python calls, and cache it on disk where that is possible."""
+    if njit is None:
+        return function
     # Numba names cache files by this, and would miss an edit to a helper in another file.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no writable folder
         compiled.enable_caching()
     return cast(_F, compiled)
 
 
+def _called_by_kernels(function: _F, **options: bool) -> _F:
+    if njit is None:
+        return function
+    return cast(_F, njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function))
+
+
 def helper(function: _F) -> _F:
     """Compile a function that only kernels call."""
-    return cast(_F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return _called_by_kernels(function)
 
 
 def inlined(function: _F) -> _F:
     """Compile a helper into its callers' inner loops."""
-    return cast(_F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return _called_by_kernels(function, forceinline=True)

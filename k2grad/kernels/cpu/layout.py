@@ -145,15 +145,14 @@ def _same_arcs(arcs: Array, first: int, second: int, count: int) -> bool:
 
 
 @kernel
-def lay_out(arcs: Array, state_splits: Array, arc_splits: Array) -> tuple[Array, Array]:
+def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
     """The layout of valid graphs and its table. A CTC graph's tokens come just before its START."""
-    table = np.zeros((len(state_splits) - 1, MAX_LABEL + 1), np.int64)
+    table = np.zeros((len(sizes), MAX_LABEL + 1), np.int64)
     is_copy, bound = np.zeros(len(table), np.int32), 0
     for graph in range(len(table)):
         row, before = table[graph], table[graph - 1]
-        row[STATES] = state_splits[graph + 1] - state_splits[graph]
-        row[FIRST_ARC] = arc_splits[state_splits[graph]]
-        row[ARCS] = arc_splits[state_splits[graph + 1]] - row[FIRST_ARC]
+        row[STATES], row[ARCS] = sizes[graph, 0], sizes[graph, 1]
+        row[FIRST_ARC] = before[FIRST_ARC] + before[ARCS] if graph else 0
         if graph and row[STATES] == before[STATES] and row[ARCS] == before[ARCS]:
             is_copy[graph] = _same_arcs(arcs, row[FIRST_ARC], before[FIRST_ARC], row[ARCS])
         if not is_copy[graph]:

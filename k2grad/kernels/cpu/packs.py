@@ -14,8 +14,9 @@ from numba.core.types.containers import UniTuple
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.kernels.cpu.jit import inlined
-from k2grad.kernels.cpu.rings import EXTREME, LOWEST, POISON, Fields, Ring, RingType
+from k2grad.kernels.cpu.rings import Fields, Ring, RingType
 from k2grad.kernels.cpu.vector_ir import Vectors
+from k2grad.kernels.interface import EXTREME, LOWEST, POISON
 
 _INT = ir.IntType(64)
 

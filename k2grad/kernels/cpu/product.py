@@ -29,7 +29,7 @@ def _first_from(arcs: Array, begin: int, end: int, label: int) -> int:
 @inlined
 def _slot(table: Array, pairs: Array, a_state: int, b_state: int) -> int:
     """Where a pair's number is, or belongs, in an open-addressed table."""
-    mixed = (a_state * 0x9E3779B1 + b_state) * 0x2545F4914F6CDD1D
+    mixed = (int(a_state) * 0x9E3779B1 + int(b_state)) * 0x2545F4914F6CDD1D
     slot = (mixed >> 32) & (len(table) - 1)
     while table[slot] >= 0 and (
         pairs[table[slot], 0] != a_state or pairs[table[slot], 1] != b_state

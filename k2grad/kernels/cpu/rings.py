@@ -1,11 +1,8 @@
-"""The number systems that the fused sweeps run in, and their infinity rules.
+"""The number systems that the fused sweeps run in.
 
 A ring's element is a list of vectors, its *fields*. A dual ring carries each mantissa's
 derivative along one direction as a last field, which turns a gradient sweep into a
 Hessian-vector product.
-
--inf is a ring's zero and absorbs everything. NaN and +inf enter as POISON, a finite score
-so large that a total is poisoned exactly when such an entry lies on a complete path.
 """
 
 import math
@@ -19,12 +16,6 @@ from k2grad.kernels.cpu.vector_ir import MIN_EXPONENT, Vector, Vectors
 
 Fields: TypeAlias = list[Vector]
 
-POISON = 1e200
-# No real score is this high, so a total above it is poisoned.
-EXTREME = 1e180
-# A score below this is a mask, and counts as -inf. Sums of such scores would pass 2 ** 53, where
-# exponents stop being exact.
-LOWEST = -1e12
 # Scaled adds this to every state, so its sums are upper bounds and never denormal.
 FLOOR = 1e-150
 # If every frame's sum of forward * backward stays above this, the floor adds under 1e-12 of

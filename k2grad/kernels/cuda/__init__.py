@@ -1,0 +1,1 @@
+"""The fused sweeps in Triton."""

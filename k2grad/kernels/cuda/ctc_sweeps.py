@@ -1,0 +1,108 @@
+"""Gives the CTC stencil its plan, and launches it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.kernels.cuda import ctc_kernels as kernels
+from k2grad.kernels.cuda.launch import power_of_2
+from k2grad.kernels.cuda.reduction import reduced
+from k2grad.kernels.cuda.spread import spread
+from k2grad.kernels.device.blocks import sweep_in_blocks
+from k2grad.kernels.interface import Array, Pass, Request, Targets
+from k2grad.kernels.transfer import upload
+
+# The positions that one program's registers hold. Longer targets run as graphs.
+MAX_SPAN = 4096
+_MIN_SPAN = 32
+_MAX_WARPS = 16
+
+
+def fits(targets: Targets) -> bool:
+    return max(targets.lengths.tolist(), default=MAX_SPAN) < MAX_SPAN
+
+
+class _Stencil:
+    log_semiring: bool
+
+    def __init__(self, log_probs: Tensor, segments: Array, targets: Targets, slots: int) -> None:
+        self.log_probs, self.count, self.slots = log_probs, len(segments), slots
+        self.blank, self.span = targets.blank, max(targets.lengths.tolist()) + 1
+        plan = np.empty(5 * self.count + len(targets.tokens), np.int64)
+        plan[: 3 * self.count], plan[5 * self.count :] = segments.ravel(), targets.tokens
+        pairs = plan[3 * self.count : 5 * self.count]
+        pairs[::2], pairs[1::2] = targets.starts, targets.lengths
+        self.plan = upload(plan, log_probs.device)
+        self.totals = log_probs.new_empty(self.count, dtype=torch.float64)
+        # The columns, then each segment's runs of positions.
+        self.tables = self.plan.new_empty(self.count * (3 * slots + self.span))
+
+    def _arguments(self, history: Tensor, begin: int, end: int) -> tuple[Tensor | int, ...]:
+        return (
+            history, self.totals, self.tables, self.log_probs, self.plan, *self.log_probs.stride(),
+            self.blank, self.slots, history.shape[2], self.span, begin, end,
+        )  # fmt: skip
+
+    def run(self, history: Tensor, begin: int, end: int) -> None:
+        span = power_of_2(max(self.span, _MIN_SPAN))
+        kernels.sweep(
+            self.count, *self._arguments(history, begin, end), self.log_semiring, span,
+            tasks=3 if history.shape[0] == 2 else 1, warps=min(span // 32, _MAX_WARPS),
+        )  # fmt: skip
+
+
+class _Sums(_Stencil):
+    log_semiring = True
+
+    def __init__(self, request: Request, targets: Targets) -> None:
+        super().__init__(request.log_probs, request.segments, targets, request.slots)
+        self.steps, gathers = request.num_frames, request.posteriors
+        self.posteriors = self.log_probs.new_empty((self.count * gathers, self.steps, self.slots))
+        sweep_in_blocks(
+            self, self.totals, self.steps, 2 * self.span, gathers=gathers, log_semiring=True
+        )
+
+    def gather(self, history: Tensor, begin: int, end: int) -> None:
+        programs = self.count * -(-(end - begin) // kernels.FRAME_TILE.value)
+        arguments = self._arguments(history, begin, end)
+        kernels.collect(programs, self.posteriors, *arguments, self.count, self.steps)
+
+
+class Loss(_Sums):
+    """The CTC loss of whole rows, with no torch operation: each would cost as much as a kernel."""
+
+    def value(self, reduction: str, zero_infinity: bool) -> Tensor:
+        """Call this once. It leaves each row's factor in `totals`."""
+        return reduced(self.totals, self.plan, self.log_probs, reduction, zero_infinity)
+
+    def gradient(self, weight: Tensor) -> Tensor:
+        return spread(self.posteriors, weight, self.tables, self.plan, self.log_probs, self.totals)
+
+
+class _BestPaths(_Stencil):
+    log_semiring = False
+    labels: Tensor
+
+    def gather(self, history: Tensor, begin: int, end: int) -> None:
+        # With no slots, `tables` is free to carry the states between blocks.
+        kernels.trace_back(
+            self.count, self.labels, self.tables, history, self.totals, self.plan, self.blank,
+            self.labels.shape[1], history.shape[2], self.span, begin, end, warps=1,
+        )  # fmt: skip
+
+
+def sum_ctc(request: Request, targets: Targets) -> Pass:
+    sums = _Sums(request, targets)
+    columns = sums.tables.as_strided((sums.count, sums.slots), (sums.slots, 1))
+    if not request.posteriors:
+        columns.zero_()
+    segments = sums.plan.as_strided((sums.count, 3), (3, 1))
+    return Pass(sums.totals, sums.posteriors, sums.totals.new_empty(0), columns, segments)
+
+
+def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
+    paths = _BestPaths(log_probs, segments, targets, 0)
+    paths.labels = paths.plan.new_full(log_probs.shape[:2], -1)
+    steps = int(segments[:, 2].max())
+    sweep_in_blocks(paths, paths.totals, steps, 2 * paths.span, gathers=True, log_semiring=False)
+    return paths.labels, paths.totals

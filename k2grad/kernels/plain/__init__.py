@@ -1,0 +1,1 @@
+"""The fused sweeps in plain torch operations, for any device."""

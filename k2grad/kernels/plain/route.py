@@ -1,0 +1,22 @@
+"""The plain torch sweeps, behind the interface."""
+
+from torch import Tensor
+
+from k2grad.kernels.interface import Pass, Request, Targets, Topology
+from k2grad.kernels.plain.graph_sweeps import PlainPass
+
+align = PlainPass.align
+
+
+def sum_ctc(request: Request, targets: Targets) -> Pass:
+    return PlainPass.of_targets(request, targets, log_semiring=True).sums()
+
+
+def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring: bool) -> Pass:
+    return PlainPass(request, graphs, scores, log_semiring).sums()
+
+
+def spread(
+    posteriors: Tensor, weights: Tensor, columns: Tensor, segments: Tensor, like: Tensor
+) -> None:
+    return None
