@@ -8,6 +8,7 @@ import warnings
 import torch
 
 from k2grad.kernels.interface import Kernels
+from k2grad.ops.function import untransformed
 
 _PACKAGES = {"numba": "cpu", "triton": "cuda", "torch": "plain"}
 
@@ -50,7 +51,7 @@ def _guarded_triton(device: torch.device) -> str:
     try:
         from k2grad.ops.triton_check import check_triton
 
-        check_triton(device)
+        untransformed(lambda: check_triton(device))
     except torch.cuda.OutOfMemoryError:
         raise  # says nothing of the kernels, so the next call checks again
     except Exception as failure:

@@ -15,6 +15,7 @@ from k2grad.kernels.transfer import upload
 
 # Groups above these sizes get a whole tile, and a warp.
 _LARGE, _MEDIUM = 1024, 64
+_OUTLIERS = 8
 # From this many arcs a graph, a program is large. (terms at once, lanes a small group, warps)
 _MANY_ARCS = 4096
 _SMALL_PROGRAM, _LARGE_PROGRAM = (512, 2, 16), (1024, 2, 32)
@@ -40,8 +41,11 @@ class _Plan(NamedTuple):
 def _table(groups: Groups) -> Array:
     sizes = groups.sizes
     order = np.argsort(-sizes, axis=1, kind="stable")
-    bounds = [(sizes > limit).sum(1, keepdims=True) for limit in (np.inf, _LARGE, _MEDIUM, -1)]
     ranked = [np.take_along_axis(values, order, 1) for values in (starts_of(sizes), sizes)]
+    # A few groups far above the rest, as a final state is, would keep a tile's other warps idle.
+    typical = ranked[1][:, _OUTLIERS : _OUTLIERS + 1].sum(1, keepdims=True)
+    large = (4 * typical).clip(2 * _MEDIUM, _LARGE)
+    bounds = [(sizes > limit).sum(1, keepdims=True) for limit in (np.inf, large, _MEDIUM, -1)]
     return np.concatenate([*bounds, order, *ranked], axis=1)
 
 

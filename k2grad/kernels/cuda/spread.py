@@ -75,6 +75,7 @@ def spread(
     grad = torch.empty_strided(shape, (*strides, 1), dtype=like.dtype, device=like.device)
     if row_factors is None:
         grad.zero_()
+        frames = steps
     add_posteriors(
         count * -(-frames // _FRAME_TILE), grad, posteriors, columns, segments, weights,
         row_factors, sum(weights.stride()), *strides, frames, classes, steps, slots, _FRAME_TILE,
