@@ -72,20 +72,34 @@ def test_long_targets(kernels, tokens):
     same_with_gradients(ctc_loss(logits.log_softmax(-1), *rest), expected, [logits], 1e-9)
 
 
-def test_targets_too_long_for_the_stencil(monkeypatch, kernels):
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_targets_too_long_for_one_program(monkeypatch, kernels, checkpoints):
     if kernels != "triton":
-        pytest.skip("Triton's limit")
-    monkeypatch.setattr("k2grad.kernels.cuda.ctc_sweeps.MAX_SPAN", 2)
-    values, rest = log_probs(2, 7, 4), (torch.tensor([[1, 1, 3], [2, 0, 0]]), [7, 4], [3, 1])
+        pytest.skip("Triton's limits")
+    use_checkpoints(monkeypatch, checkpoints)
+    for name, value in {"MAX_SPAN": 2, "WINDOW": 32, "OVERLAP": 6}.items():
+        monkeypatch.setattr(f"k2grad.kernels.cuda.ctc_sweeps.{name}", value)
+    # The best path moves at every frame, and ends at or beside the edge of a window.
+    values, targets = log_probs(3, 60, 4), (torch.arange(58) % 3 + 1).expand(3, -1)
 
     def results():
-        loss = ctc_loss(values.transpose(0, 1), *rest)
-        return loss, *grads(loss, [values]), *routed(k2grad.forced_align)(values, *rest)
+        loss = ctc_loss(values.transpose(0, 1), targets[:, :3], [5, 4, 0], [3, 1, 0])
+        path = routed(k2grad.forced_align)(values, targets, [60, 32, 35], [58, 32, 31])
+        return loss, *grads(loss, [values]), *path
 
     found = results()
     monkeypatch.setenv("K2GRAD_KERNELS", "numba")
     for actual, expected in zip(found, results(), strict=True):
         close(actual, expected)
+
+
+def test_no_rows_and_no_frames():
+    for shape in ((0, 3, 2), (2, 0, 2)):
+        values, none = log_probs(*shape), torch.zeros(shape[0], dtype=torch.int64)
+        rest = none[:, None] + 1, none, none
+        loss = ctc_loss(values.transpose(0, 1), *rest, 0, "sum")
+        assert loss == 0 and grads(loss, [values])[0].shape == shape
+        assert routed(k2grad.forced_align)(values, *rest)[0].shape == shape[:2]
 
 
 def test_ties_fall_as_on_a_lattice():

@@ -130,25 +130,35 @@ def sweep(
     end: tl.int64,
     LOG: tl.constexpr,
     SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Grid (segments, tasks): forward, backward, and grouping the positions into `tables`."""
+    """Grid (segments, tasks): forward, backward, and grouping the positions into `tables`.
+
+    In the tropical semiring the tasks are forward sweeps, of windows of a long target. A path moves
+    one position a frame, so for under OVERLAP frames a window is right past its first OVERLAP
+    positions, and writes only those. Windows read each other's rows at the next launch alone.
+    """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     row, frames, spelled, length = _read_plan(plan, count, segment)
-    if tl.program_id(1) == 2:
+    if LOG:
+        task, window = tl.program_id(1), 0
+    else:
+        task, window = tl.program_id(2), tl.program_id(1) * (SPAN - OVERLAP)  # task 0
+    if task == 2:
         runs = tables + count * num_slots + segment * (2 * num_slots + span)
         _group_positions(
             spelled, length, blank, tables + segment * num_slots, runs, num_slots, SPAN
         )
     elif (begin < frames) | (begin == 0):
-        is_forward, stop = tl.program_id(1) == 0, tl.minimum(end, frames)
+        is_forward, stop = task == 0, tl.minimum(end, frames)
         way = tl.where(is_forward, 1, -1)
-        positions = tl.arange(0, SPAN)
-        is_blank, is_token = positions <= length, positions < length
+        positions, first = window + tl.arange(0, SPAN), window + tl.minimum(window, 1) * OVERLAP
+        is_own, is_token = (first <= positions) & (positions <= length), positions < length
         places = spelled + tl.where(is_forward, positions, length - 1 - positions)
         labels = tl.load(places, is_token, blank)
         can_skip = labels != tl.load(places - way, is_token & (positions > 0), blank)
 
-        states = history + (tl.program_id(1) * count + segment) * num_rows * 2 * span
+        states = history + (task * count + segment) * num_rows * 2 * span
         states += tl.where(is_forward, 0, stop - begin) * 2 * span
         # No mask is a scalar condition, which Triton's interpreter cannot broadcast.
         saved = tl.where(tl.where(is_forward, begin, frames - end) > 0, length, -1)
@@ -170,10 +180,10 @@ def sweep(
                 next_blank, next_tokens = tl.load(frame + blank_offset), tl.load(frame + offsets)
                 # Positions past the target hold anything, and feed only later ones.
                 blanks, tokens = _step(blanks, tokens, blank_score, token_scores, can_skip, LOG)
-                tl.store(states + positions, blanks, is_blank)
-                tl.store(states + span + positions, tokens, is_token)
-        if is_forward & (frames <= end):
-            _write_total(totals + segment, blanks, tokens, length, LOG)
+                tl.store(states + positions, blanks, is_own)
+                tl.store(states + span + positions, tokens, is_own)
+        if is_forward & (frames <= end) & (first <= length) & (length < window + SPAN):
+            _write_total(totals + segment, blanks, tokens, length - window, LOG)
 
 
 @helper

@@ -1,5 +1,7 @@
 """Gives the CTC stencil its plan, and launches it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,8 +14,10 @@ from k2grad.kernels.device.blocks import sweep_in_blocks
 from k2grad.kernels.interface import Array, Pass, Request, Targets
 from k2grad.kernels.transfer import upload
 
-# The positions that one program's registers hold. Longer targets run as graphs.
+# The positions that one program's registers hold. The sums of longer targets run as graphs.
 MAX_SPAN = 4096
+# Alignment splits a longer target than this among programs, for under OVERLAP frames a launch.
+WINDOW, OVERLAP = 1024, 256
 _MIN_SPAN = 32
 _MAX_WARPS = 16
 
@@ -23,8 +27,6 @@ def fits(targets: Targets) -> bool:
 
 
 class _Stencil:
-    log_semiring: bool
-
     def __init__(self, log_probs: Tensor, segments: Array, targets: Targets, slots: int) -> None:
         self.log_probs, self.count, self.slots = log_probs, len(segments), slots
         self.blank, self.span = targets.blank, max(targets.lengths.tolist()) + 1
@@ -43,17 +45,13 @@ class _Stencil:
             self.blank, self.slots, history.shape[2], self.span, begin, end,
         )  # fmt: skip
 
-    def run(self, history: Tensor, begin: int, end: int) -> None:
-        span = power_of_2(max(self.span, _MIN_SPAN))
-        kernels.sweep(
-            self.count, *self._arguments(history, begin, end), self.log_semiring, span,
-            tasks=3 if history.shape[0] == 2 else 1, warps=min(span // 32, _MAX_WARPS),
-        )  # fmt: skip
+    def _sweep(self, arguments: tuple[Any, ...], is_log: bool, positions: int, tasks: int) -> None:
+        span = power_of_2(max(positions, _MIN_SPAN))
+        warps = min(span // 32, _MAX_WARPS)
+        kernels.sweep(self.count, *arguments, is_log, span, OVERLAP, tasks=tasks, warps=warps)
 
 
 class _Sums(_Stencil):
-    log_semiring = True
-
     def __init__(self, request: Request, targets: Targets) -> None:
         super().__init__(request.log_probs, request.segments, targets, request.slots)
         self.steps, gathers = request.num_frames, request.posteriors
@@ -61,6 +59,10 @@ class _Sums(_Stencil):
         sweep_in_blocks(
             self, self.totals, self.steps, 2 * self.span, gathers=gathers, log_semiring=True
         )
+
+    def run(self, history: Tensor, begin: int, end: int) -> None:
+        tasks = 3 if history.shape[0] == 2 else 1
+        self._sweep(self._arguments(history, begin, end), True, self.span, tasks)
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
         programs = self.count * -(-(end - begin) // kernels.FRAME_TILE.value)
@@ -80,8 +82,16 @@ class Loss(_Sums):
 
 
 class _BestPaths(_Stencil):
-    log_semiring = False
     labels: Tensor
+
+    def run(self, history: Tensor, begin: int, end: int) -> None:
+        windows = max(-(-(self.span - OVERLAP) // (WINDOW - OVERLAP)), 1)
+        frames = OVERLAP - 1 if windows > 1 else end + 1
+        for low in range(begin, max(end, 1), frames):
+            _, *rest = self._arguments(history, low, min(low + frames, end))
+            self._sweep(
+                (history[:, :, low - begin :], *rest), False, min(self.span, WINDOW), windows
+            )
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
         # With no slots, `tables` is free to carry the states between blocks.

@@ -25,7 +25,7 @@ def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring:
 
 
 def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
-    run = ctc_sweeps.align if ctc_sweeps.fits(targets) else TritonPass.align
+    run = ctc_sweeps.align if len(segments) else plain.align
     return run(log_probs, segments, targets)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from k2grad.kernels.device.blocks import sweep_in_blocks
 from k2grad.kernels.device.layout import Layout, ctc_topology, lay_out
-from k2grad.kernels.interface import EXTREME, LOWEST, Array, Pass, Request, Targets, Topology
+from k2grad.kernels.interface import EXTREME, LOWEST, Pass, Request, Targets, Topology
 from k2grad.kernels.transfer import upload, widest_float
 
 _T = TypeVar("_T")
@@ -172,8 +172,3 @@ class GraphPass(ABC):
     def of_targets(cls, request: Request, targets: Targets, log_semiring: bool) -> "GraphPass":
         graphs = ctc_topology(targets, request.segments[:, 2])
         return cls(request, graphs, request.log_probs.new_zeros(len(graphs.arcs)), log_semiring)
-
-    @classmethod
-    def align(cls, log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
-        request = Request(log_probs, segments, 0, 0, posteriors=False, counts=False)
-        return cls.of_targets(request, targets, log_semiring=False).best_labels()

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from k2grad.kernels.interface import Pass, Request, Targets, Topology
+from k2grad.kernels.interface import Array, Pass, Request, Targets, Topology
 from k2grad.kernels.plain.graph_sweeps import PlainPass
-
-align = PlainPass.align
 
 
 def sum_ctc(request: Request, targets: Targets) -> Pass:
@@ -14,6 +12,11 @@ def sum_ctc(request: Request, targets: Targets) -> Pass:
 
 def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring: bool) -> Pass:
     return PlainPass(request, graphs, scores, log_semiring).sums()
+
+
+def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
+    request = Request(log_probs, segments, 0, 0, posteriors=False, counts=False)
+    return PlainPass.of_targets(request, targets, log_semiring=False).best_labels()
 
 
 def spread(
