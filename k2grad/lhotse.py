@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,38 +39,54 @@ _DIGITS = 8  # lhotse rounds its times to this many
 
 
 def supervision_segments(
-    batch: _Batch, subsampling_factor: int, output_lengths: Integers, *, allow_truncate: int = 3
+    batch: _Batch, subsampling_factor: float, output_lengths: Integers, *, allow_truncate: int = 3
 ) -> Tensor:
     """A K2SpeechRecognitionDataset batch and (B,) -> int32 (S, 3): row, start and duration.
 
     There is a row for each supervision, in the batch's order, on the CPU. The factor is the input
-    frames or samples for one output frame. Start and duration are divided by it, rounded down, and
-    clipped to the row's output length. A supervision that ends over `allow_truncate` output frames
-    past that length is an error. One that is shorter than a frame has duration 0.
+    frames or samples for one output frame, whole or not. Start and duration are divided by it,
+    rounded down, and clipped to the row's output length. A supervision that ends over
+    `allow_truncate` output frames past that length is an error. One that is shorter than a frame
+    has duration 0.
     """
-    factor = as_int("subsampling_factor", subsampling_factor)
-    if factor < 1:
-        raise ValueError(f"subsampling_factor must be at least 1, but is {factor}")
+    factor = _as_factor(subsampling_factor)
     if as_int("allow_truncate", allow_truncate) < 0:
         raise ValueError(f"allow_truncate cannot be negative, but is {allow_truncate}")
     rows, starts, durations, time_axis = _intervals(batch)
     lengths = _checked_lengths(batch, output_lengths, rows)
 
     limits = lengths[rows]
-    firsts = starts.div(factor, rounding_mode="floor")
-    ends = firsts + durations.div(factor, rounding_mode="floor")
+    firsts, sizes = (
+        (x * factor.denominator).div(factor.numerator, rounding_mode="floor")
+        for x in (starts, durations)
+    )
+    ends = firsts + sizes
     for i in (ends - limits > allow_truncate).nonzero().flatten().tolist():
         inputs = batch.get("inputs")
         size = inputs.shape[time_axis] if isinstance(inputs, Tensor) else (starts + durations).max()
         raise ValueError(
             f"{_describe(batch, i)} ends at output frame {int(ends[i])}, but row {int(rows[i])} "
             f"has only {int(limits[i])}, and allow_truncate is {allow_truncate}; "
-            + _advice(factor, int(size), int(lengths.max()))
+            + _advice(float(factor), int(size), int(lengths.max()))
         )
     firsts, ends = firsts.clamp(min=0).minimum(limits), ends.clamp(min=0).minimum(limits)
     # k2 wants even an empty segment to start on a frame.
     inside = firsts.minimum((limits - 1).clamp(min=0))
     return torch.stack([rows, inside, ends - firsts], dim=1).int()
+
+
+def _as_factor(value: float) -> Fraction:
+    """Exact, because in floats 33 / 1.1 is just under 30."""
+    try:
+        is_valid = 1 <= value < math.inf
+    except TypeError:
+        raise TypeError(f"subsampling_factor must be a number, not {value!r}") from None
+    if not is_valid:
+        raise ValueError(
+            "subsampling_factor is the input frames or samples for one output frame, so it must "
+            f"be finite and at least 1, but is {value}"
+        )
+    return Fraction(float(value)).limit_denominator(10**6)
 
 
 def _supervisions(batch: _Batch) -> _Batch:
@@ -132,28 +149,37 @@ def _describe(batch: _Batch, i: int) -> str:
     return f"supervision {i}"
 
 
-def _advice(factor: int, num_inputs: int, num_outputs: int) -> str:
+def _likely_factor(num_inputs: int, num_outputs: int) -> float:
+    ratio = num_inputs / num_outputs
+    if ratio.is_integer():
+        return ratio
+    # Convolutions lose up to three frames at the edges, so take the roundest factor that fits.
+    lowest = math.ceil(num_inputs / (num_outputs + 3))
+    if fitting := range(lowest, num_inputs // max(num_outputs - 1, 1) + 1):
+        return max(fitting, key=lambda n: n & -n)
+    return round(ratio) if math.isclose(ratio, round(ratio), rel_tol=0.1) else round(ratio, 1)
+
+
+def _advice(factor: float, num_inputs: int, num_outputs: int) -> str:
     if not num_outputs:
         return "output_lengths must be the number of frames that the model gave for each row"
-    likely = max(round(num_inputs / num_outputs), 1)
-    if likely > 16:
-        # Convolutions lose a frame or two at the edges, so take the roundest factor that fits.
-        lowest, highest = num_inputs // (num_outputs + 2) + 1, num_inputs // max(num_outputs - 1, 1)
-        likely = max(range(lowest, highest + 1), key=lambda n: n & -n, default=likely)
+    likely = max(_likely_factor(num_inputs, num_outputs), 1)
     evidence = f"an input of length {num_inputs} gave {num_outputs} output frames"
     if likely == factor:
         return (
-            f"subsampling_factor={factor} looks right ({evidence}), so check the supervision's "
+            f"subsampling_factor={factor:g} looks right ({evidence}), so check the supervision's "
             "times and the order of output_lengths"
         )
-    return f"{evidence}: should subsampling_factor be {likely}, not {factor}?"
+    return f"{evidence}: should subsampling_factor be {likely:g}, not {factor:g}?"
 
 
 def _lhotse_supervision() -> Any:
     try:
         from lhotse import supervision
     except ImportError as error:
-        raise ImportError(f"this needs lhotse: pip install 'k2grad[lhotse]' ({error})") from error
+        raise ImportError(
+            f"this needs lhotse ({error}); in k2grad's clone, run: pip install '.[lhotse]'"
+        ) from error
     return supervision
 
 

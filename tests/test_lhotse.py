@@ -94,6 +94,22 @@ def test_an_overrun_names_the_supervision_and_the_factor(cuts, features):
         supervision_segments(batch_of(cuts, features), right, lengths[::-1])
 
 
+@pytest.mark.parametrize(
+    ("factor", "expected"), [(4.0, [8, 16]), (2.5, [13, 26]), (1.1, [30, 60]), (11 / 3, [9, 18])]
+)
+def test_a_factor_need_not_be_whole(factor, expected):
+    assert supervision_segments(plain_batch([0, 33, 66]), factor, [99]).tolist() == [[0, *expected]]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "factor"),
+    [(60, 13, 4), (196, 22, 8), (196, 30, 6), (12, 4, 3), (1000, 400, 2.5), (31364, 194, 160)],
+)
+def test_the_suggestion_allows_for_frames_lost_at_the_edges(inputs, outputs, factor):
+    with pytest.raises(ValueError, match=f"be {factor}, not 1"):
+        supervision_segments(plain_batch([0, 0, inputs]), 1, [outputs])
+
+
 def test_the_allowance_is_three_frames():
     batch = plain_batch([0, 0, 43])
     assert supervision_segments(batch, 4, [7]).tolist() == [[0, 0, 7]]
@@ -125,7 +141,8 @@ def test_a_start_just_before_the_cut(cuts):
     ("batch", "factor", "lengths", "error", "message"),
     [
         (plain_batch([0, 0, 8]), 0, [2], ValueError, "at least 1"),
-        (plain_batch([0, 0, 8]), 2.5, [2], TypeError, "integer"),
+        (plain_batch([0, 0, 8]), "4", [2], TypeError, "a number"),
+        (plain_batch([0, 0, 8]), float("nan"), [2], ValueError, "finite"),
         (plain_batch([0, 0, 8]), 4, [2.0], TypeError, "integers"),
         (plain_batch([0, 0, 8]), 4, [-2], ValueError, "negative"),
         (plain_batch([1, 0, 8]), 4, [2], IndexError, "row 1"),
