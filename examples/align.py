@@ -96,12 +96,10 @@ def as_ctm(supervisions: list[Any]) -> str:
 
 def main(argv: list[str] | None = None) -> int:
     args, problems = parse_arguments(argv), command.Problems()
-    read = [*args.inputs, args.text, args.tokens]
-    files.check_outputs([args.ctm, args.manifest], read)
     source = inputs.Inputs(args, args.ctm, problems)
     names = [utterance.id for utterance in source.utterances]
     pictures = plots.file_names(args.plot, names) if args.plot else {}
-    files.check_outputs(pictures.values(), [*read, args.ctm, args.manifest])
+    files.check_outputs([args.ctm, args.manifest, *pictures.values()], source.files)
     model_shift = source.model.frame_shift if source.model else 0.02
 
     supervisions = []

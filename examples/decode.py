@@ -14,7 +14,7 @@ import torch
 
 import k2grad
 from common import command, files, graphs, inputs
-from common.command import count, positive, say
+from common.command import count, positive, say, weight
 from common.grammars import Rescorer, read_arpa, read_word_list, word_loop
 from common.nbest import word_sequences
 from common.scoring import ErrorRate
@@ -36,11 +36,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("graph").add_argument
     add("--words", type=Path, help="a list of words, one a line; with --hlg, its words.txt")
     add("--arpa", type=Path, help="an n-gram model, gzipped or not")
-    add("--hlg", type=Path, help="a saved HLG.pt, by default with words.txt beside it")
-    add("--save-hlg", type=Path, metavar="HLG", help="save the graph, and words.txt beside it")
+    add("--hlg", type=Path, help="a saved HLG.pt, with HLG.words.txt or words.txt beside it")
+    add("--save-hlg", type=Path, metavar="HLG.pt", help="save the graph, and HLG.words.txt")
     add = parser.add_argument_group("search").add_argument
     add("--beam", type=positive, default=20.0, help="the search beam (default: %(default)s)")
-    add("--lm-scale", type=positive, default=0.5, help="the language models' weight (default: 0.5)")
+    add("--lm-scale", type=weight, default=0.5, help="the language models' weight (default: 0.5)")
     add("--nbest", type=count, metavar="N", help="print up to N lines of `id rank score words`")
     add("--rescore", type=Path, metavar="ARPA", help=f"rerank the best {RESCORED}, or N if more")
     parser.add_argument("-o", "--output", type=Path, help="write here and not to stdout")
@@ -50,7 +50,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if (args.nbest or args.rescore or args.save_hlg) and not (args.words or args.arpa or args.hlg):
         parser.error("--nbest, --rescore and --save-hlg need a graph: --words, --arpa or --hlg")
     if args.hlg and not args.words:
-        args.words = args.hlg.with_name("words.txt")
+        own = graphs.own_table(args.hlg)
+        args.words = own if own.exists() else args.hlg.with_name("words.txt")
     return args
 
 
@@ -115,10 +116,10 @@ def format_lines(name: str, found: list[Hypothesis], nbest: int | None) -> list[
 
 def main(argv: list[str] | None = None) -> int:
     args, problems = parse_arguments(argv), command.Problems()
-    read = [*args.inputs, args.text, args.tokens, args.words, args.arpa, args.hlg, args.rescore]
-    saved_words = args.save_hlg and args.save_hlg.with_name("words.txt")
-    files.check_outputs([args.output, args.save_hlg, saved_words], read)
     source = inputs.Inputs(args, args.output, problems)
+    read = [*source.files, args.words, args.arpa, args.hlg, args.rescore]
+    saved_words = args.save_hlg and graphs.own_table(args.save_hlg)
+    files.check_outputs([args.output, args.save_hlg, saved_words], read)
     wanted = max(args.nbest or 1, RESCORED if args.rescore else 1)
     lines, errors, oracle = [], ErrorRate(), ErrorRate()
 

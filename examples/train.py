@@ -16,7 +16,7 @@ import torch
 import k2grad
 from common import checkpoints, command, files, ranks
 from common.batches import Loader, read_transcribed
-from common.command import Problems, count, positive, say
+from common.command import Problems, count, positive, say, whole
 from common.criteria import Ctc, Mmi
 from common.network import SUBSAMPLING, Network
 from common.scoring import ErrorRate
@@ -34,7 +34,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--epochs", type=count, default=4, help="in all, with earlier runs' (default: 4)")
     add("--max-duration", type=positive, default=20.0, help="seconds in a batch (default: 20)")
     add("--lr", type=positive, default=2e-3, help="Adam's first step size (default: %(default)s)")
-    add("--workers", type=count, default=0, help="processes that load data (default: none)")
+    add("--workers", type=whole, default=0, help="processes that load data (default: 0)")
     add("--device", type=command.device, default="cpu", help="where to train (default: cpu)")
     args = parser.parse_args(argv)
     if args.valid_cuts and not args.cuts:

@@ -27,6 +27,9 @@ class Audio(NamedTuple):
         if not self.samples.size or not np.isfinite(self.samples).all():
             raise ValueError("its audio is empty, or has samples that are not finite")
         mono: NDArray[Any] = self.samples.mean(0)
+        loudest = self.samples[self.samples.std(1).argmax()]
+        if mono.std() < 0.1 * loudest.std():  # channels of opposite polarity cancel
+            mono = loudest
         if rate != self.rate:
             from scipy.signal import resample_poly
 

@@ -15,7 +15,8 @@ from common.command import Problems, cause_of, progress
 
 RATE, SHIFT, NUM_FILTERS = 16000, 0.01, 80  # of lhotse's Fbank
 
-if torch.__version__.startswith("1."):  # whose Sampler needs an argument that new lhotse omits
+# An old torch's Sampler needs an argument that new lhotse omits.
+if getattr(torch.utils.data.Sampler.__init__, "__defaults__", ()) is None:
     torch.utils.data.Sampler.__init__.__defaults__ = (None,)
 
 

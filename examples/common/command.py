@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import math
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import torch
@@ -18,11 +20,19 @@ def count(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
 def positive(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def weight(text: str) -> float:
+    return 0.0 if float(text) == 0 else positive(text)
 
 
 def device(text: str) -> torch.device:
@@ -89,8 +99,8 @@ def run(main: Callable[[], int]) -> NoReturn:
     try:
         sys.exit(main())
     except ImportError as error:
-        hint = "the examples need: pip install 'k2grad[examples]'"
-        print(f"error: {error}; {hint}", file=sys.stderr)
+        extra = shlex.quote(f"{Path(__file__).resolve().parents[2]}[examples]")
+        print(f"error: {error}; the examples need: pip install {extra}", file=sys.stderr)
     except (ValueError, OSError) as error:
         print(f"error: {cause_of(error)}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -9,8 +9,11 @@ import sys
 import tempfile
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+# These cannot be replaced. /dev/stdout may lead to a log file that the shell holds open.
+_STREAM = re.compile(r"-|/dev/(null|stdout|stderr|fd/\d+)")
 
 
 def read_text(path: Path) -> str:
@@ -29,16 +32,23 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text).replace("\n\ufeff", "\n").rstrip("\x1a")
 
 
-def read_fields(path: Path) -> list[tuple[int, list[str]]]:
+def table_fields(line: str) -> list[str]:
+    """Kaldi's tables split only here, so that a symbol can hold a no-break or wide space."""
+    return re.findall(r"[^ \t]+", line)
+
+
+def read_fields(
+    path: Path, split: Callable[[str], list[str]] = str.split
+) -> list[tuple[int, list[str]]]:
     """The number and the words of each line that has any."""
     lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
-    return [(number, line.split()) for number, line in enumerate(lines, 1) if line.strip()]
+    return [(number, fields) for number, fields in enumerate(map(split, lines), 1) if fields]
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
     """Refuse, before the work is done, a file that cannot or must not be written."""
     taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
+    for path in (path for path in outputs if path and not _STREAM.fullmatch(str(path))):
         if path.resolve() in taken:
             raise ValueError(f"{path}: an output cannot also be an input, or another output")
         taken.add(path.resolve())
@@ -65,9 +75,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path | None, text: str) -> None:
     """In UTF-8 whatever the locale, gzipped for a .gz, and to stdout if there is no path."""
     data = text.encode()
-    if path is None:
+    if path is None or str(path) in ("-", "/dev/stdout"):
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
-        return
-    with replacing(path) as scratch:
-        scratch.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    elif _STREAM.fullmatch(str(path)):
+        with path.open("ab") as stream:
+            stream.write(data)
+    else:
+        with replacing(path) as scratch:
+            scratch.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)

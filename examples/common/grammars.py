@@ -13,7 +13,7 @@ from torch import Tensor
 
 import k2grad
 from common.command import say
-from common.files import read_fields, read_text
+from common.files import read_fields, read_text, table_fields
 from common.tokens import read_symbols
 
 k2 = k2grad.get_backend()
@@ -49,13 +49,17 @@ def _checked_arpa(path: Path) -> str:
     lines, order = read_text(path).split("\n"), 0
     is_number = re.compile(_NUMBER, re.ASCII | re.IGNORECASE).fullmatch
     for number, line in enumerate(lines, 1):
-        fields = line.split()
-        lines[number - 1] = " ".join(fields)
+        fields = table_fields(line)
         if fields and fields[0].startswith("\\"):
             section = re.fullmatch(r"\\(\d+)-grams:", fields[0])
             order = int(section[1]) if section else 0
         elif order and fields and not all(map(is_number, [fields[0], *fields[order + 1 :]])):
             raise ValueError(f"{path}: line {number} is not a {order}-gram with scores: {line!r}")
+        # kaldilm refuses -inf, for which ARPA's custom is -99.
+        lines[number - 1] = " ".join(
+            "-99" if field.lower() == "-inf" and not 0 < i <= order else field
+            for i, field in enumerate(fields)
+        )
     if "\\data\\" not in lines:
         raise ValueError(f"{path}: this is not an ARPA model, which has a line \\data\\")
     return "\n".join(lines) + "\n"

@@ -77,12 +77,16 @@ def build_graph(grammar: Grammar, tokens: Tokens) -> Graph:
     return Graph(fsa, grammar.words)
 
 
+def own_table(path: Path) -> Path:
+    """Where a saved graph's words go. A plain words.txt may be other graphs' table."""
+    return path.with_suffix(".words.txt")
+
+
 def save_graph(graph: Graph, path: Path) -> None:
-    """As k2's recipes do, with words.txt beside it."""
     with replacing(path) as scratch, _k2_names():
         torch.save(graph.fsa.as_dict(), scratch)
         table = sorted({0: "<eps>", **graph.words}.items())
-        write_text(path.with_name("words.txt"), "".join(f"{word} {i}\n" for i, word in table))
+        write_text(own_table(path), "".join(f"{word} {i}\n" for i, word in table))
 
 
 def _k2_names() -> contextlib.AbstractContextManager[Any]:
@@ -113,6 +117,6 @@ def load_graph(path: Path, table: Path, tokens: Tokens) -> Graph:
     used = (outputs if isinstance(outputs, torch.Tensor) else outputs.values).unique().tolist()
     for missing in sorted(set(used) - {-1, 0} - set(words)):
         raise ValueError(f"{table}: no word has id {missing}, which {path} outputs")
-    if not hasattr(fsa, "lm_scores"):
-        fsa.lm_scores = fsa.scores.clone()
+    # An impossible arc stays so by its score. Scaling a -inf here too would make NaN.
+    fsa.lm_scores = getattr(fsa, "lm_scores", fsa.scores).nan_to_num(neginf=0.0)
     return Graph(k2.arc_sort(fsa), words)

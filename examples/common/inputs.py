@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Inputs:
-    """The utterances, with their transcripts. The model is loaded only if it is needed."""
+    """The utterances, their transcripts and the files read. The model loads only if needed."""
 
     def __init__(self, args: argparse.Namespace, output: Path | None, problems: Problems) -> None:
         self.utterances = find_utterances(args.inputs, problems)
@@ -45,13 +45,15 @@ class Inputs:
             add_transcripts(self.utterances, args.text)
         else:
             add_transcripts_beside(self.utterances, output, problems)
+        self.files = [*args.inputs, args.text, *(utterance.file for utterance in self.utterances)]
         self.model: AcousticModel | None = None
         if not self.utterances:
             raise ValueError("none of the inputs could be read")
         if all(utterance.is_saved for utterance in self.utterances):
-            beside = args.inputs[0].with_name("tokens.txt")
-            if args.tokens or beside.is_file():
-                self.tokens = Tokens.read(args.tokens or beside)
+            table = args.tokens or args.inputs[0].parent / "tokens.txt"
+            if args.tokens or table.is_file():
+                self.tokens = Tokens.read(table)
+                self.files.append(table)
                 return
         elif args.tokens:
             raise ValueError("--tokens is for saved log-probs; audio takes the model's tokens")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from common.files import read_fields, read_text
+from common.files import read_fields, read_text, table_fields
 
 BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]", "<eps>")
 WORD_ENDS, WORD_START = ("|", "<space>", " "), "▁"
@@ -100,7 +100,7 @@ def _read_vocabulary(path: Path) -> dict[int, str]:
 
 def read_symbols(path: Path) -> dict[int, str]:
     """A table of `symbol id` lines. If no line has an id, the lines count from 0."""
-    lines = read_fields(path)
+    lines = read_fields(path, table_fields)
     if all(len(fields) == 1 for _, fields in lines):
         return {i: fields[0] for i, (_, fields) in enumerate(lines)}
     table: dict[int, str] = {}

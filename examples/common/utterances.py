@@ -66,6 +66,8 @@ def _in_file_or_folder(path: Path) -> list[Utterance]:
         files = [
             x for x in sorted(path.rglob("[!.]*")) if x.suffix.lower() in AUDIO and x.is_file()
         ]
+        if not files:
+            raise ValueError(f"the folder holds no audio files ({', '.join(AUDIO)})")
         found = [utterance for file in files for utterance in _in_file_or_folder(file)]
     elif path.suffix.lower() in SAVED:
         found = _in_saved_file(path)

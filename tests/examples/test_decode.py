@@ -73,6 +73,7 @@ def test_greedy_and_a_word_list(run, clips, word_list, references):
         ("--words list.txt", 0),
         ("--arpa lm.arpa --lm-scale 1", 1),
         ("--arpa lm.arpa", 0.5),
+        ("--arpa lm.arpa --lm-scale 0", 0),
         ("--words list.txt --rescore lm.arpa --lm-scale 2", 2),
         ("--arpa lm.arpa --rescore lm.arpa --lm-scale 0.7", 0.7),
     ],
@@ -101,8 +102,11 @@ def test_rescoring_with_none_of_the_words(run, peaked, write):
 
 def test_a_saved_graph_gives_the_same(run, noisy):
     built = run("decode", "noisy.npy", "--arpa", "lm.arpa", "--nbest", 5, "--save-hlg", "g/HLG.pt")
+    Path("g/words.txt").write_text("b\n")
+    assert run("decode", "noisy.npy", "--words", "g/words.txt", "--save-hlg", "g/b.pt").status == 0
+    assert Path("g/words.txt").read_text() == "b\n"
     assert run("decode", "noisy.npy", "--hlg", "g/HLG.pt", "--nbest", 5).out == built.out != ""
-    Path("g/words.txt").write_text("<eps> 0\n")
+    Path("g/HLG.words.txt").unlink()
     assert "no word has id" in run("decode", "noisy.npy", "--hlg", "g/HLG.pt").err
 
 
@@ -117,6 +121,22 @@ def test_a_graph_made_elsewhere(run, peaked, write):
     for name, cause in (("wide.pt", "has label 4"), ("names.txt", "not a graph")):
         status, out, err = run("decode", saved, "--hlg", name, "--words", "names.txt")
         assert (status, out) == (2, "") and cause in err
+
+
+def test_a_saved_graph_with_an_impossible_arc(run, peaked, write):
+    graph = k2.ctc_topo(3)
+    graph.scores = graph.scores.masked_fill(graph.labels == 3, -math.inf)
+    torch.save(graph.as_dict(), "HLG.pt")
+    write("words.txt", "<eps> 0\nbar 1\nalpha 2\nbeta 3\n")
+    assert run("decode", peaked(LETTERS, x="AB||"), "--hlg", "HLG.pt")[:2] == (0, "x alpha bar\n")
+
+
+def test_an_arpa_model_with_infinities_and_wide_spaces(run, noisy, write):
+    extra = "\\1-grams:\n-3 a\u00a0b -0.5\n-3 \u3000\n-inf ba"
+    text = ARPA.replace("-99", "-inf").replace("\\1-grams:", extra).replace("1=6", "1=9")
+    write("odd.arpa", text)
+    result = run("decode", "noisy.npy", "--arpa", "odd.arpa", "--nbest", 5)
+    assert ranked(result.out) == every_sentence(noisy, 0.5)[:5] and "leaves out 2" in result.err
 
 
 @pytest.mark.real_k2
@@ -173,9 +193,26 @@ def test_an_old_output_outlives_a_failed_run(run, noisy, write):
     np.save("nan.npy", noisy * np.nan)
     old = write("out.txt", "old")
     assert run("decode", "nan.npy", "-o", old).status == 1 and old.read_text() == "old"
-    for output in ("noisy.npy", ".", "out.txt/below"):
+    for output in ("noisy.npy", "tokens.txt", ".", "out.txt/below"):
         assert run("decode", "noisy.npy", "-o", output).status == 2
     assert (np.load("noisy.npy") == noisy).all()
+
+
+def test_a_stream_is_written_and_not_replaced(run, peaked, write):
+    saved = peaked(LETTERS, x="AB")
+    assert run("decode", saved, "-o", "-")[:2] == (0, "x AB\n")
+    assert run("decode", saved, "-o", "/dev/null")[:2] == (0, "")
+    with write("log", "earlier\n").open("a") as log:
+        run("decode", saved, "-o", f"/dev/fd/{log.fileno()}")
+    assert Path("log").read_text() == "earlier\nx AB\n"
+
+
+def test_channels_of_opposite_polarity_do_not_cancel():
+    from common.audio import Audio
+
+    tone = np.sin(np.arange(100.0))
+    assert Audio(np.stack([tone, -tone]), 8000).mono_at(8000) == pytest.approx(tone)
+    assert Audio(np.stack([tone, 0 * tone]), 8000).mono_at(8000) == pytest.approx(tone / 2)
 
 
 def test_a_transcript_beside_its_file_but_not_an_old_output(run, peaked, write):

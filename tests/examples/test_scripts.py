@@ -1,10 +1,12 @@
 import re
+import shlex
+import sys
 
 import pytest
 import torch
 
 import k2grad
-from support import close, k2, reference_total
+from support import ROOT, close, k2, reference_total
 
 
 @pytest.mark.parametrize("name", ["align", "custom_op", "decode", "train"])
@@ -28,6 +30,12 @@ def test_help(run, name):
 def test_bad_flags(run, line):
     status, _, err = run(*line.split())
     assert status == 2 and "usage:" in err
+
+
+def test_a_missing_package_names_this_clone_s_extra(run, clips, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kaldialign", None)
+    status, _, err = run("decode", *clips)
+    assert status == 2 and shlex.split(err.rpartition("pip install")[2]) == [f"{ROOT}[examples]"]
 
 
 def test_custom_op_learns_the_most_likely_weights(run):

@@ -90,7 +90,7 @@ def test_padding_has_no_effect_on_the_network():
 
 def test_a_resumed_run_is_the_same_run(run, corpus):
     arguments = ("train", "--cuts", saved(corpus[0][:20]))
-    run(*arguments, "--epochs", 2, "--exp-dir", "whole")
+    run(*arguments, "--epochs", 2, "--exp-dir", "whole", "--workers", 0)
     run(*arguments, "--epochs", 1, "--exp-dir", "parts")
     _, out, err = run(*arguments, "--epochs", 2, "--exp-dir", "parts", "--workers", 1)
     assert "after epoch 1" in err and len(losses(out)) == 1
