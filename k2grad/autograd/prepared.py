@@ -9,7 +9,6 @@ from torch import Tensor
 from k2grad.backend.interface import Arcs, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.interface import Array
-from k2grad.kernels.transfer import to_host
 from k2grad.ops.checks import check_floats
 from k2grad.ops.function import eager
 from k2grad.ops.fused_inputs import MAX_CLASSES
@@ -37,16 +36,21 @@ def _find_bad_arc(
     return int(np.count_nonzero(sizes[:, 1].cumsum() <= arc)), arc
 
 
-def check_arcs(arcs: Arcs, num_classes: int | None, by_numba: bool = True) -> None:
+def check_arcs(arcs: Arcs, num_classes: int) -> None:
     """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
-    limit, find = MAX_CLASSES if num_classes is None else num_classes, _find_bad_arc
     if not arcs.values.is_cpu:  # a decoding graph is too large to fetch at every call
         labels = arcs.values[:, 2]
-        if ((labels >= -1) & (labels < limit)).all():
+        if ((labels >= -1) & (labels < num_classes)).all():
             return
-    elif by_numba and has_numba():  # ten times faster, which the CPU's sweeps would notice
+    _check_arrays(*arcs.arrays(), num_classes, by_numba=arcs.values.is_cpu)
+
+
+def _check_arrays(
+    values: Array, state_splits: Array, arc_splits: Array, num_classes: int | None, by_numba: bool
+) -> None:
+    limit, find = MAX_CLASSES if num_classes is None else num_classes, _find_bad_arc
+    if by_numba and has_numba():  # much faster, which the CPU's sweeps would notice
         from k2grad.kernels.cpu.layout import find_bad_arc as find
-    values, state_splits, arc_splits = arcs.arrays()
     graph, arc = find(values, state_splits, arc_splits, limit)
     if graph < 0:
         return
@@ -74,9 +78,9 @@ class PreparedGraphs:
         self, arcs: Arcs, scores: Tensor, num_classes: int | None = None, by_numba: bool = False
     ) -> None:
         """With `num_classes` the graphs serve one call, and a bound on their labels will do."""
-        self._arcs = Arcs(*(torch.from_numpy(a.copy()) for a in Arcs(*to_host(*arcs)).arrays()))
-        check_arcs(self._arcs, num_classes, by_numba)
-        values, state_splits, arc_splits = self._arcs.arrays()
+        values, state_splits, arc_splits = (array.copy() for array in arcs.arrays())
+        self._arcs = Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
+        _check_arrays(values, state_splits, arc_splits, num_classes, by_numba)
         sizes = _sizes(state_splits, arc_splits)
         self._sizes = torch.from_numpy(sizes)
         self._slots = _most_labels(values, sizes) if num_classes is None else num_classes

@@ -29,7 +29,7 @@ class _Restorer:
 def patch(fuse: bool = False) -> _Restorer:
     """Route the library that `get_backend` returns through k2grad, until `unpatch`.
 
-    With `fuse`, totals of `intersect_dense` and `ctc_loss` on the CPU skip the lattice, and are
+    With `fuse`, totals of `intersect_dense` and `ctc_loss` skip the lattice, and are
     unpruned. It also works in a `with`.
     """
     with _lock:
