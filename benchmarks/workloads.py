@@ -78,8 +78,7 @@ def ctc(
             ),
             values,
         )
-    workload = Workload(steps, {"k2, beam 10": 0.02})
-    return with_plain_torch(workload) if graphs else workload
+    return Workload(steps, {"k2, beam 10": 0.02})
 
 
 def random_ctc(shape: tuple[int, int, int, int], scale: float, kind: str = "") -> Workload:
@@ -357,7 +356,7 @@ CHAR = (32, 400, 32, 120)
 FUSED: dict[str, Callable[[float], Workload]] = {
     "ctc-char": partial(random_ctc, CHAR, kind="graphs"),
     "ctc-bpe": partial(random_ctc, (32, 400, 500, 80), kind="graphs"),
-    "ctc-speech": speech,
+    "ctc-speech": lambda scale: with_plain_torch(speech(scale)),
     "ctc-single": partial(random_ctc, (1, 50, 32, 15)),
     "hard-scaled": partial(random_ctc, CHAR, kind="scaled"),
     "hard-blank": partial(random_ctc, (4, 5000, 32, 120), kind="blank"),
