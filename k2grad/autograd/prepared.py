@@ -116,7 +116,9 @@ class PreparedGraphs:
     # A pickle holds k2's arcs and not the layout, which is free to change.
     def __getstate__(self) -> dict[str, Any]:
         scores = self._scores if self._scores.is_leaf else self._scores.detach()
-        return {**self._arcs._asdict(), "scores": scores}
+        # Copies, since multiprocessing moves a tensor's memory from under the layouts.
+        arcs = {name: part.clone() for name, part in self._arcs._asdict().items()}
+        return {**arcs, "scores": scores}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arcs = Arcs(state["values"], state["state_splits"], state["arc_splits"])

@@ -35,10 +35,10 @@ def check_reduction(reduction: str) -> None:
 
 
 def as_int(name: str, value: Any) -> int:
-    if isinstance(value, int):
+    if isinstance(value, int) and not isinstance(value, bool):
         return value
     try:
-        return operator.index(value)
+        return int(operator.index(value))
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
 

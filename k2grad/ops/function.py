@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,7 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
+_HAS_COMPILER = hasattr(torch, "compiler")
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_compiling", lambda: False
 )
@@ -94,11 +96,16 @@ def map_over_batch(
 def eager(function: _F) -> _F:
     """Keep torch.compile out of a function that reads Fsa objects: the graph breaks there."""
 
+    disabled: list[Callable[..., Any]] = []
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():  # not at import, where it would load the whole compiler
-            return cast(Any, torch.compiler).disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
+        # Not `is_compiling`: after a break this frame runs as it is, and the next is traced again.
+        if not (_HAS_COMPILER and "torch._dynamo" in sys.modules):
+            return function(*args, **kwargs)
+        if not disabled:  # not at import, where it would load the whole compiler
+            disabled.append(cast(Any, torch.compiler).disable(function))
+        return disabled[0](*args, **kwargs)
 
     return cast(_F, call)
 

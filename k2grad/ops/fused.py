@@ -15,6 +15,7 @@ from k2grad.ops.fused_passes import ctc_pass, graph_pass
 from k2grad.ops.registry import differentiable_operator
 
 Integers: TypeAlias = Tensor | Sequence[Any] | int
+KERNEL_TYPES = (torch.float32, torch.float64)
 
 
 def kernel_input(log_probs: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def kernel_input(log_probs: Tensor) -> Tensor:
             f"log_probs has {frames} frames and {classes} classes, "
             f"and the limits are {MAX_FRAMES} and {MAX_CLASSES}"
         )
-    return log_probs if log_probs.dtype in (torch.float32, torch.float64) else log_probs.float()
+    return log_probs.resolve_neg() if log_probs.dtype in KERNEL_TYPES else log_probs.float()
 
 
 def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
@@ -103,7 +104,9 @@ def _graph_totals(
             f"there are {sizes.shape[0]} graphs for {spans.shape[0]} rows; "
             "give one graph for all rows, or one for each"
         )
-    weights = move(scores, values.device, widest_float(values.device), copy=True)
+    widest = widest_float(values.device)
+    narrowed = scores if widest == torch.float64 else scores.float()  # before MPS sees them
+    weights = move(narrowed, values.device, widest, copy=True)
     inputs = (arcs, sizes, slots, spans, bool(log_semiring))
     return fused_totals(graph_pass, traced, values, weights, *inputs)
 

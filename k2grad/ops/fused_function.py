@@ -35,6 +35,7 @@ class _Call:
     run: Callable[..., Pass]
     wanted: Wanted
     traced: bool
+    transformed: bool  # torch.func wraps what is saved, even after it has returned
 
 
 class _FusedTotals:
@@ -79,7 +80,8 @@ class _FusedTotals:
             weights = torch.zeros_like(totals)
 
         to_log_probs = to_scores = None
-        if needs_log_probs and second is None and not call.traced and not torch.is_grad_enabled():
+        is_plain = not (call.traced or call.transformed or torch.is_grad_enabled())
+        if needs_log_probs and second is None and is_plain:
             spread = kernels_for(posteriors.device).spread
             to_log_probs = spread(posteriors, weights, columns, segments, log_probs)
         if needs_log_probs and to_log_probs is None:
@@ -113,8 +115,9 @@ class _HessianProduct:
         result = call.run(call.wanted, (along_frames, along_arcs), *inputs)
         tolerance = 1e-11 if totals.dtype == torch.float64 else 1e-6
         is_same = torch.allclose(result.totals, totals, tolerance, tolerance, equal_nan=True)
-        # Each set of kernels has its own order of columns.
-        if not (is_same and torch.equal(result.columns, columns)):
+        # Each set of kernels has its own order of columns, which matters where there is a path.
+        is_moved = (result.columns != columns) & totals.isfinite()[:, None]
+        if not is_same or is_moved.any():
             raise RuntimeError(
                 "k2grad: log_probs, lengths or targets were edited in place after the forward "
                 "call, or K2GRAD_KERNELS changed, and a second derivative needs their old values"
@@ -173,6 +176,6 @@ def fused_totals(
     run: Callable[..., Pass], traced: bool, log_probs: Tensor, scores: Tensor | None, *rest: Any
 ) -> Tensor:
     """The differentiable totals of a pass. `scores` must be a tensor that nobody will edit."""
-    call = _Call(run, _wanted(log_probs, scores, static_shapes=traced), traced)
+    call = _Call(run, _wanted(log_probs, scores, static_shapes=traced), traced, is_transformed())
     totals: Tensor = _fused_totals(call, log_probs, scores, *rest)[0]
     return totals

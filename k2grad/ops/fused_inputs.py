@@ -54,7 +54,7 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
 
 def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
     tokens, starts, lengths, blank = targets
-    is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)
+    is_bad = (tokens < 0) | (tokens >= num_classes) | (tokens == blank)
     if len(shape) == 2:
         is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
     if not is_bad.any():

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.checks import as_int
+from k2grad.ops.finished_loss import attach_gradient
 from k2grad.ops.function import is_transformed, keeps_graph
-from k2grad.ops.fused import checked_targets, kernel_input, one_per_row
+from k2grad.ops.fused import KERNEL_TYPES, checked_targets, kernel_input, one_per_row
 from k2grad.ops.fused_passes import Wanted, ctc_request
 from k2grad.ops.kernel_choice import kernels_name
-from k2grad.ops.short_ctc import attach_gradient
-
-_FLOAT_TYPES = (torch.float32, torch.float64)
 
 
 @functools.cache
@@ -31,7 +29,7 @@ def has_gpu_shortcut(log_probs: Tensor) -> bool:
     return (
         type(log_probs) is Tensor
         and log_probs.dim() == 3
-        and log_probs.dtype in _FLOAT_TYPES
+        and log_probs.dtype in KERNEL_TYPES
         and not is_transformed()
         and kernels_name(log_probs.device) == "triton"
     )

@@ -13,38 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.ops.finished_loss import attach_gradient
 from k2grad.ops.function import is_transformed
+from k2grad.ops.fused import KERNEL_TYPES
 from k2grad.ops.kernel_choice import kernels_name
 
 _MAX_VALUES = 1 << 16
 _INDEX_TYPES = (torch.int64, torch.int32)
-_FLOAT_TYPES = (torch.float32, torch.float64)
-
-
-class ShortCtcLoss(torch.autograd.Function):
-    """Gives a finished loss its gradient. Where `gradient` has none, `general` is run again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, log_probs: Tensor, loss: list[Tensor], gradient: Any, general: Any
-    ) -> Tensor:
-        ctx.save_for_backward(log_probs)
-        ctx.gradient, ctx.general = gradient, general
-        return loss.pop()  # in a list, or autograd would return a view of it
-
-    @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> Any:
-        is_recorded = torch.is_grad_enabled()
-        grad = None if is_recorded else ctx.gradient(weight)
-        if grad is None:
-            (log_probs,) = ctx.saved_tensors
-            with torch.enable_grad():
-                loss = ctx.general(log_probs)
-            (grad,) = torch.autograd.grad(loss, log_probs, weight, create_graph=is_recorded)
-        return grad, None, None, None
-
-
-attach_gradient: Callable[..., Tensor] = ShortCtcLoss.apply
 
 
 @functools.cache
@@ -80,9 +55,10 @@ def short_ctc_loss(
         (len(shape) == 2 or (len(shape) == 3 and shape[1] == 1))
         and (len(target_shape) == 1 or (len(target_shape) == 2 and target_shape[0] == 1))
         and shape[0] * max(shape[-1], target_shape[-1]) <= _MAX_VALUES
-        and log_probs.dtype in _FLOAT_TYPES
+        and log_probs.dtype in KERNEL_TYPES
         and targets.dtype in _INDEX_TYPES
         and log_probs.is_cpu
+        and not log_probs.is_neg()
         and targets.is_cpu
         and kernels_name(log_probs.device) == "numba"
     ):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from k2grad.kernels.cuda import ctc_sweeps
 from k2grad.kernels.cuda import route as triton_route
-from k2grad.kernels.interface import Kernels, Request, Targets, Topology
+from k2grad.kernels.interface import Request, Targets, Topology
 from k2grad.kernels.plain import route as plain_route
 
 # Enough tokens and states that values pass between warps.
@@ -25,30 +25,33 @@ def _check_ctc(log_probs: Tensor) -> None:
     request = Request(log_probs, segments, _FRAMES, _CLASSES, posteriors=True, counts=False)
     loss, expected = ctc_sweeps.Loss(request, targets), plain_route.sum_ctc(request, targets)
     losses = loss.value("none", zero_infinity=False)
-    grad = loss.gradient(torch.ones_like(losses))
+    grad, ones = loss.gradient(torch.ones_like(losses)), torch.ones_like(expected.totals)
     # The first row uses every class, so its slots are its classes.
     _compare(
         [losses, loss.posteriors, grad[0]],
         [-expected.totals.float(), expected.posteriors, -expected.posteriors[0]],
     )
+    if (
+        spread := triton_route.spread(expected.posteriors, ones, *expected[3:], log_probs)
+    ) is not None:
+        _compare([spread], [-grad])
     arguments = (log_probs, segments, targets)
     _compare([*triton_route.align(*arguments)], [*plain_route.align(*arguments)])
 
 
-def _check_graph(log_probs: Tensor, rng: np.random.Generator) -> None:
-    sources = np.arange(4 * _STATES) // 4
-    dests = np.where(np.arange(len(sources)) % 4, rng.integers(0, _STATES, len(sources)), _STATES)
-    arcs = np.stack([sources, dests, np.where(dests < _STATES, dests % _CLASSES, -1)], axis=1)
-    graph = Topology(arcs, np.array([[_STATES + 1, len(arcs)]], np.int64))
-    scores = torch.from_numpy(rng.standard_normal(len(arcs))).to(log_probs.device)
-    segments = np.array([[0, 0, 5], [1, 1, 2]], np.int64)
-    request = Request(log_probs, segments, 5, 0, posteriors=True, counts=True)
-
-    def results(kernels: Kernels) -> list[Tensor]:
-        passes = (kernels.sum_graphs(request, graph, scores, is_log) for is_log in (True, False))
-        return [part for each in passes for part in each]
-
-    _compare(results(triton_route), results(plain_route))
+def _check_graph(log_probs: Tensor, rng: np.random.Generator, is_large: bool) -> None:
+    """The large graph takes the largest programs, and has several labels into a state."""
+    degree = 64 if is_large else 4
+    sources, others = np.divmod(np.arange(degree * _STATES), degree)
+    dests = np.where(others, rng.integers(0, _STATES, len(sources)), _STATES)
+    labels = np.where(others, (dests + is_large * others) % _CLASSES, -1)
+    sizes = np.array([[_STATES + 1, len(sources)]], np.int64)
+    graph = Topology(np.stack([sources, dests, labels], axis=1), sizes)
+    scores = torch.from_numpy(rng.standard_normal(len(sources))).to(log_probs.device)
+    segments = np.array([[0, 0, 3], [1, 1, 1]], np.int64)
+    request = Request(log_probs, segments, 3, 0, posteriors=True, counts=True)
+    arguments = (request, graph, scores, is_large)  # one semiring each
+    _compare([*triton_route.sum_graphs(*arguments)], [*plain_route.sum_graphs(*arguments)])
 
 
 def check_triton(device: torch.device) -> None:
@@ -56,4 +59,5 @@ def check_triton(device: torch.device) -> None:
     rng = np.random.default_rng(0)  # NumPy's, which leaves torch's random state alone
     log_probs = torch.from_numpy(rng.standard_normal((2, _FRAMES, _CLASSES), np.float32)).to(device)
     _check_ctc(log_probs)
-    _check_graph(log_probs, rng)
+    for is_large in (False, True):
+        _check_graph(log_probs, rng, is_large)

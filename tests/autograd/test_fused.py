@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from support import (
     grads,
     k2,
     log_probs,
+    needs_torch_2,
     on_all_kernels,
     random_graph,
     reference_total,
@@ -292,3 +294,21 @@ def test_ctc_loss_counts_an_edited_final_column():
     before = k2grad.ctc_loss(graph, dense)
     dense.scores += 1
     close(k2grad.ctc_loss(graph, dense), before - 4)
+
+
+def test_prepared_graphs_survive_being_sent_to_a_worker():
+    graphs, values = k2.ctc_graph([[1, 2]] * 2), log_probs(2, 4, 3)
+    prepared = k2grad.prepare_graphs(graphs)
+    expected, address = tot_scores(prepared, values), prepared._arcs.values.data_ptr()
+    received = pickle.loads(ForkingPickler.dumps(prepared))
+    assert prepared._arcs.values.data_ptr() == address  # which its layouts point to
+    close(tot_scores(received, values), expected)
+
+
+@needs_torch_2
+def test_a_vjp_that_is_called_under_no_grad():
+    graph, values = k2.ctc_topo(2), log_probs(1, 3, 3)
+    totals, back = torch.func.vjp(lambda x: tot_scores(graph, x), values)
+    with torch.no_grad():
+        (found,) = back(torch.ones_like(totals))
+    close(found, grads(tot_scores(graph, values), [values])[0])

@@ -119,16 +119,16 @@ def test_strides_past_32_bits():
     # Only the pages that are written take memory on the CPU.
     if route.device == "cuda" and torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GiB")
-    small, rest = log_probs(2, 3, 3), (torch.tensor([[1], [2]]), [3, 3], [1, 1])
+    small, rest = log_probs(2, 3, 3), (torch.tensor([[1], [0]]), [3, 3], [1, 1], 2)
     memory = torch.empty(2**31 + 64, device=route.device)
 
     def results(x):
-        with torch.no_grad():
-            loss = k2grad.nn.functional.ctc_loss(x.transpose(0, 1), *rest, reduction="none")
-            graph = k2.ctc_graph([[1, 2]])
-            return loss, k2grad.intersect_tot_scores(graph, x), k2grad.forced_align(x, *rest)[0]
+        x = x.detach().requires_grad_()
+        loss = k2grad.nn.functional.ctc_loss(x.transpose(0, 1), *rest, reduction="none")
+        totals = k2grad.intersect_tot_scores(k2.ctc_graph([[1, 2]]), x)
+        return loss, totals, *grads(loss - totals, [x]), k2grad.forced_align(x, *rest)[0]
 
-    for strides in ((2**31, 3, 1), (3, 2**30, 1), (3, 1, 2**30)):
+    for strides in ((2**31, 3, 1), (3, 2**30 + 8, 1), (3, 1, 2**30 + 8)):
         wide = memory.as_strided(small.shape, strides).copy_(small.detach())
         for actual, expected in zip(results(wide), results(small.to(route.device)), strict=True):
             close(actual, expected, 1e-12)

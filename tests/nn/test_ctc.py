@@ -182,3 +182,24 @@ def test_a_nan_row_and_a_nan_weight_stay_in_their_rows():
     (grad,) = grads(losses, [values])
     assert grad[:, 0, :3].isnan().all() and not grad[:, 0, 3].any()
     close(grad[:, 1:], only_second[:, 1:])
+
+
+def test_second_derivatives_beside_a_nan_row_and_a_short_one():
+    values = log_probs(4, 3, 6, dtype=torch.float64).detach()
+    values[1, 0] = NAN
+    targets = torch.tensor([[1, 0, 0, 0], [2, 1, 0, 0], [5, 4, 3, 2]])
+
+    def curvature(rows):
+        x = values[:, rows].requires_grad_()
+        loss = ctc_loss(x, targets[rows], [4, 4, 1][rows], [1, 2, 4][rows], 0, "sum", True)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    together, alone = curvature(slice(3)), curvature(slice(1, 2))
+    assert alone.any() and not together[:, 2].any()
+    close(together[:, 1:2], alone)
+
+
+def test_a_lazily_negated_input():
+    values = torch.complex(torch.zeros(3, 1, 2), torch.randn(3, 1, 2)).conj().imag
+    close(ctc_loss(values, [[0]], [3], [1], True), ctc_loss(values.clone(), [[0]], [3], [1], 1))

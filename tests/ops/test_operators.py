@@ -87,6 +87,22 @@ def test_a_plain_fsa_breaks_the_graph_but_is_right():
     close(torch.autograd.grad(loss, parameters[0])[0], grads(step(*inputs), parameters[:1])[0])
 
 
+def test_an_eager_function_is_never_traced():
+    torch.compiler.reset()
+    traced = []
+
+    def backend(graph, _):
+        traced.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    def score(x):
+        return k2grad.forced_align(x.sin(), TARGETS, [6, 4], [3, 2])[1].sum()
+
+    values = log_probs(2, 6, 4)
+    same_with_gradients(torch.compile(score, backend=backend)(values), score(values), [values])
+    assert "sin" in traced and "gather" not in traced
+
+
 def test_per_utterance_gradients():
     values, lengths, sizes = log_probs(2, 6, 4), torch.tensor([6, 4]), torch.tensor([3, 2])
     whole = ctc_loss(values.transpose(0, 1), TARGETS, lengths, sizes, reduction="none")

@@ -169,7 +169,7 @@ def sweep(
 
         time = tl.load(plan + 3 * segment + 1) + tl.where(is_forward, begin, stop - 1)
         frame, left = log_probs + row * row_stride + time * frame_stride, stop - begin
-        offsets, blank_offset = labels * class_stride, blank * class_stride
+        offsets, blank_offset = labels * class_stride, blank.to(tl.int64) * class_stride
         if left > 0:
             next_blank, next_tokens = tl.load(frame + blank_offset), tl.load(frame + offsets)
             while left > 0:
@@ -222,6 +222,7 @@ def collect(
 
     Both sweeps hold a frame's emission, so it is divided out once.
     """
+    count = count.to(tl.int64)
     tiles = tl.num_programs(0) // count
     segment, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     row, frames, _, length = _read_plan(plan, count, segment)
@@ -236,7 +237,9 @@ def collect(
     forward = history + (segment * num_rows + times - begin + 1) * 2 * span
     backward = forward + (count * num_rows - 1) * 2 * span + length
 
-    _, blank_exponent = split_exp(admit(tl.load(frame + blank * class_stride, is_open, 0.0)))
+    _, blank_exponent = split_exp(
+        admit(tl.load(frame + blank.to(tl.int64) * class_stride, is_open, 0.0))
+    )
     blank_sums, first = tl.zeros((FRAME_TILE, _SLOT_TILE), tl.float64), 0
     while first <= length:
         positions = first + tl.arange(0, _SLOT_TILE)[None, :]

@@ -1,7 +1,7 @@
 """Sweeps of a graph over steps, in float64 logs. One program has one segment and one direction.
 
 Scores pass between a program's threads through global memory, and never between programs of one
-launch. Each barrier says which values it guards. Sizes are int64, so no offset wraps.
+launch. Each barrier says which values it guards.
 """
 
 import triton.language as tl
@@ -233,8 +233,9 @@ def sum_slots(
         forward = history + (segment * num_rows + step + 1) * width
         _sum_groups(
             out + program * num_slots, by_slot, segment * graph_step, num_slots,
-            forward + width - num_nodes, slot_nodes, forward + count * num_rows * width,
-            slot_states, None, None, True, TILE, FEW,
+            forward + width - num_nodes, slot_nodes,
+            forward + count.to(tl.int64) * num_rows * width, slot_states, None, None,
+            True, TILE, FEW,
         )  # fmt: skip
 
 
@@ -261,6 +262,7 @@ def count_arcs(
     end: tl.int64,
 ) -> None:
     """Grid (segments x tiles of arcs). One thread adds up an arc's steps, in their order."""
+    count = count.to(tl.int64)
     tiles = tl.num_programs(0) // count
     segment, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     graph, total = segment * graph_step, tl.load(totals + segment)

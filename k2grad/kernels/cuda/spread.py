@@ -31,7 +31,8 @@ def add_posteriors(
 
     With `row_factors`, segment i starts row i, so each program owns its frames and clears them.
     """
-    tiles = (num_frames + FRAMES - 1) // FRAMES
+    tiles = (num_frames.to(tl.int64) + FRAMES - 1) // FRAMES
+    frame_stride = frame_stride.to(tl.int64)
     segment, begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * FRAMES
     weight = tl.load(weights + segment * weight_stride).to(tl.float64)
     out = grad + tl.load(segments + 3 * segment) * row_stride
@@ -77,7 +78,8 @@ def spread(
         grad.zero_()
         frames = steps
     add_posteriors(
-        count * -(-frames // _FRAME_TILE), grad, posteriors, columns, segments, weights,
-        row_factors, sum(weights.stride()), *strides, frames, classes, steps, slots, _FRAME_TILE,
+        count * -(-frames // _FRAME_TILE), grad, posteriors, columns, segments,
+        weights.resolve_neg(), row_factors, sum(weights.stride()), *strides, frames, classes,
+        steps, slots, _FRAME_TILE,
     )  # fmt: skip
     return grad

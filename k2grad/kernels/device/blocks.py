@@ -39,7 +39,7 @@ def sweep_in_blocks(
     needed = (directions * (block + 1) + gathers * len(begins)) * row_bytes
     if needed > MAX_SCRATCH_BYTES:
         raise ValueError(
-            f"a graph of this size over {steps - 1} frames needs {needed / 2**30:.0f} GiB a row, "
+            f"a graph of this size over so many frames needs {needed / 2**30:.0f} GiB a row, "
             f"and the limit is {MAX_SCRATCH_BYTES >> 30} GiB; split the audio, "
             "or use intersect_dense_pruned"
         )

@@ -29,18 +29,23 @@ def _ratios(scores: Tensor, total: Tensor) -> Tensor:
     return (scores - total).exp_().nan_to_num_(0.0)
 
 
+def _weighted(ratios: Tensor, slopes: Tensor) -> Tensor:
+    """A term on no path, or padding, may have another row's NaN for its slope."""
+    return (ratios * slopes).masked_fill_(ratios == 0, 0.0)
+
+
 def plus(terms: Tensor, log_semiring: bool = True) -> Tensor:
     """The sum over the last axis."""
     total = terms[:1].logsumexp(-1) if log_semiring else terms.amax(-1)
     if len(terms) == 1:
         return total
-    return torch.cat([total, (_ratios(terms[:1], total[..., None]) * terms[1:]).sum(-1)])
+    return torch.cat([total, _weighted(_ratios(terms[:1], total[..., None]), terms[1:]).sum(-1)])
 
 
 def share(part: Tensor, whole: Tensor) -> Tensor:
     """part / whole as a plain number; with a second field, its derivative."""
     ratio = _ratios(part[0], whole[0])
-    return ratio if len(part) == 1 else ratio * (part[1] - whole[1])
+    return ratio if len(part) == 1 else _weighted(ratio, part[1] - whole[1])
 
 
 def _buckets(sizes: Array) -> list[Array]:
