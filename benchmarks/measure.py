@@ -89,6 +89,13 @@ def peak_gpu_mb(workload: Workload, name: str) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
+def kernel_ms(workload: Workload, name: str) -> float:
+    """How long one step keeps the GPU busy."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        workload.run(name)
+    return sum(event.device_time_total for event in profile.key_averages()) / 1e3
+
+
 def in_new_process(*arguments: str, **variables: str) -> Any:
     """Runs the benchmark script with these arguments, and reads the JSON on its last line."""
     command = [sys.executable, str(Path(__file__).with_name("run.py")), *arguments]

@@ -76,8 +76,8 @@ def main() -> None:
 
     where = torch.cuda.get_device_name() if on_gpu else f"{args.threads} threads"
     print(f"torch {torch.__version__}, {workloads.k2.__name__}, {where}\n")
-    print("| workload | implementation | median ms | ratio | peak MB |")
-    print("| --- | --- | ---: | ---: | ---: |")
+    print("| workload | implementation | median ms | ratio | peak MB |" + " GPU busy ms |" * on_gpu)
+    print("| --- | --- | ---: | ---: | ---: |" + " ---: |" * on_gpu)
     for name in args.workloads or known:
         if name == FIRST_CALL:
             report_first_calls()
@@ -100,7 +100,8 @@ def main() -> None:
                 )
                 peak = f"{measure.in_new_process(name, *options):,.0f}"
             ratio, shown = seconds / next(iter(medians.values())), float(f"{1e3 * seconds:.3g}")
-            print(f"| {name} | {step} | {shown:,g} | {ratio:.2f} | {peak} |", flush=True)
+            busy = f" {measure.kernel_ms(workload, step):.3g} |" if on_gpu else ""
+            print(f"| {name} | {step} | {shown:,g} | {ratio:.2f} | {peak} |{busy}", flush=True)
 
 
 if __name__ == "__main__":

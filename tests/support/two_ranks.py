@@ -1,6 +1,7 @@
 """Run by torchrun: DistributedDataParallel against one process on the joined batch."""
 
 import copy
+import os
 
 import torch
 from torch import distributed
@@ -47,4 +48,5 @@ for partial in (False, True):
         for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad)
         print("agree", flush=True)
-distributed.destroy_process_group()
+distributed.barrier()
+os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -85,7 +85,8 @@ def _sum_class(
         members = tl.load(table + HEADER + width + places, is_group, 0)[None, :]
         ends = members + tl.load(table + HEADER + 2 * width + places, is_group, 0)[None, :]
         # Lanes first, or Triton moves each gather through shared memory.
-        members += tl.arange(0, LANES)[:, None]
+        lanes = tl.arange(0, LANES)[:, None]
+        members += lanes
         done, largest = tl.full((), LANES, tl.int32), tl.load(table + HEADER + 2 * width + first)
         # Each lane keeps its best term, and its sum in units of that.
         best = _terms(members, members < ends, values, index, addends, addend_index)
@@ -104,7 +105,8 @@ def _sum_class(
             totals += tl.log(tl.sum(sums * tl.exp(best - totals[None, :]), 0))
         if factors is not None:
             totals += tl.load(factors + tl.load(factor_index + groups, is_group, 0))
-        tl.store(out + groups, totals, is_group)
+        # By each group's first lane. A store with no lanes would also go through shared memory.
+        tl.store(out + groups[None, :] + lanes, totals[None, :], is_group[None, :] & (lanes == 0))
         first += TILE // LANES
 
 
