@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from k2grad.kernels.transfer import to_host
-from k2grad.ops.checks import as_int, as_integers
+from k2grad.ops.checks import as_integers
 from k2grad.ops.function import eager
-from k2grad.ops.fused import Integers, checked_targets, kernel_input, one_per_row
+from k2grad.ops.fused import Integers, checked_targets, ctc_arguments, kernel_input, one_per_row
 from k2grad.ops.fused_inputs import checked_ctc, unchecked_targets
 from k2grad.ops.kernel_choice import kernels_for
 
@@ -28,14 +28,8 @@ def forced_align(
     on a path gets -1 and NaN. The log-probs are differentiable.
     """
     values = kernel_input(log_probs)
-    rows = values.shape[0]
-    segments, spelled = checked_ctc(
-        values.shape,
-        checked_targets(targets, rows),
-        one_per_row("input_lengths", input_lengths, rows),
-        one_per_row("target_lengths", target_lengths, rows),
-        as_int("blank", blank),
-    )
+    arguments = ctc_arguments(values.shape[0], targets, input_lengths, target_lengths, blank)
+    segments, spelled = checked_ctc(values.shape, *arguments)
     labels, scores = kernels_for(values.device).align(values.detach(), segments, spelled)
     filler = scores.masked_fill(scores > -math.inf, 0.0).to(log_probs)
     chosen = log_probs.gather(2, labels.clamp(min=0)[:, :, None])[:, :, 0]

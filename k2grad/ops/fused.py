@@ -66,6 +66,18 @@ def checked_targets(targets: Integers, rows: int) -> Tensor:
     return tokens
 
 
+def ctc_arguments(
+    rows: int, targets: Integers, input_lengths: Integers, target_lengths: Integers, blank: int
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The same four, with their types and shapes checked but not yet their values."""
+    return (
+        checked_targets(targets, rows),
+        one_per_row("input_lengths", input_lengths, rows),
+        one_per_row("target_lengths", target_lengths, rows),
+        as_int("blank", blank),
+    )
+
+
 def _ctc_totals(
     log_probs: Tensor,
     targets: Integers,
@@ -75,17 +87,8 @@ def _ctc_totals(
     traced: bool = True,
 ) -> Tensor:
     values = kernel_input(log_probs)
-    rows = values.shape[0]
-    return fused_totals(
-        ctc_pass,
-        traced,
-        values,
-        None,
-        checked_targets(targets, rows),
-        one_per_row("input_lengths", input_lengths, rows),
-        one_per_row("target_lengths", target_lengths, rows),
-        as_int("blank", blank),
-    )
+    arguments = ctc_arguments(values.shape[0], targets, input_lengths, target_lengths, blank)
+    return fused_totals(ctc_pass, traced, values, None, *arguments)
 
 
 def _graph_totals(

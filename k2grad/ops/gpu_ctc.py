@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.ops.checks import as_int
 from k2grad.ops.finished_loss import attach_gradient
 from k2grad.ops.function import is_transformed, keeps_graph
-from k2grad.ops.fused import KERNEL_TYPES, checked_targets, kernel_input, one_per_row
+from k2grad.ops.fused import KERNEL_TYPES, ctc_arguments, kernel_input
 from k2grad.ops.fused_passes import Wanted, ctc_request
 from k2grad.ops.kernel_choice import kernels_name
 
@@ -46,19 +45,12 @@ def gpu_ctc_loss(
     zero_infinity: bool,
 ) -> Tensor:
     """The loss that `general` gives for these arguments."""
-    values, rows = kernel_input(log_probs.transpose(0, 1)), log_probs.shape[1]
-    targets = checked_targets(targets, rows)
-    request, spelled = ctc_request(
-        Wanted(values.requires_grad and torch.is_grad_enabled(), counts=False),
-        None,
-        values,
-        targets,
-        one_per_row("input_lengths", input_lengths, rows),
-        one_per_row("target_lengths", target_lengths, rows),
-        as_int("blank", blank),
-    )
+    values = kernel_input(log_probs.transpose(0, 1))
+    arguments = ctc_arguments(values.shape[0], targets, input_lengths, target_lengths, blank)
+    wanted = Wanted(values.requires_grad and torch.is_grad_enabled(), counts=False)
+    request, spelled = ctc_request(wanted, None, values, *arguments)
     # Copies, which the caller cannot edit.
-    arrays = spelled.tokens.reshape(targets.shape), request.segments[:, 2], spelled.lengths
+    arrays = spelled.tokens.reshape(arguments[0].shape), request.segments[:, 2], spelled.lengths
 
     def again(x: Tensor) -> Tensor:
         return general(x, *map(torch.from_numpy, arrays), blank, reduction, zero_infinity)
