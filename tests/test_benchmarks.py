@@ -7,6 +7,6 @@ NAMES += " read"
 
 
 def test_workloads_run_and_agree():
-    options = "--scale", "0.05", "--seconds", "0", "--no-memory"
+    options = "--scale", "0.05", "--seconds", "0", "--threads", "1", "--no-memory"
     output = run_python(ROOT / "benchmarks" / "run.py", *NAMES.split(), *options, K2GRAD_DATA="")
     assert {line.split()[1] for line in output.splitlines()[4:]} == set(NAMES.split())

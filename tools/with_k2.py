@@ -50,6 +50,15 @@ def fetch(source: str, folder: Path) -> Path:
     return wheel
 
 
+def copy_of_k2grad(folder: Path) -> Path:
+    # pip builds inside the source folder, where another tox environment may be building too.
+    root, copy = Path(__file__).resolve().parents[1], folder / "source"
+    shutil.copytree(root / "k2grad", copy / "k2grad")
+    for name in ("README.md", "pyproject.toml", "setup.cfg"):
+        shutil.copy(root / name, copy)
+    return copy
+
+
 def install(source: str | None, folder: Path) -> None:
     wheel = fetch(source, folder) if source else download_from_pypi(folder)
     if not wheel.is_file():
@@ -62,7 +71,7 @@ def install(source: str | None, folder: Path) -> None:
     numpy = "numpy<2" if tuple(map(int, torch.split(".")[:2])) < (2, 3) else "numpy"
     more = os.environ.get("K2_ALSO_INSTALL", "").split()
     pip("install", "--no-compile", f"torch=={torch}", numpy, "numba", "graphviz", *more)
-    pip("install", "--no-deps", "--force-reinstall", wheel, Path(__file__).resolve().parents[1])
+    pip("install", "--no-deps", "--force-reinstall", wheel, copy_of_k2grad(folder))
 
 
 def main() -> int:
