@@ -11,7 +11,7 @@ import torch
 import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
-from support import run_python
+from support import backend_free, run_python
 
 BOTH_CHOICES = """
 import os, warnings, k2grad
@@ -121,6 +121,7 @@ def test_each_error_has_its_cause(causes, error, cause):
     assert cause in found
 
 
+@backend_free
 def test_workers_do_not_repeat_the_warning(tmp_path):
     (tmp_path / "k2").mkdir()
     (tmp_path / "k2" / "torch_version.py").write_text("k2_torch_version = '1.9.0'")

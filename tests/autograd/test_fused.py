@@ -126,7 +126,8 @@ def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpo
 
     inputs = log_probs(1, 7, 3, dtype=torch.float64), scores
     assert gradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
-    assert gradgradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
+    if not support.route.is_slow:  # second derivatives take the torch kernels there
+        assert gradgradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
 
 
 def test_second_derivatives_after_underflow_and_no_third():

@@ -8,7 +8,7 @@ import torch
 
 import k2grad
 from k2grad.cli import self_check
-from support import k2
+from support import backend_free, k2
 
 
 def doctor(folder, **variables):
@@ -36,6 +36,7 @@ def test_a_sound_installation(tmp_path):
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("auto", 0), ("k2", 1)])
+@backend_free
 def test_a_k2_with_no_native_module(tmp_path, backend, expected):
     (tmp_path / "k2.py").write_text("import sys; sys.path.clear(); import _k2")
     status, report = doctor(tmp_path, K2GRAD_BACKEND=backend)
@@ -52,6 +53,7 @@ def test_a_torch_that_crashes(tmp_path):
     assert "cause" not in report  # k2 is not to blame
 
 
+@backend_free
 def test_a_broken_numba(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy \\u2717')")
     status, report = doctor(tmp_path, PYTHONIOENCODING="ascii")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import k2grad
-from support import k2
+from support import backend_free, k2
 
 COMMAND = [sys.executable, "-m", "k2grad"]
 # Where k2 plays no part, this spares the trial of its import.
@@ -154,6 +154,7 @@ def test_a_subprocess_is_patched_and_not_fused_unasked(call, write):
     assert (status, out) == (0, f"{k2.__name__} fused=False\n"), err
 
 
+@backend_free
 def test_a_crashing_k2_gives_the_fallback_and_one_warning(call, write):
     write("script.py", WORKERS)
     write("k2/__init__.py", "import os; os.abort()")
@@ -164,6 +165,7 @@ def test_a_crashing_k2_gives_the_fallback_and_one_warning(call, write):
     assert (status, out) == (1, "") and "SIGABRT" in err and "Traceback" not in err
 
 
+@backend_free
 def test_a_script_that_asks_first_and_uses_get_backend(call, write):
     write("site/sitecustomize.py", "import builtins; builtins.customized = True")
     write(

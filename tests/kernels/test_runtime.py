@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import k2grad
-from support import grads, k2, log_probs, run_python
+from support import backend_free, grads, k2, log_probs, run_python
 
 
 def results(seed):
@@ -62,6 +62,7 @@ def test_forked_workers():
     assert all(same_bits(*pair) for pair in zip(loader, expected, strict=True))
 
 
+@backend_free
 def test_an_install_with_no_writable_folder(tmp_path):
     shutil.copytree(
         Path(k2grad.__file__).parent,

@@ -61,6 +61,9 @@ def test_unbatched(reduction, length):
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_the_gradient_is_true_for_unnormalised_input(rows):
+    if route.is_slow and rows == 1:
+        pytest.skip("too slow for Triton's interpreter, and the same kernels")
+
     def call(x):
         return ctc_loss(
             x, torch.tensor([[1, 1, 2], [2, 0, 0]])[:rows], [6, 3][:rows], [3, 1][:rows]

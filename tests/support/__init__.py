@@ -30,6 +30,9 @@ semirings = pytest.mark.parametrize("log_semiring", [True, False])
 needs_torch_2 = pytest.mark.skipif(
     not hasattr(torch.library, "register_fake"), reason="needs torch 2.4 or newer"
 )
+backend_free = pytest.mark.skipif(
+    os.environ.get("K2GRAD_BACKEND") == "k2", reason="slow, and real k2 plays no part"
+)
 
 
 def routed(function, place=0):
