@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from k2grad import forking as _forking  # noqa: F401 - notes the process that imports
+
 __version__ = "0.1.0"
 
 _SUBMODULES = ("fallback", "lhotse", "library", "nn")

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import as_int, as_integers, check_floats
@@ -263,7 +264,7 @@ def decoded_items(
     outputs each word on its first token, and can be late for a determinized one.
     """
     _check_frame_shift(frame_shift)
-    values, state_splits, arc_splits = backend_of("paths", paths).read_arcs(paths).arrays()
+    values, state_splits, arc_splits = checked_arrays(backend_of("paths", paths).read_arcs(paths))
     if (np.diff(arc_splits) > 1).any() or (values[:, 1] != values[:, 0] + 1).any():
         raise ValueError("paths must be linear graphs; call shortest_path on the lattices first")
     outputs = getattr(paths, "aux_labels", None)

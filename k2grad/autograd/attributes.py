@@ -17,6 +17,8 @@ def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:
     """An attribute through a one-to-one map. Index -1 gives its filler, or an empty list."""
     if isinstance(value, Tensor):
         return gather(value, arc_map, src.get_filler(name) if value.dim() == 1 else 0)
+    if not len(arc_map):  # from NumPy it would have a stride of 0, which k2 refuses
+        arc_map = arc_map.new_empty(0)
     rows, sources = value.index(arc_map, axis=0, need_value_indexes=value.values.requires_grad)
     # k2's own index drops the gradient.
     return rows if sources is None else type(value)(rows.shape, gather(value.values, sources))

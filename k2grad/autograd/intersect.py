@@ -12,7 +12,9 @@ from k2grad.autograd.attributes import carry_attributes
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import Source, attach
-from k2grad.autograd.prepared import PreparedGraphs, check_arcs
+from k2grad.autograd.prepared import PreparedGraphs
+from k2grad.autograd.readings import Reading, forget, has_poison, kept_reading, new_reading
+from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend import arcs as flat
 from k2grad.backend.interface import (
     Arcs,
@@ -23,6 +25,7 @@ from k2grad.backend.interface import (
     ExactSearch,
     Fsa,
     Lattice,
+    StaleGraphs,
 )
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import as_int, as_integers, check_same_device
@@ -32,6 +35,12 @@ from k2grad.ops.index import gather
 # The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
 # path, and elsewhere too low to push other paths out of the beam.
 _ON_A_PATH, _OFF_ALL_PATHS = 0.0, -100.0
+_TOO_LARGE = (
+    "the scores are too large for the beam to show in float32; intersect_tot_scores has no such "
+    "limit"
+)
+
+_Search = Callable[[Reading, Dense], Lattice]
 
 
 def read_dense(backend: Backend, name: str, dense: DenseFsaVec) -> Dense:
@@ -48,10 +57,14 @@ class Request(NamedTuple):
 
     backend: Backend
     a_fsas: Fsa
-    graphs: Arcs
+    reading: Reading
     dense: Dense
     seqframe_idx_name: str | None
     frame_idx_name: str | None
+
+    @property
+    def graphs(self) -> Arcs:
+        return self.reading.arcs
 
     @property
     def num_segments(self) -> int:
@@ -59,7 +72,11 @@ class Request(NamedTuple):
 
 
 def make_request(
-    a_fsas: Fsa, b_fsas: DenseFsaVec, seqframe_idx_name: str | None, frame_idx_name: str | None
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    seqframe_idx_name: str | None,
+    frame_idx_name: str | None,
+    read: Callable[[Backend, Fsa, int], Reading] = new_reading,
 ) -> Request:
     backend = backend_of("a_fsas", a_fsas)
     dense = read_dense(backend, "b_fsas", b_fsas)
@@ -69,9 +86,8 @@ def make_request(
     for name in (seqframe_idx_name, frame_idx_name):
         if name is not None and (hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name):
             raise ValueError(f"the lattice would have two attributes named {name!r}")
-    graphs = backend.read_arcs(a_fsas)
-    check_arcs(graphs, dense.scores.shape[1] - 1)
-    return Request(backend, a_fsas, graphs, dense, seqframe_idx_name, frame_idx_name)
+    reading = read(backend, a_fsas, dense.scores.shape[1] - 1)
+    return Request(backend, a_fsas, reading, dense, seqframe_idx_name, frame_idx_name)
 
 
 def _check_graph_count(request: Request) -> None:
@@ -120,10 +136,6 @@ def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
     return segments
 
 
-def _has_poison(scores: Tensor) -> bool:
-    return bool(scores.numel()) and not float(scores.max()) < math.inf
-
-
 def _best_scores(request: Request, segments: Tensor) -> Tensor:
     """The unpruned best score of each lattice, on the CPU."""
     log_probs, spans = as_segments(request.dense)
@@ -146,29 +158,36 @@ def _poison(lattice: Lattice, poisoned: Tensor) -> None:
         raise ValueError(f"row {row} has NaN on a path, and the search found no path to carry it")
 
 
-def _build(request: Request, segments: Tensor, search: Callable[[Arcs, Dense], Lattice]) -> Fsa:
-    a_fsas, dense = request.a_fsas, request.dense
-    graph_scores, dense_scores = a_fsas.scores.detach(), dense.scores.detach().contiguous()
-    has_poison = _has_poison(graph_scores) or _has_poison(dense_scores)
-    if has_poison:
-        poisoned = _best_scores(request, segments).isnan()
-        frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
-        graph_scores = _tame(graph_scores, poisoned.any())
-        dense_scores = _tame(dense_scores, frames[:, None])
-    if len(segments):
-        graphs = flat.with_scores(request.graphs, graph_scores)
-        lattice = search(graphs, dense._replace(scores=dense_scores))
-    else:
+def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
+    if not len(segments):
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
-        lattice = Lattice(nothing, no_arcs, no_arcs)
-    if has_poison:
-        _poison(lattice, poisoned)
+        return Lattice(nothing, no_arcs, no_arcs)
+    reading, dense = request.reading, request.dense
+    dense = dense._replace(scores=dense.scores.detach().contiguous())
+    if not (reading.has_poison or has_poison(dense.scores)):
+        return search(reading, dense)
+    poisoned = _best_scores(request, segments).isnan()
+    frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
+    if reading.has_poison:
+        reading = reading.with_scores(_tame(reading.scores, poisoned.any()))
+    lattice = search(reading, dense._replace(scores=_tame(dense.scores, frames[:, None])))
+    _poison(lattice, poisoned)
+    return lattice
 
-    result = request.backend.make_fsa(lattice.arcs, single=False)
-    carry_attributes(a_fsas, result, lattice.arc_map_a)
+
+def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> Fsa:
+    try:
+        result = request.backend.make_fsa(lattice.arcs, single=False)
+    except ValueError:  # k2's message would list every arc
+        raise ValueError(f"the search lost the end of a lattice: {_TOO_LARGE}") from None
+    attribute_map, dense_map = lattice.arc_map_a, lattice.arc_map_b
+    if allow_partial:  # a made-up final arc has the score of a graph's arc, and nothing else
+        is_made_up = lattice.arcs.values[:, 2] != request.graphs.values[attribute_map.long(), 2]
+        attribute_map, dense_map = (x.masked_fill(is_made_up, -1) for x in lattice[1:])
+    carry_attributes(request.a_fsas, result, attribute_map)
     _add_frame_indexes(request, result, lattice.arc_map_b)
-    sources = Source(a_fsas.scores, lattice.arc_map_a), Source(dense.scores, lattice.arc_map_b)
-    attach(result, sources)
+    graph_source = Source(request.a_fsas.scores, lattice.arc_map_a)
+    attach(result, [graph_source, Source(request.dense.scores, dense_map)])
     return result
 
 
@@ -184,24 +203,32 @@ def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> Non
         setattr(lattice, request.seqframe_idx_name, rows)
 
 
+def _check_paths_kept(request: Request, segments: Tensor, result: Fsa) -> None:
+    sizes = np.diff(request.backend.read_arcs(result).state_splits.cpu().numpy())
+    if (sizes > 1).all() and request.backend.enters_all_states(result):
+        return
+    with torch.no_grad():
+        is_lost = get_tot_scores(result, True, log_semiring=False).cpu() == -math.inf
+    if is_lost.any():
+        best = _best_scores(request, segments)
+        for row in (is_lost & best.isfinite()).nonzero().flatten().tolist():
+            raise ValueError(
+                f"row {row} has a path with score {best[row]:.6g}, but the search lost it: either "
+                f"max_states or max_arcs is too low, or {_TOO_LARGE}"
+            )
+
+
 def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fsa:
-    def search(graphs: Arcs, dense: Dense) -> Lattice:
+    def search(reading: Reading, dense: Dense) -> Lattice:
+        graphs = flat.with_scores(reading.arcs, reading.scores)
         if graphs.num_graphs == len(segments):
             return request.backend.intersect_dense(graphs, dense, segments, limits)
         copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments))
         lattice = request.backend.intersect_dense(copies, dense, segments, limits)
         return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
 
-    result = _build(request, segments, search)
-    sizes = np.diff(request.backend.read_arcs(result).state_splits.cpu().numpy())
-    if (sizes == 0).any():
-        best = _best_scores(request, segments)
-        for row in np.flatnonzero((sizes == 0) & best.isfinite().numpy()):
-            raise ValueError(
-                f"row {row} has a path with score {best[row]:.6g}, but the search lost it: either "
-                "max_states or max_arcs is too low, or the score is too large for the beam to show "
-                "in float32; intersect_tot_scores has neither limit"
-            )
+    result = _as_fsa(request, _search(request, segments, search))
+    _check_paths_kept(request, segments, result)
     return result
 
 
@@ -245,7 +272,7 @@ def intersect_dense_pruned(
     The beam adapts to keep the active states between the two limits. With `allow_partial`, a
     segment that reaches no final state ends at all the states that it did reach.
     """
-    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
     _check_graph_count(request)
     lowest = _limit("min_active_states", min_active_states, 0)
     limits = BeamSearch(
@@ -255,8 +282,15 @@ def intersect_dense_pruned(
         _limit("max_active_states", max_active_states, lowest + 1),
         bool(allow_partial),
     )
-    return _build(
-        request,
-        torch.arange(request.num_segments),
-        lambda graphs, dense: request.backend.intersect_dense_pruned(graphs, dense, limits),
-    )
+
+    def search(reading: Reading, dense: Dense) -> Lattice:
+        return request.backend.intersect_dense_pruned(reading.loaded, dense, limits)
+
+    segments = torch.arange(request.num_segments)
+    try:
+        lattice = _search(request, segments, search)
+    except StaleGraphs:
+        forget(a_fsas)
+        request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
+        lattice = _search(request, segments, search)
+    return _as_fsa(request, lattice, limits.allow_partial)

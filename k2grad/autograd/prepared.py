@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.backend.arcs import MAX_INT32
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.interface import Array
 from k2grad.ops.checks import check_floats
 from k2grad.ops.function import eager
 from k2grad.ops.fused_inputs import MAX_CLASSES
-from k2grad.ops.fused_passes import label_error
-from k2grad.ops.kernel_choice import has_numba
 
 
 def _sizes(state_splits: Array, arc_splits: Array) -> Array:
@@ -23,50 +23,11 @@ def _sizes(state_splits: Array, arc_splits: Array) -> Array:
     return splits[1:] - splits[:-1]
 
 
-def _find_bad_arc(
-    arcs: Array, state_splits: Array, arc_splits: Array, limit: int
-) -> tuple[int, int]:
-    sizes = _sizes(state_splits, arc_splits)
-    finals, (sources, dests, labels, _) = np.repeat(sizes[:, 0] - 1, sizes[:, 1]), arcs.T
-    is_bad = (np.minimum(sources, dests) < 0) | (np.maximum(sources, dests) > finals)
-    is_bad |= (labels < -1) | (labels >= limit) | ((labels == -1) != (dests == finals))
-    if not is_bad.any():
-        return -1, -1
-    arc = int(is_bad.argmax())
-    return int(np.count_nonzero(sizes[:, 1].cumsum() <= arc)), arc
-
-
-def check_arcs(arcs: Arcs, num_classes: int) -> None:
-    """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
-    if not arcs.values.is_cpu:  # a decoding graph is too large to fetch at every call
-        labels = arcs.values[:, 2]
-        if ((labels >= -1) & (labels < num_classes)).all():
-            return
-    _check_arrays(*arcs.arrays(), num_classes, by_numba=arcs.values.is_cpu)
-
-
-def _check_arrays(
-    values: Array, state_splits: Array, arc_splits: Array, num_classes: int | None, by_numba: bool
-) -> None:
-    limit, find = MAX_CLASSES if num_classes is None else num_classes, _find_bad_arc
-    if by_numba and has_numba():  # much faster, which the CPU's sweeps would notice
-        from k2grad.kernels.cpu.layout import find_bad_arc as find
-    graph, arc = find(values, state_splits, arc_splits, limit)
-    if graph < 0:
-        return
-    source, dest, label, _ = values[arc].tolist()
-    if label < limit:
-        raise ValueError(
-            f"graph {graph} has an arc from state {source} to {dest} with label {label}; exactly "
-            "the arcs into the last state must have label -1, and no label may be lower"
-        )
-    if num_classes is None:
-        raise ValueError(f"graph {graph} has label {label}, and the limit is {limit - 1}")
-    raise label_error(graph, label, num_classes)
-
-
 def _most_labels(values: Array, sizes: Array) -> int:
     """The most distinct labels in one graph, not counting the final one."""
+    if (label := values[:, 2].max(initial=0)) >= MAX_CLASSES:
+        graph = np.count_nonzero(sizes[:, 1].cumsum() <= values[:, 2].argmax())
+        raise ValueError(f"graph {graph} has label {label}, and the limit is {MAX_CLASSES - 1}")
     keys = np.repeat(np.arange(len(sizes)) * MAX_CLASSES, sizes[:, 1]) + values[:, 2]
     return int(np.bincount(np.unique(keys[values[:, 2] >= 0]) // MAX_CLASSES).max(initial=0))
 
@@ -78,9 +39,9 @@ class PreparedGraphs:
         self, arcs: Arcs, scores: Tensor, num_classes: int | None = None, by_numba: bool = False
     ) -> None:
         """With `num_classes` the graphs serve one call, and a bound on their labels will do."""
-        values, state_splits, arc_splits = (array.copy() for array in arcs.arrays())
+        arrays = checked_arrays(arcs, MAX_INT32 if num_classes is None else num_classes, by_numba)
+        values, state_splits, arc_splits = (array.copy() for array in arrays)
         self._arcs = Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
-        _check_arrays(values, state_splits, arc_splits, num_classes, by_numba)
         sizes = _sizes(state_splits, arc_splits)
         self._sizes = torch.from_numpy(sizes)
         self._slots = _most_labels(values, sizes) if num_classes is None else num_classes

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.arcs import graph_of_arcs
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.interface import Array
@@ -37,7 +38,7 @@ class _Scorer(NamedTuple):
 
 def _scorer(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> _Scorer:
     backend = backend_of("fsas", fsas)
-    graphs = untransformed(lambda: make_dag(*backend.read_arcs(fsas).arrays()))
+    graphs = untransformed(lambda: make_dag(*checked_arrays(backend.read_arcs(fsas))))
     dtype = torch.float64 if use_double_scores else torch.float32
     weights = fsas.scores.to("cpu", torch.float64)
     return _Scorer(graphs, weights, bool(log_semiring), dtype, fsas.scores.device)

@@ -5,20 +5,19 @@ import torch
 
 from k2grad.autograd.attributes import derive
 from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.kernels.cpu import dag
 from k2grad.ops.function import eager
-from k2grad.ops.sweep import best_arcs, make_dag
+from k2grad.ops.sweep import best_paths, make_dag
 
 
 @eager
 def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
     """The best path of each acyclic graph, as a linear one. With no path, it has no states."""
-    arrays = backend_of("fsa", fsa).read_arcs(fsa).arrays()
-    graphs = make_dag(*arrays)
-    _, chosen = best_arcs(graphs, fsa.scores, torch.float64 if use_double_scores else torch.float32)
-    path, splits = dag.trace_paths(chosen, graphs.tail, graphs.ends)
+    arrays = checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
+    dtype = torch.float64 if use_double_scores else torch.float32
+    path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)
     sizes, moved = np.diff(splits), arrays[0][path]
     moved[:, 0] = np.arange(len(path)) - np.repeat(splits[:-1], sizes)
     moved[:, 1] = moved[:, 0] + 1

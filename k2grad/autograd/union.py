@@ -7,6 +7,7 @@ import torch
 
 from k2grad.autograd.attributes import derive, join
 from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.function import eager
@@ -19,7 +20,7 @@ def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
     As in k2, a new start state has an epsilon arc to each graph, and the final states merge.
     """
     vector = join(fsas) if isinstance(fsas, list | tuple) else fsas
-    values, state_splits, arc_splits = backend_of("fsas", vector).read_arcs(vector).arrays()
+    values, state_splits, arc_splits = checked_arrays(backend_of("fsas", vector).read_arcs(vector))
     sizes, arc_counts = np.maximum(np.diff(state_splits) - 1, 0), np.diff(arc_splits[state_splits])
     starts, final = sizes.cumsum() - sizes + 1, sizes.sum() + 1
 

@@ -81,11 +81,16 @@ def score_address(values: Tensor) -> int:
     return values.data_ptr() + 3 * values.element_size()
 
 
+def shares_scores(values: Tensor, scores: Tensor) -> bool:
+    """Whether these scores are the very memory of the arcs' score bits."""
+    return scores.data_ptr() == score_address(values) and scores.stride() == (4,)
+
+
 def holds_scores(values: Tensor, scores: Tensor) -> bool:
-    """Whether the arcs' score bits are these scores."""
-    if scores.data_ptr() == score_address(values) and scores.stride() == (4,):
-        return True
-    return torch.equal(scores.detach().view(torch.int32), values[:, 3])
+    """Whether the arcs' score bits equal these scores."""
+    return shares_scores(values, scores) or torch.equal(
+        scores.detach().view(torch.int32), values[:, 3]
+    )
 
 
 def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
@@ -103,3 +108,18 @@ def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     sources = values[:, 0] + np.repeat(state_splits[:-1], arc_counts)
     arc_splits = _array_splits(np.bincount(sources, minlength=state_splits[-1]))
     return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
+
+
+def states_of(state_splits: Array, arc_splits: Array, graph: int) -> Array:
+    """The arc splits of one graph. A vector of one graph serves every index."""
+    graph %= len(state_splits) - 1
+    return arc_splits[state_splits[graph] : state_splits[graph + 1] + 1]
+
+
+def stack_results(
+    rows: Sequence[Array], state_counts: Sequence[int]
+) -> tuple[Arcs, Tensor, Tensor]:
+    """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
+    table = np.concatenate([np.empty((0, 5), np.int32), *rows])
+    arcs = arcs_from_sizes(table[:, :4].copy(), state_counts, np.fromiter(map(len, rows), np.int64))
+    return arcs, torch.from_numpy(table[:, 3].copy()), torch.from_numpy(table[:, 4].copy())

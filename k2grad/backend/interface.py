@@ -32,11 +32,6 @@ class Arcs(NamedTuple):
             return self
         return Arcs(*(part.to(device) for part in self))
 
-    def arrays(self) -> tuple[Any, Any, Any]:
-        """The three tensors as arrays for the CPU kernels."""
-        values, state_splits, arc_splits = (part.cpu().contiguous().numpy() for part in self)
-        return values, state_splits, arc_splits
-
 
 def check_score_count(scores: Tensor, num_arcs: int) -> None:
     """A tensor can be resized after it was assigned, and the kernels do not check bounds."""
@@ -53,7 +48,7 @@ class Dense(NamedTuple):
 
 class Lattice(NamedTuple):
     arcs: Arcs
-    arc_map_a: Tensor  # into the graphs' arcs
+    arc_map_a: Tensor  # into the graphs' arcs, also where allow_partial made a final arc of one
     arc_map_b: Tensor  # into the flattened dense scores
 
 
@@ -81,6 +76,10 @@ class BeamSearch(NamedTuple):
     allow_partial: bool
 
 
+class StaleGraphs(RuntimeError):
+    """A search met an edit that was made after its graphs were checked."""
+
+
 class Backend(ABC):
     name: str
     fsa_type: type
@@ -96,8 +95,16 @@ class Backend(ABC):
     def _read_arcs(self, fsa: Fsa) -> Arcs: ...
 
     @abstractmethod
+    def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
+        """Objects, one of which an edit replaces or gives a new version. None if it might not."""
+
+    @abstractmethod
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
+
+    @abstractmethod
+    def enters_all_states(self, fsa: Fsa) -> bool:
+        """Whether an arc enters each state of some lattices, but for their start states."""
 
     def read_scores(self, fsa: Fsa) -> Tensor:
         """`fsa.scores`, without the slow attribute look-up."""
@@ -122,5 +129,9 @@ class Backend(ABC):
         """Intersect graph i with segment a_to_b_map[i]. No score is NaN or +inf."""
 
     @abstractmethod
-    def intersect_dense_pruned(self, graphs: Arcs, dense: Dense, search: BeamSearch) -> Lattice:
+    def load_graphs(self, graphs: Arcs, scores: Tensor) -> Any:
+        """The graphs with these scores, in a form that any number of beam searches can use."""
+
+    @abstractmethod
+    def intersect_dense_pruned(self, loaded: Any, dense: Dense, search: BeamSearch) -> Lattice:
         """Intersect one graph for all segments, or one for each. No score is NaN or +inf."""

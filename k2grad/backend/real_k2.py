@@ -1,13 +1,22 @@
 """Real k2 as a backend. It arranges each call so that k2's C++ can take it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import MAX_INT32, one_graph, select_graphs, select_rows
+from k2grad.backend.arcs import (
+    MAX_INT32,
+    one_graph,
+    score_column,
+    select_graphs,
+    select_rows,
+    shares_scores,
+    with_scores,
+)
+from k2grad.backend.checks import check_arcs, checked_dense
 from k2grad.backend.interface import (
     Arcs,
     Backend,
@@ -18,12 +27,41 @@ from k2grad.backend.interface import (
     Fsa,
     Lattice,
     RaggedTensor,
+    StaleGraphs,
 )
+from k2grad.backend.partial import with_made_up_sources
+from k2grad.forking import is_forked
 from k2grad.ops.index import gather
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
 _MAX_16_BIT = 2**16 - 2
-_NO_BEAM, _NO_LIMIT = 1e20, 2**30
+_NO_BEAM = 1e20
+# k2 sizes a table by 4 x segments x max_active_states in int32, and rounds that up.
+_MAX_ACTIVE_IN_ALL = 2**28
+_ROOMY_TABLE = 2**20
+
+
+class _Properties(int):
+    """Unlike a small int, it is never the object that k2 computes after an edit."""
+
+
+class Loaded(NamedTuple):
+    arcs: Arcs
+    scores: Tensor  # the graph's own, which the arcs' score bits were made from
+    native: Any
+
+
+def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
+    """Limits on the active states that prune alike and that k2 can take, if there are any."""
+    if highest * segments > _ROOMY_TABLE:  # half of it counts too, so stay above twice the states
+        lowest, highest = min(lowest, states + 1), min(highest, 2 * states + 2)
+    return (lowest, highest) if highest * segments <= _MAX_ACTIVE_IN_ALL else None
+
+
+def stored_arcs(fsa: Fsa) -> Any:
+    """`fsa.arcs`, whatever its score bits."""
+    fsa._tensor_attr  # noqa: B018 - builds a lazy lattice
+    return fsa.__dict__["arcs"]
 
 
 def call_outside_inference_mode(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -41,15 +79,35 @@ class RealK2(Backend):
         self._k2, self._native = k2, native
         self.fsa_type, self.dense_type = k2.Fsa, k2.DenseFsaVec
         self._has_allow_partial = "allow_partial" in (native.intersect_dense_pruned.__doc__ or "")
+        self._has_searched = False
 
     def _read_arcs(self, fsa: Fsa) -> Arcs:
-        return self._unwrap(fsa.arcs)
+        return self._unwrap(stored_arcs(fsa))
+
+    def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
+        scores, fields = self.read_scores(fsa), fsa.__dict__
+        if scores.is_inference():
+            return None
+        # k2 drops the properties when labels are assigned, and so do pipelines that edit arcs.
+        if type(fields["_properties"]) is not _Properties:
+            fields["_properties"] = _Properties(fields["_properties"] or self._properties(fsa))
+        return scores, fsa._tensor_attr["labels"], fields["arcs"], fields["_properties"]
+
+    def _properties(self, fsa: Fsa) -> int:
+        check_arcs(self._read_arcs(fsa), MAX_INT32)
+        return int(fsa.properties)
+
+    def enters_all_states(self, fsa: Fsa) -> bool:
+        return bool(fsa.properties & self._k2.fsa_properties.ACCESSIBLE)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
 
     def read_dense(self, dense: DenseFsaVec) -> Dense:
-        return Dense(dense.scores, dense.dense_fsa_vec.shape().row_splits(1).cpu())
+        inner = dense.dense_fsa_vec
+        rows = inner.shape()
+        shape = rows.numel(), inner.scores_dim1()
+        return checked_dense(dense.scores, rows.row_splits(1).cpu(), shape)
 
     def join_ragged(self, parts: Sequence[RaggedTensor]) -> RaggedTensor:
         return self._k2.ragged.cat(list(parts), axis=0)
@@ -60,9 +118,10 @@ class RealK2(Backend):
         sizes, paired_with = np.diff(dense.row_splits.numpy()), a_to_b_map.numpy()
         most_states = np.diff(graphs.state_splits.cpu().numpy()).max()
         if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
-            wide = BeamSearch(_NO_BEAM, search.output_beam, 0, _NO_LIMIT, False)
+            wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False)
+            loaded = self.load_graphs(graphs, score_column(graphs.values))
             paired, rows = _select_segments(dense, a_to_b_map)
-            return _restore_rows(self.intersect_dense_pruned(graphs, paired, wide), rows, dense)
+            return _restore_rows(self.intersect_dense_pruned(loaded, paired, wide), rows, dense)
         if (sizes[1:] <= sizes[:-1]).all() and (paired_with[1:] >= paired_with[:-1]).all():
             return self._intersect_sorted(graphs, dense, a_to_b_map, search)
 
@@ -78,14 +137,34 @@ class RealK2(Backend):
             Lattice(arcs, arc_map_a, gather(lattice.arc_map_b, moved)), rows, dense
         )
 
-    def intersect_dense_pruned(self, graphs: Arcs, dense: Dense, search: BeamSearch) -> Lattice:
-        options = search._asdict()
+    def load_graphs(self, graphs: Arcs, scores: Tensor) -> Loaded:
+        graphs = with_scores(graphs, scores)
+        return Loaded(graphs, scores, self._wrap(graphs))
+
+    def intersect_dense_pruned(self, loaded: Loaded, dense: Dense, search: BeamSearch) -> Lattice:
+        options, graphs = search._asdict(), loaded.arcs
         if not self._has_allow_partial and options.pop("allow_partial"):
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
-        arcs, *maps = self._native.intersect_dense_pruned(
-            a_fsas=self._wrap(graphs), b_fsas=self._wrap_dense(dense), **options
+        counts = len(graphs.arc_splits) - 1, len(dense.row_splits) - 1
+        limits = active_limits(search.min_active_states, search.max_active_states, *counts)
+        # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
+        if limits is None or (is_forked() and (graphs.values.is_cpu or self._has_searched)):
+            from k2grad.backend import search as own  # late, as the CUDA path needs no Numba
+
+            return own.search_with_beam(own.load_graphs(graphs, loaded.scores), dense, search)
+        self._has_searched |= not is_forked()
+        options["min_active_states"], options["max_active_states"] = limits
+        arcs, map_a, map_b = self._native.intersect_dense_pruned(
+            a_fsas=loaded.native, b_fsas=self._wrap_dense(dense), **options
         )
-        return Lattice(self._unwrap(arcs), *maps)
+        arcs = self._unwrap(arcs)
+        if search.allow_partial:
+            map_a = with_made_up_sources(graphs, arcs, map_a)
+        if not shares_scores(graphs.values, loaded.scores):
+            used = map_a.long()
+            if not torch.equal(graphs.values[used, 3], loaded.scores[used].view(torch.int32)):
+                raise StaleGraphs
+        return Lattice(arcs, map_a, map_b)
 
     def _intersect_sorted(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
@@ -125,7 +204,9 @@ class RealK2(Backend):
         if not single:
             states = make_shape(row_splits=arcs.state_splits, cached_tot_size=shape.dim0)
             shape = states.compose(shape)
-        return self._native.RaggedArc(shape, arcs.values)
+        # An empty array from NumPy has strides of 0, which k2 refuses.
+        values = arcs.values if len(arcs.values) else arcs.values.new_empty(0, 4)
+        return self._native.RaggedArc(shape, values)
 
     def _wrap_dense(self, dense: Dense) -> Any:
         return self._native.DenseFsaVec(dense.scores, dense.row_splits.to(dense.scores.device))

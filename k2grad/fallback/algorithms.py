@@ -14,6 +14,7 @@ from k2grad.fallback.shape import shape_from_sizes
 from k2grad.fallback.wiring import Wiring, label_order, splits_of
 from k2grad.kernels.cpu import dag
 from k2grad.kernels.cpu.connect import reachable
+from k2grad.kernels.cpu.workers import off_main, stoppably
 from k2grad.ops.checks import as_int
 from k2grad.ops.function import eager
 
@@ -51,7 +52,8 @@ def connect(fsa: Fsa) -> Fsa:
 def top_sort(fsa: Fsa) -> Fsa:
     """Number the states so that no arc points back. Self-loops are allowed."""
     old = Wiring(fsa)
-    order, stuck = dag.sorted_states(old.dest, old.state_splits, old.arc_splits)
+    order = np.empty(old.num_states, np.int32)
+    stuck = dag.sorted_states(old.dest, old.state_splits, old.arc_splits, order)
     if stuck >= 0:
         raise ValueError(
             f"graph {stuck} has a cycle, or an arc into its start; it cannot be sorted"
@@ -138,6 +140,8 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     has_path = np.zeros(len(old.sizes), bool)
     has_path[old.sizes > 0] = np.isfinite(onward[old.starts])
     starts = old.state_splits[:-1][has_path]
-    arcs, lengths = dag.sample_paths(old.dest, old.arc_splits, shares, starts, int(num_paths))
+    arcs, lengths = off_main(
+        stoppably, dag.sample_paths, old.dest, old.arc_splits, shares, starts, int(num_paths)
+    )
     shape = shape_from_sizes(has_path * num_paths).compose(shape_from_sizes(lengths))
     return RaggedTensor(shape, torch.from_numpy(arcs)).to(fsas.device)

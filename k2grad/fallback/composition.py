@@ -1,5 +1,7 @@
 """Intersection and composition of two graphs."""
 
+import threading
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -7,53 +9,59 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import combine
-from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.arcs import MAX_INT32, stack_results, states_of
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.fallback import fsa_properties
 from k2grad.fallback.algorithms import arc_sort
 from k2grad.fallback.fsa import Fsa
-from k2grad.fallback.wiring import Wiring, arcs_of
+from k2grad.fallback.wiring import Wiring, arc_limit, arcs_of
 from k2grad.kernels.cpu import product
 from k2grad.kernels.cpu.jit import Array
-from k2grad.kernels.cpu.threads import run_jobs, thread_count
+from k2grad.kernels.cpu.threads import run_jobs
+from k2grad.kernels.cpu.workers import stoppably
 from k2grad.ops.checks import as_integers, check_same_device
 from k2grad.ops.function import eager
 
 
-def states_of(state_splits: Array, arc_splits: Array, graph: int) -> Array:
-    """The arc splits of one graph. A vector of one graph serves every index."""
-    graph %= len(state_splits) - 1
-    return arc_splits[state_splits[graph] : state_splits[graph + 1] + 1]
+def _search_pairs(
+    a: tuple[Array, Array, Array],
+    b: tuple[Array, Array, Array],
+    pairs: list[tuple[int, int]],
+    mode: int,
+) -> tuple[Arcs, Tensor, Tensor]:
+    splits = [(states_of(*a[1:], i), states_of(*b[1:], j)) for i, j in pairs]
+    input_arcs = sum(int(each[-1] - each[0]) for pair in splits for each in pair)
+    limit, made_by_thread = arc_limit(input_arcs), Counter[int]()
+    rows, sizes = [np.empty(0)] * len(pairs), [0] * len(pairs)
 
+    def run(i: int) -> None:
+        left = limit - sum(list(made_by_thread.values()))
+        rows[i], sizes[i] = stoppably(
+            product.intersect, a[0], splits[i][0], b[0], splits[i][1], mode, left
+        )
+        made_by_thread[threading.get_ident()] += len(rows[i])
+        if sizes[i] < 0 or sum(list(made_by_thread.values())) > limit:
+            raise ValueError(
+                f"the result would have over {limit} arcs, the limit for inputs of {input_arcs}; "
+                "connect, prune or determinize them, or take fewer graphs at a time"
+            )
 
-def stack_results(rows: list[Array], state_counts: list[int]) -> tuple[Arcs, Tensor, Tensor]:
-    """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
-    table = np.concatenate([np.empty((0, 5), np.int32), *rows])
-    arcs = arcs_from_sizes(table[:, :4].copy(), state_counts, np.fromiter(map(len, rows), np.int64))
-    return arcs, torch.from_numpy(table[:, 3].copy()), torch.from_numpy(table[:, 4].copy())
+    run_jobs(run, range(len(pairs)), len(a[0]) + len(b[0]), spare_main=True)
+    return stack_results(rows, sizes)
 
 
 def _product(
     a_fsa: Fsa, b_fsa: Fsa, pairs: list[tuple[int, int]], mode: int, ret_arc_maps: bool
 ) -> Any:
     check_same_device("a_fsa", a_fsa.scores, "b_fsa", b_fsa.scores)
-    a_values, a_graphs, a_states = arcs_of("a_fsa", a_fsa).arrays()
-    b_values, b_graphs, b_states = arcs_of("b_fsa", b_fsa).arrays()
+    a = checked_arrays(arcs_of("a_fsa", a_fsa), MAX_INT32)
+    b_values, b_graphs, b_states = checked_arrays(arcs_of("b_fsa", b_fsa), MAX_INT32)
     by_label = None
     if mode == product.A_FIRST and not b_fsa.properties & fsa_properties.ARC_SORTED:
         by_label = np.lexsort((b_values[:, 2].view(np.uint32), Wiring(b_fsa).source))
         b_values = b_values[by_label]
-    found: list[Any] = [None] * len(pairs)
-
-    def run(i: int) -> None:
-        a_splits, b_splits = (
-            states_of(a_graphs, a_states, pairs[i][0]),
-            states_of(b_graphs, b_states, pairs[i][1]),
-        )
-        found[i] = product.intersect(a_values, a_splits, b_values, b_splits, mode)
-
-    run_jobs(run, range(len(pairs)), thread_count(len(a_values) + len(b_values)))
-    arcs, a_map, b_map = stack_results([rows for rows, _ in found], [size for _, size in found])
+    arcs, a_map, b_map = _search_pairs(a, (b_values, b_graphs, b_states), pairs, mode)
     b_map = b_map if by_label is None else torch.from_numpy(by_label[b_map.numpy()]).int()
     a_map, b_map = a_map.to(a_fsa.device), b_map.to(a_fsa.device)
     single = mode < product.A_FIRST and len(a_fsa.shape) == len(b_fsa.shape) == 2

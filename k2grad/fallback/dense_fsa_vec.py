@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.dense import make_dense, remake_arguments, shallow_copy
+from k2grad.backend.checks import check_dense_scores, checked_dense
 from k2grad.backend.interface import Dense
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.shape import RaggedShape, bracketed, shape_from_splits
@@ -22,7 +23,20 @@ class DenseFsaVec(PartOfK2):
     def __init__(
         self, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
     ) -> None:
-        self.scores, self._row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
+        self._scores, self._row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
+        self._scores_shape = self._scores.shape[0], self._scores.shape[1]
+
+    @property
+    def scores(self) -> Tensor:
+        return self._scores
+
+    @scores.setter
+    def scores(self, scores: Tensor) -> None:
+        check_dense_scores(scores, self._scores_shape)
+        self._scores = scores
+
+    def _read(self) -> Dense:
+        return checked_dense(self._scores, self._row_splits, self._scores_shape)
 
     @property
     def duration(self) -> Tensor:
@@ -76,4 +90,4 @@ class DenseFsaVec(PartOfK2):
     __copy__ = shallow_copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DenseFsaVec, remake_arguments(Dense(self.scores, self._row_splits))
+        return DenseFsaVec, remake_arguments(self._read())

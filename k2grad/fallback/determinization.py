@@ -12,6 +12,7 @@ from k2grad.fallback.ragged_maps import derive_sums, ragged_map
 from k2grad.fallback.wiring import Wiring, assemble, splits_of
 from k2grad.kernels.cpu import determinize as kernel
 from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.cpu.workers import off_main, stoppably
 from k2grad.ops.function import eager
 
 # The working memory, in arcs and path ends: this many, and this many more for each input arc.
@@ -54,7 +55,8 @@ def determinize(
     budget, sizes, parts = _BUDGET + _BUDGET_PER_ARC * len(ranked), np.zeros_like(old.sizes), []
     for graph in np.flatnonzero(old.sizes):
         splits = old.arc_splits[old.state_splits[graph] : old.state_splits[graph + 1] + 1]
-        part = kernel.determinize(ranked, scores, splits, len(distinct), pushing, budget)
+        arguments = ranked, scores, splits, len(distinct), pushing, budget
+        part = off_main(stoppably, kernel.determinize, *arguments)
         if part.num_states < 0:
             raise ValueError(
                 f"determinizing graph {graph} passed the limit of {budget} arcs and path ends; it "

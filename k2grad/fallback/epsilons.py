@@ -10,9 +10,11 @@ from k2grad.fallback.algorithms import add_epsilon_self_loops
 from k2grad.fallback.fsa import Fsa
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_maps import derive_sums, ragged_map
-from k2grad.fallback.wiring import Wiring, assemble, label_order, matches, splits_of
+from k2grad.fallback.wiring import Wiring, arc_limit, assemble, expand, label_order, splits_of
+from k2grad.kernels.cpu.connect import reachable
 from k2grad.kernels.cpu.epsilons import best_epsilon_paths
 from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.cpu.workers import off_main, stoppably
 from k2grad.ops.function import eager
 
 MAX_EPSILON_PATH_ARCS = 2**28
@@ -34,39 +36,60 @@ class _Joined(NamedTuple):
     after: Array
 
 
-def _best_paths(old: Wiring, starts: Array) -> _Paths:
+def _too_long() -> ValueError:
+    return ValueError(f"the epsilon paths have over {MAX_EPSILON_PATH_ARCS} arcs, the limit")
+
+
+def _matches(old: Wiring, states: Array, wanted: Array) -> tuple[Array, Array]:
+    """Every pair (i, j) with wanted[i] == states[j], ordered by i and then j."""
+    splits = splits_of(np.bincount(states, minlength=old.num_states))
+    sizes, limit = splits[wanted + 1] - splits[wanted], arc_limit(len(old.arcs))
+    if sizes.sum() > limit:
+        raise ValueError(
+            f"the result would have over {limit} arcs, the limit for an input of {len(old.arcs)}"
+        )
+    rows, positions = expand(sizes)
+    return rows, np.argsort(states, kind="stable")[splits[wanted][rows] + positions]
+
+
+def _best_paths(old: Wiring, starts: Array, ends: Array) -> _Paths:
+    """Between the states of two masks."""
     epsilons = np.flatnonzero(old.labels == 0)
+    backward = old.dest[epsilons], old.source[epsilons]
+    leads_to_end = reachable(*backward, np.flatnonzero(ends).astype(np.int32), old.num_states)
+    epsilons = epsilons[leads_to_end[old.dest[epsilons]]]
     splits = splits_of(np.bincount(old.source[epsilons], minlength=old.num_states))
-    rows, arcs, fault = best_epsilon_paths(
-        starts, splits, old.dest[epsilons], old.scores[epsilons], MAX_EPSILON_PATH_ARCS
+    graph = splits, old.dest[epsilons], old.scores[epsilons]
+    rows, arcs, fault = off_main(
+        stoppably, best_epsilon_paths, np.flatnonzero(starts), ends, *graph, MAX_EPSILON_PATH_ARCS
     )
     if fault == -2:
-        raise ValueError(f"the epsilon paths have over {MAX_EPSILON_PATH_ARCS} arcs, the limit")
+        raise _too_long()
     if fault >= 0:
-        graph = np.searchsorted(old.state_splits, fault, "right") - 1
+        number = np.searchsorted(old.state_splits, fault, "right") - 1
         raise ValueError(
-            f"graph {graph} has an epsilon cycle with a positive score, so no best path"
+            f"graph {number} has an epsilon cycle with a positive score, so no best path"
         )
-    return _Paths(rows[:, 0], rows[:, 1], ragged_map(rows[:, 2], epsilons[arcs]))
+    return _Paths(rows[:, 0], rows[:, 1], ragged_map(rows[:, 2], epsilons.astype(np.int32)[arcs]))
 
 
 def _follow(old: Wiring, labelled: Array, paths: _Paths, chosen: Array) -> _Joined:
     """Each chosen path with each labelled arc after it."""
-    path, place = matches(old.source[labelled], paths.end[chosen], old.num_states)
+    path, place = _matches(old, old.source[labelled], paths.end[chosen])
     path, arc = chosen[path], labelled[place]
     return _Joined(paths.start[path], old.dest[arc], path, arc, np.full(len(arc), -1))
 
 
 def _join_acyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Joined]:
-    paths = _best_paths(old, np.flatnonzero(kept))
+    paths = _best_paths(old, kept, np.bincount(old.source[labelled], minlength=len(kept)) > 0)
     return paths, _follow(old, labelled, paths, np.arange(len(paths.start)))
 
 
 def _join_cyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Joined]:
     """A path joins the arcs before it or those after it, whichever are fewer."""
     kept[old.source[labelled]] = True
-    paths = _best_paths(old, np.flatnonzero(kept))
-    useful = kept[paths.end] & (paths.start != paths.end)
+    paths = _best_paths(old, kept, kept)
+    useful = paths.start != paths.end
     leaving, entering = (
         np.bincount(x[labelled], minlength=old.num_states) for x in (old.source, old.dest)
     )
@@ -76,7 +99,7 @@ def _join_cyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Jo
     followed = _follow(old, labelled, paths, np.flatnonzero(useful & forward))
     both = _Joined(*map(np.concatenate, zip(plain, followed, strict=True)))
     backward = np.flatnonzero(useful & ~forward)
-    path, arc = matches(both.dest, paths.start[backward], old.num_states)
+    path, arc = _matches(old, both.dest, paths.start[backward])
     preceded = _Joined(
         both.source[arc], paths.end[backward[path]], both.before[arc], both.arc[arc], backward[path]
     )
@@ -92,6 +115,9 @@ def _remove(fsa: Fsa, remove_filler: bool, add_loops: bool) -> Fsa:
     # k2 has two methods, which keep different states.
     is_acyclic = fsa.properties & fsa_properties.TOPSORTED_AND_ACYCLIC
     paths, new = (_join_acyclic if is_acyclic else _join_cyclic)(old, labelled, kept)
+    lengths = np.r_[np.diff(paths.arcs.shape.row_splits(1).numpy()), 0]
+    if lengths[new.before].sum() + lengths[new.after].sum() > MAX_EPSILON_PATH_ARCS:
+        raise _too_long()
     if add_loops:
         states = np.setdiff1d(np.flatnonzero(kept), old.finals)
         loops = (states, states, *np.full((3, len(states)), -1))

@@ -1,4 +1,4 @@
-"""k2.Fsa. It caches nothing, so nothing goes stale."""
+"""k2.Fsa. It keeps no results, so none goes stale."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
-from k2grad.autograd.prepared import check_arcs
 from k2grad.backend.arcs import MAX_INT32, score_column
+from k2grad.backend.checks import check_arcs
 from k2grad.fallback import drawing, fsa_properties, ragged_arc, read_text, write_text
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_arc import RaggedArc
@@ -83,9 +83,7 @@ class Fsa:
 
     @property
     def properties(self) -> int:
-        arcs = ragged_arc.flatten(self._arcs)
-        check_arcs(arcs, MAX_INT32)
-        return fsa_properties._compute(arcs)
+        return fsa_properties._compute(ragged_arc.flatten(self._arcs))
 
     @property
     def properties_str(self) -> str:

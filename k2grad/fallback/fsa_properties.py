@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from k2grad.backend.arcs import MAX_INT32
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.kernels.cpu.dag import global_ends
 
@@ -27,8 +29,8 @@ def to_str(p: int) -> str:
 
 
 def _compute(arcs: Arcs) -> int:
-    """The properties that all of some valid graphs have."""
-    values, state_splits, arc_splits = arcs.arrays()
+    """The properties that all of some graphs have."""
+    values, state_splits, arc_splits = checked_arrays(arcs, MAX_INT32)
     source, dest, _ = global_ends(values, state_splits, arc_splits)
     labels = values[:, 2].view(np.uint32).astype(np.int64)
     same_state = source[1:] == source[:-1]

@@ -14,6 +14,7 @@ from k2grad.fallback.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.shape import shape_from_splits
 from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.tokens import CLOSE, INTEGER, OPEN, OTHER, tokenize
+from k2grad.kernels.cpu.workers import off_main
 
 _WORD = re.compile(rb"[^\s\[\]]+")
 _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
@@ -33,7 +34,8 @@ class _Text:
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
-        self._kinds, self._values, self._lines, starts = tokenize(np.frombuffer(data, np.uint8))
+        text = np.frombuffer(data, np.uint8)
+        self._kinds, self._values, self._lines, starts = off_main(tokenize, text)
         for token in np.flatnonzero(self._kinds == OTHER).tolist():
             (word,) = _WORD.findall(
                 data, starts[token], starts[token + 1] if token + 1 < len(starts) else len(data)

@@ -7,19 +7,28 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import derive
-from k2grad.backend.arcs import arcs_from_sizes
-from k2grad.backend.interface import Arcs
+from k2grad.backend.arcs import MAX_INT32, arcs_from_sizes
+from k2grad.backend.checks import checked_arrays
+from k2grad.backend.interface import Arcs, check_score_count
 from k2grad.fallback.fsa import Fsa
 from k2grad.fallback.ragged_arc import flatten
 from k2grad.kernels.cpu.dag import global_ends
 from k2grad.kernels.cpu.jit import Array
+
+_ARC_LIMIT, _ARC_LIMIT_PER_ARC = 30_000_000, 20
 
 
 def arcs_of(name: str, fsa: Fsa) -> Arcs:
     if not isinstance(fsa, Fsa):
         kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
         raise TypeError(f"{name} must be an Fsa of the fallback, not {kind}")
+    check_score_count(fsa.scores, fsa.num_arcs)
     return flatten(fsa._arcs)
+
+
+def arc_limit(input_arcs: int) -> int:
+    """The most arcs that an algorithm may make of so many. More is taken for an explosion."""
+    return min(_ARC_LIMIT + _ARC_LIMIT_PER_ARC * input_arcs, MAX_INT32)
 
 
 def splits_of(sizes: Any) -> Array:
@@ -30,13 +39,6 @@ def expand(sizes: Array) -> tuple[Array, Array]:
     """For rows of these sizes, each entry's row and its position in it."""
     rows = np.repeat(np.arange(len(sizes)), sizes)
     return rows, np.arange(len(rows)) - splits_of(sizes)[rows]
-
-
-def matches(keys: Array, wanted: Array, num_keys: int) -> tuple[Array, Array]:
-    """Every pair (i, j) with wanted[i] == keys[j], ordered by i and then j."""
-    splits = splits_of(np.bincount(keys, minlength=num_keys))
-    rows, positions = expand(splits[wanted + 1] - splits[wanted])
-    return rows, np.argsort(keys, kind="stable")[splits[wanted][rows] + positions]
 
 
 def assemble(source: Array, dest: Array, labels: Array, state_splits: Array) -> tuple[Arcs, Array]:
@@ -51,7 +53,7 @@ def assemble(source: Array, dest: Array, labels: Array, state_splits: Array) -> 
 
 class Wiring:
     def __init__(self, fsa: Fsa, name: str = "fsa") -> None:
-        self.values, self.state_splits, self.arc_splits = arcs_of(name, fsa).arrays()
+        self.values, self.state_splits, self.arc_splits = checked_arrays(arcs_of(name, fsa))
         self.fsa, self.single = fsa, len(fsa.shape) == 2
         self.source, self.dest, _ = global_ends(self.values, self.state_splits, self.arc_splits)
         self.labels, self.sizes = self.values[:, 2], np.diff(self.state_splits)

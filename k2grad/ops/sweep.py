@@ -40,10 +40,9 @@ class Dag:
 
 def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
     source, dest, is_sorted = dag.global_ends(arcs, state_splits, arc_splits)
-    if is_sorted:
-        order = np.arange(len(arcs), dtype=np.int32)
-    else:
-        order, stuck = dag.topological_order(dest, arc_splits)
+    order = np.arange(len(arcs), dtype=np.int32)
+    if not is_sorted:
+        stuck = dag.topological_order(dest, arc_splits, order)
         if stuck >= 0:
             graph = int(np.searchsorted(state_splits, stuck, side="right")) - 1
             raise ValueError(
@@ -59,19 +58,29 @@ def best_arcs(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, 
     """Each state's best score, and the arc that gives it."""
     scores = graphs.initial_scores(np.float64 if dtype == torch.float64 else np.float32)
     values = weights.detach().cpu().double().contiguous().numpy()
-    return scores, dag.best_arcs(graphs.order, graphs.tail, graphs.head, values, scores)
+    chosen = np.full(graphs.num_states, -1, np.int32)
+    dag.best_arcs(graphs.order, graphs.tail, graphs.head, values, scores, chosen)
+    return scores, chosen
+
+
+def best_paths(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, Array]:
+    """The arcs of each graph's best path, and their row splits."""
+    _, chosen = best_arcs(graphs, weights, dtype)
+    path, splits = np.empty_like(chosen), np.empty(len(graphs.ends) + 1, np.int32)
+    dag.trace_paths(chosen, graphs.tail, graphs.ends, path, splits)
+    return path[: splits[-1]].copy(), splits
 
 
 class _Sweep:
     @staticmethod
     def forward(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Any:
+        shares = np.zeros(len(weights))
         if log_semiring:
             scores = graphs.initial_scores()
             values = weights.detach().contiguous().numpy()
-            shares = dag.log_sweep(graphs.order, graphs.tail, graphs.head, values, scores)
+            dag.log_sweep(graphs.order, graphs.tail, graphs.head, values, scores, shares)
         else:
             scores, chosen = best_arcs(graphs, weights, dtype)
-            shares = np.zeros(len(weights))
             reached = chosen >= 0
             shares[chosen[reached]] = np.where(np.isnan(scores[reached]), np.nan, 1.0)
         return torch.from_numpy(scores).double(), torch.from_numpy(shares)

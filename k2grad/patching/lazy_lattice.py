@@ -1,7 +1,7 @@
 """The intersect_dense of `patch(fuse=True)`: its lattice is built only if it is looked at."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -110,7 +110,9 @@ def intersect_dense(
         return intersect.exact_lattice(request, segments, limits)
     graphs = a_fsas.clone()
     dense = request.dense._replace(scores=request.dense.scores.clone())
-    request = request._replace(a_fsas=graphs, graphs=request.backend.read_arcs(graphs), dense=dense)
+    arcs = request.backend.read_arcs(graphs)
+    reading = replace(request.reading, arcs=arcs, scores=graphs.scores.detach())
+    request = request._replace(a_fsas=graphs, reading=reading, dense=dense)
     lattice: Fsa = object.__new__(_lazy_type(request.backend.fsa_type))
     lattice.__dict__["_plan"] = _Plan(request, segments, limits)
     return lattice

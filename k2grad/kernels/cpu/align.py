@@ -12,9 +12,10 @@ from k2grad.kernels.cpu import ctc_stencil as stencil
 from k2grad.kernels.cpu import packs
 from k2grad.kernels.cpu.ctc_stencil import Target
 from k2grad.kernels.cpu.frames import Frames
-from k2grad.kernels.cpu.jit import Array, helper, kernel
+from k2grad.kernels.cpu.jit import Array, helper, is_set, kernel
 from k2grad.kernels.cpu.rings import Tropical
-from k2grad.kernels.cpu.threads import run_jobs, thread_count
+from k2grad.kernels.cpu.threads import run_jobs
+from k2grad.kernels.cpu.workers import stoppably
 from k2grad.kernels.interface import EXTREME, Targets
 
 _RING = Tropical(4)
@@ -37,7 +38,13 @@ def _step_back(
 
 @kernel
 def _align(
-    ring: Any, frames: Frames, targets: Targets, segment: int, num_classes: int, labels: Array
+    stop: Array,
+    ring: Any,
+    frames: Frames,
+    targets: Targets,
+    segment: int,
+    num_classes: int,
+    labels: Array,
 ) -> float:
     width, num_frames = packs.width(ring), frames.segments[segment, 2]
     if targets.lengths[segment] > num_frames:
@@ -52,6 +59,8 @@ def _align(
     stencil.clear(ring, memory, 0, 2 * count)
     stencil.set_one(ring, memory, 0, 0)
     for time in range(last * _BLOCK):
+        if is_set(stop):
+            return np.nan
         blanks = 2 * count * (time // _BLOCK + 1)
         if time % _BLOCK == 0:
             stencil.copy(ring, memory, blanks - 2 * count, blanks, 2 * count)
@@ -61,6 +70,8 @@ def _align(
 
     position, on_token, score = target.length, False, 0.0
     for index in range(last, -1, -1):
+        if is_set(stop):
+            return np.nan
         begin, end = index * _BLOCK, min((index + 1) * _BLOCK, num_frames)
         low = max(position // width + 1 - reach, 0)
         stencil.copy(ring, memory, 2 * count * index + low, window, reach)
@@ -89,8 +100,10 @@ def best_paths(frames: Frames, targets: Targets, num_classes: int, labels: Array
     scores = np.empty(len(labels))
 
     def run(segment: int) -> None:
-        scores[segment] = _align(_RING, frames, targets, segment, num_classes, labels[segment])
+        scores[segment] = stoppably(
+            _align, _RING, frames, targets, segment, num_classes, labels[segment]
+        )
 
     work = int(frames.segments[:, 2] @ (targets.lengths + 8))
-    run_jobs(run, range(len(labels)), thread_count(work))
+    run_jobs(run, range(len(labels)), work)
     return scores

@@ -9,9 +9,10 @@ from k2grad.kernels.cpu import ctc_stencil as stencil
 from k2grad.kernels.cpu import packs
 from k2grad.kernels.cpu.ctc_stencil import Target
 from k2grad.kernels.cpu.frames import Frames, Sums, block_length
-from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, is_set, kernel
 from k2grad.kernels.cpu.rings import Wide
 from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.cpu.workers import stoppably
 from k2grad.kernels.interface import EXTREME, Targets
 
 _RINGS = {dual: Wide(4, dual) for dual in (False, True)}
@@ -129,6 +130,7 @@ def _total(ring: Any, length: int, memory: Array, tokens: int) -> Any:
 
 @kernel
 def _sweep(
+    stop: Array,
     ring: Any,
     frames: Frames,
     targets: Targets,
@@ -158,6 +160,8 @@ def _sweep(
 
         last = max(num_frames - 1, 0) // block
         for index in range(last + 1):
+            if is_set(stop):
+                return
             if index:
                 stencil.copy(ring, memory, at.history + block * frame, at.history, count)
             if wants_gradient and index < last:
@@ -181,6 +185,8 @@ def _sweep(
             continue
 
         for index in range(last, -1, -1):
+            if is_set(stop):
+                return
             begin, end = index * block, min((index + 1) * block, num_frames)
             if index < last:
                 saved = at.checkpoints + 2 * count * index
@@ -209,15 +215,16 @@ def ctc_sums(
     slopes = sums.posteriors if direction is None else direction
 
     def run(segments: Array) -> None:
-        _sweep(ring, frames, targets, segments, num_classes, block, slopes, scratch(size), sums)
+        arguments = ring, frames, targets, segments, num_classes, block, slopes
+        stoppably(_sweep, *arguments, scratch(size), sums)
 
-    threads = min(thread_count(len(durations) * num_frames * (length + 8)), len(durations))
-    if threads <= 1:
-        run(np.arange(len(durations)))
-        return
-    longest_first = np.argsort(-durations * (targets.lengths + 1))
-    jobs = min(4 * threads, len(durations))
-    run_jobs(run, [longest_first[job::jobs].copy() for job in range(jobs)], threads)
+    work = len(durations) * num_frames * (length + 8)
+    threads, jobs = min(thread_count(work), len(durations)), [np.arange(len(durations))]
+    if threads > 1:
+        longest_first = np.argsort(-durations * (targets.lengths + 1))
+        count = min(4 * threads, len(durations))
+        jobs = [longest_first[job::count].copy() for job in range(count)]
+    run_jobs(run, jobs, work)
 
 
 @kernel
@@ -243,7 +250,8 @@ def _single_loss(
     count = len(tokens) // packs.width(ring) + 2
     memory = np.empty((2 * num_frames + 5) * count * packs.size(ring))
     frames = Frames(values, int64(0), classes, int64(1), segments)
-    _sweep(ring, frames, targets, first, classes, num_frames, posteriors, memory, sums)
+    never = np.zeros(1, np.uint8)
+    _sweep(never, ring, frames, targets, first, classes, num_frames, posteriors, memory, sums)
     for time in range(num_frames * len(posteriors)):
         for slot in range(slots):
             grad[time * classes + sums.columns[0, slot]] += factor * posteriors[0, time, slot]

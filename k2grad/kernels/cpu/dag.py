@@ -9,14 +9,13 @@ import math
 import numpy as np
 
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, kernel
+from k2grad.kernels.cpu.jit import Array, is_set, kernel
 
 
 @kernel
-def global_ends(arcs: Array, state_splits: Array, arc_splits: Array) -> tuple[Array, Array, bool]:
-    """Each arc's source and destination, numbered across graphs, and whether all point onward."""
-    source = np.empty(len(arcs), np.int32)
-    dest = np.empty(len(arcs), np.int32)
+def _number_ends(
+    arcs: Array, state_splits: Array, arc_splits: Array, source: Array, dest: Array
+) -> bool:
     onward = True
     for graph in range(len(state_splits) - 1):
         first = state_splits[graph]
@@ -24,12 +23,18 @@ def global_ends(arcs: Array, state_splits: Array, arc_splits: Array) -> tuple[Ar
             source[arc] = first + arcs[arc, 0]
             dest[arc] = first + arcs[arc, 1]
             onward &= arcs[arc, 0] < arcs[arc, 1]
-    return source, dest, onward
+    return onward
+
+
+def global_ends(arcs: Array, state_splits: Array, arc_splits: Array) -> tuple[Array, Array, bool]:
+    """Each arc's source and destination, numbered across graphs, and whether all point onward."""
+    source, dest = np.empty(len(arcs), np.int32), np.empty(len(arcs), np.int32)
+    return source, dest, _number_ends(arcs, state_splits, arc_splits, source, dest)
 
 
 @kernel
-def topological_order(dest: Array, arc_splits: Array) -> tuple[Array, int]:
-    """The arcs in topological order, and a state on or behind a cycle (else -1)."""
+def topological_order(dest: Array, arc_splits: Array, order: Array) -> int:
+    """Write the arcs in topological order. Returns a state on or behind a cycle, or -1."""
     num_states = len(arc_splits) - 1
     waiting = np.zeros(num_states, np.int32)
     for state in dest:
@@ -40,7 +45,6 @@ def topological_order(dest: Array, arc_splits: Array) -> tuple[Array, int]:
         if waiting[state] == 0:
             ready[count] = state
             count += 1
-    order = np.empty(len(dest), np.int32)
     placed = 0
     while count:
         count -= 1
@@ -54,13 +58,15 @@ def topological_order(dest: Array, arc_splits: Array) -> tuple[Array, int]:
                 count += 1
     for state in range(num_states):
         if waiting[state]:
-            return order, state
-    return order, -1
+            return state
+    return -1
 
 
 @kernel
-def log_sweep(order: Array, tail: Array, head: Array, weights: Array, scores: Array) -> Array:
-    """Extend `scores` from the states where it is 0. Returns each arc's share of its head."""
+def log_sweep(
+    order: Array, tail: Array, head: Array, weights: Array, scores: Array, shares: Array
+) -> None:
+    """Extend `scores` from the states where it is 0, and add each arc's share of its head."""
     mass = np.ones(len(scores))  # until it is settled, a state's score is scores + log(mass)
     for arc in order:
         state, target = tail[arc], head[arc]
@@ -80,20 +86,19 @@ def log_sweep(order: Array, tail: Array, head: Array, weights: Array, scores: Ar
     for state in range(len(scores)):
         if mass[state] != 1.0:
             scores[state] += math.log(mass[state])
-    shares = np.zeros(len(weights))
     for arc in range(len(weights)):
         if scores[tail[arc]] != -np.inf and weights[arc] != -np.inf:
             shares[arc] = math.exp(scores[tail[arc]] + weights[arc] - scores[head[arc]])
-    return shares
 
 
 @kernel
-def best_arcs(order: Array, tail: Array, head: Array, weights: Array, scores: Array) -> Array:
-    """The tropical sweep. Returns each state's best arc, or -1; as in k2, the last wins a tie.
+def best_arcs(
+    order: Array, tail: Array, head: Array, weights: Array, scores: Array, chosen: Array
+) -> None:
+    """The tropical sweep. Each state's best arc replaces a -1; as in k2, the last wins a tie.
 
     Sums are rounded to the dtype of `scores`, since that decides the ties.
     """
-    chosen = np.full(len(scores), -1, np.int32)
     for arc in order:
         target = head[arc]
         if scores[tail[arc]] == -np.inf or weights[arc] == -np.inf:
@@ -102,7 +107,6 @@ def best_arcs(order: Array, tail: Array, head: Array, weights: Array, scores: Ar
         if arrival > best or math.isnan(arrival) or (arrival == best and arc > chosen[target]):
             scores[target] = arrival
             chosen[target] = arc
-    return chosen
 
 
 @kernel
@@ -114,11 +118,9 @@ def flow(order: Array, tail: Array, head: Array, shares: Array, amounts: Array) 
 
 
 @kernel
-def trace_paths(chosen: Array, source: Array, finals: Array) -> tuple[Array, Array]:
-    """The arcs of each graph's best path, start first, and their row splits."""
-    splits = np.zeros(len(finals) + 1, np.int32)
-    path = np.empty(len(chosen), np.int32)
-    end = 0
+def trace_paths(chosen: Array, source: Array, finals: Array, path: Array, splits: Array) -> None:
+    """Write the arcs of each graph's best path, start first, and their row splits."""
+    splits[0] = end = 0
     for graph in range(len(finals)):
         state = finals[graph]
         while state >= 0 and chosen[state] >= 0:
@@ -129,17 +131,15 @@ def trace_paths(chosen: Array, source: Array, finals: Array) -> tuple[Array, Arr
         for i in range((end - begin) // 2):
             path[begin + i], path[end - 1 - i] = path[end - 1 - i], path[begin + i]
         splits[graph + 1] = end
-    return path[:end].copy(), splits
 
 
 @kernel
-def sorted_states(dest: Array, state_splits: Array, arc_splits: Array) -> tuple[Array, int]:
-    """The states in breadth-first topological order, finals last, and a graph that has none."""
+def sorted_states(dest: Array, state_splits: Array, arc_splits: Array, order: Array) -> int:
+    """Write a breadth-first topological order, finals last. Returns a graph with none, or -1."""
     waiting = np.zeros(len(arc_splits), np.int32)
     for state in range(len(arc_splits) - 1):
         for arc in range(arc_splits[state], arc_splits[state + 1]):
             waiting[dest[arc]] += dest[arc] != state
-    order = np.empty(len(arc_splits) - 1, np.int32)
     for graph in range(len(state_splits) - 1):
         first, final = state_splits[graph], state_splits[graph + 1] - 1
         done = end = first
@@ -157,15 +157,15 @@ def sorted_states(dest: Array, state_splits: Array, arc_splits: Array) -> tuple[
                 if waiting[target] == 0 and target != state and target != final:
                     order[end], end = target, end + 1
         if final > first and (end < final or order[first] != first):
-            return order, graph
+            return graph
         if final >= first:
             order[final] = final
-    return order, -1
+    return -1
 
 
 @kernel
 def sample_paths(
-    dest: Array, arc_splits: Array, shares: Array, starts: Array, num_paths: int
+    stop: Array, dest: Array, arc_splits: Array, shares: Array, starts: Array, num_paths: int
 ) -> tuple[Array, Array]:
     """The paths at evenly spaced points of each graph's distribution, and their lengths.
 
@@ -173,6 +173,8 @@ def sample_paths(
     """
     lengths, paths, count = np.zeros(len(starts) * num_paths, np.int64), np.empty(64, np.int32), 0
     for path in range(len(lengths)):
+        if is_set(stop):
+            break
         state, point = starts[path // num_paths], (path % num_paths + 0.5) / num_paths
         while True:
             chosen, below, passed = -1, 0.0, 0.0

@@ -12,7 +12,7 @@ import numpy as np
 
 from k2grad.kernels.cpu.cpp_order import hash_map_order, pop_tied_heap
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, is_set, kernel
 
 TROPICAL_PUSHING, LOG_PUSHING, NO_PUSHING = range(3)
 # The columns of a node, and of a new state. A state's nodes are consecutive.
@@ -120,7 +120,13 @@ def _level(forward: Array, first: int, end: int, base: int, pushing: int) -> flo
 
 @kernel
 def determinize(
-    arcs: Array, scores: Array, splits: Array, num_labels: int, pushing: int, budget: int
+    stop: Array,
+    arcs: Array,
+    scores: Array,
+    splits: Array,
+    num_labels: int,
+    pushing: int,
+    budget: int,
 ) -> Determinized:
     """One graph, whose arcs' last column holds the rank of their label."""
     nodes, forward = np.zeros((64, 3), np.int32), np.zeros(64)
@@ -137,7 +143,7 @@ def determinize(
         waiting, count = waiting - 1, 0
         for node in range(first, end):
             count += splits[nodes[node, _STATE] + 1] - splits[nodes[node, _STATE]]
-        if num_nodes + num_arcs + num_sources + count + steps // 8 > budget:
+        if num_nodes + num_arcs + num_sources + count + steps // 8 > budget or is_set(stop):
             return Determinized(out[:0], out_scores[:0], sources[:0], int64(-1))
         labels, starts, pairs = _group_by_label(arcs, splits, nodes, first, end, group_of, count)
         nodes, forward = with_room(nodes, num_nodes + count), with_room(forward, num_nodes + count)

@@ -5,14 +5,20 @@ import heapq
 import numpy as np
 
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, int64, kernel
+from k2grad.kernels.cpu.jit import Array, int64, is_set, kernel
 
 
 @kernel
 def best_epsilon_paths(
-    starts: Array, splits: Array, dests: Array, scores: Array, limit: int
+    stop: Array,
+    starts: Array,
+    is_wanted: Array,
+    splits: Array,
+    dests: Array,
+    scores: Array,
+    limit: int,
 ) -> tuple[Array, Array, int]:
-    """From each of `starts`, the best path to each state in reach, the empty path included.
+    """From each of `starts`, the best path to each wanted state, the empty path included.
 
     `splits` groups the epsilon arcs by source. Returns rows of (start, end, path length), the
     paths' arcs, and a fault: a state on a cycle with a positive score, -2 past `limit`, or -1.
@@ -21,13 +27,16 @@ def best_epsilon_paths(
     best, entering = np.zeros(num_states), np.zeros(num_states, np.int64)
     before, length = np.zeros(num_states, np.int64), np.zeros(num_states, np.int64)
     seen_from, is_queued = np.full(num_states, -1), np.zeros(num_states, np.bool_)
-    rows, arcs = np.empty((64, 3), np.int64), np.empty(64, np.int64)
+    rows, arcs = np.empty((64, 3), np.int32), np.empty(64, np.int32)
     num_rows = num_arcs = 0
     for start in starts:
         seen_from[start], best[start], length[start] = start, 0.0, 0
         queue, reached = [int64(start)], [int64(start)]
         while queue:
-            state = heapq.heappop(queue)  # in a sorted graph, each state comes up once
+            if is_set(stop):
+                return rows[:0], arcs[:0], -2
+            # A sorted graph takes one round, and no graph more rounds than it has states.
+            round_, state = divmod(heapq.heappop(queue), num_states)
             is_queued[state] = False
             for arc in range(splits[state], splits[state + 1]):
                 dest, score = int64(dests[arc]), best[state] + scores[arc]
@@ -42,17 +51,18 @@ def best_epsilon_paths(
                     return rows[:0], arcs[:0], dest
                 if not is_queued[dest]:
                     is_queued[dest] = True
-                    heapq.heappush(queue, dest)
-        rows = with_room(rows, num_rows + len(reached))
+                    heapq.heappush(queue, (round_ + (dest <= state)) * num_states + dest)
         while reached:
             end = state = heapq.heappop(reached)
+            if not is_wanted[end]:
+                continue
             steps = 0
             while state != start:
                 state, steps = before[state], steps + 1
-            if num_arcs + steps > limit:
+            if num_arcs + steps > limit or is_set(stop):
                 return rows[:0], arcs[:0], -2
+            rows, arcs = with_room(rows, num_rows + 1), with_room(arcs, num_arcs + steps)
             rows[num_rows, 0], rows[num_rows, 1], rows[num_rows, 2] = start, end, steps
-            arcs = with_room(arcs, num_arcs + steps)
             for step in range(steps - 1, -1, -1):
                 arcs[num_arcs + step], end = entering[end], before[end]
             num_rows, num_arcs = num_rows + 1, num_arcs + steps

@@ -85,10 +85,10 @@ def spread(
 
 def spread_posteriors(out: Frames, shape: tuple[int, int, int], sums: Sums, weights: Array) -> None:
     """Fill `out` with each segment's posteriors, times its weight, in their classes."""
-    num_frames, threads = shape[1], thread_count(len(out.values) // 4)
-    step = max(-(-num_frames // threads), 1)  # split by time, since segments may overlap
+    num_frames, work = shape[1], len(out.values) // 4
+    step = max(-(-num_frames // thread_count(work)), 1)  # by time, since segments may overlap
     run_jobs(
         lambda begin: spread(out, shape, begin, min(begin + step, num_frames), sums, weights),
         range(0, num_frames, step),
-        threads,
+        work,
     )

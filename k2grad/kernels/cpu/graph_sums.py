@@ -10,7 +10,7 @@ from k2grad.kernels.cpu.frames import Frames, Sums, block_length
 from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.layout import ARCS, CTC_TOKENS, FIRST_ARC, NODES, START, STATES, unpack
 from k2grad.kernels.cpu.rings import Ring, Scaled, Tropical, Wide
-from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.cpu.threads import run_jobs, scratch
 from k2grad.kernels.interface import EXTREME, MAX_SCRATCH_BYTES, Targets
 
 _LANES = 8
@@ -56,9 +56,9 @@ def graph_sums(problem: Problem, sums: Sums, direction: Direction | None) -> Non
         return
     jobs = _plan(problem, dual=direction is not None)
     durations = problem.frames.segments[:, 2]
-    threads = thread_count(int(((durations + 1) * problem.table[:, ARCS]).sum()))
+    work = int(((durations + 1) * (problem.table[:, ARCS] + problem.table[:, STATES])).sum())
     still = Direction(sums.posteriors[:0], sums.counts[:0])
-    run_jobs(lambda job: _run(problem, job, sums, direction or still), jobs, threads)
+    run_jobs(lambda job: _run(problem, job, sums, direction or still), jobs, work)
 
 
 def _is_plain_ctc(problem: Problem, sums: Sums) -> bool:

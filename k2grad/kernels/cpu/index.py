@@ -1,4 +1,7 @@
-"""Gathers and scatters along the first axis, where index -1 means "no source"."""
+"""Gathers and scatters along the first axis, where index -1 means "no source".
+
+Callers refuse an index that is out of range. One that has been edited since reads as -1 here.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from numba import carray
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from k2grad.kernels.cpu.jit import Array, kernel
+from k2grad.kernels.cpu.jit import Array, inlined, int64, kernel
 
 
 @kernel
@@ -40,16 +43,22 @@ def copy_index(address: int, size: int, out: Array) -> bool:
     return first_out_of_range(out, size) < 0
 
 
+@inlined
+def _is_row(entry: int, rows: int) -> Any:
+    return np.uint64(int64(entry)) < np.uint64(rows)
+
+
 @kernel
 def add_rows(index: Array, values: Array, width: int, out: Array) -> None:
     """out[index[i]] += values[i], on flat arrays that hold `width` values a row."""
+    rows, count = len(out) // width, min(len(index), len(values) // width)
     if width == 1:
-        for i in range(len(index)):
-            if index[i] >= 0:
+        for i in range(count):
+            if _is_row(index[i], rows):
                 out[np.uint64(index[i])] += values[i]
         return
-    for i in range(len(index)):
-        if index[i] >= 0:
+    for i in range(count):
+        if _is_row(index[i], rows):
             source, target = values[i * width :], out[index[i] * width :]
             for j in range(width):
                 target[j] += source[j]
@@ -58,10 +67,12 @@ def add_rows(index: Array, values: Array, width: int, out: Array) -> None:
 @kernel
 def select_rows(index: Array, values: Array, width: int, default: Any, out: Array) -> None:
     """out[i] = values[index[i]], on flat arrays that hold `width` values a row."""
+    rows = len(values) // width
     if width == 1:
         for i in range(len(index)):
-            out[i] = values[np.uint64(index[i])] if index[i] >= 0 else default
+            out[i] = values[np.uint64(index[i])] if _is_row(index[i], rows) else default
         return
     for i in range(len(index)):
+        is_row = _is_row(index[i], rows)
         for j in range(width):
-            out[i * width + j] = values[index[i] * width + j] if index[i] >= 0 else default
+            out[i * width + j] = values[index[i] * width + j] if is_row else default

@@ -3,7 +3,6 @@
 Where Numba does not import they leave plain Python, so the fallback can still build graphs.
 """
 
-import contextlib
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,8 @@ try:
     from numba import njit
 except Exception:  # a broken install fails in many ways
     njit = None
+else:
+    from k2grad.kernels.cpu import compiling
 
 # Makes a literal an ordinary integer, or Numba compiles the callee once for each value.
 int64: Any = np.int64
@@ -37,14 +38,17 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: _F) -> _F:
-    """Compile a function that Python calls, and cache it on disk where that is possible."""
+    """Compile a function that Python calls, and cache it on disk where that is possible.
+
+    One that returns more than numbers must be called off the main thread: see `workers`.
+    """
     if njit is None:
         return function
     # Numba names cache files by this, and would miss an edit to a helper in another file.
     function.__qualname__ += f"_{_DIGEST}"
     compiled = njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no writable folder
-        compiled.enable_caching()
+    compiling.add_cache(compiled)
+    compiling.make_interruptible(compiled)
     return cast(_F, compiled)
 
 
@@ -62,3 +66,7 @@ def helper(function: _F) -> _F:
 def inlined(function: _F) -> _F:
     """Compile a helper into its callers' inner loops."""
     return _called_by_kernels(function, forceinline=True)
+
+
+# Whether the flag that `workers.stoppably` gave a kernel is set.
+is_set: Callable[[Array], bool] = np.ndarray.item if njit is None else compiling.is_set

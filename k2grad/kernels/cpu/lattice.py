@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, helper, inlined, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, is_set, kernel
 
 # The beam search prunes backward in windows: each is this long, and starts this much later.
 _WINDOW, _WINDOW_SHIFT = 30, 20
@@ -17,7 +17,7 @@ _WINDOW, _WINDOW_SHIFT = 30, 20
 
 class Task(NamedTuple):
     arcs: Array  # (arcs, 4) int32, of all graphs
-    scores: Array  # the same memory as float32
+    scores: Array  # (arcs,) float32
     arc_splits: Array  # of this graph's states
     frames: Array  # (frames + 1, classes + 1) float32
     allow_partial: bool
@@ -34,7 +34,7 @@ class Beam(NamedTuple):
 class Tokens(NamedTuple):
     states: Array
     forward: Array
-    splits: Array  # frame -> tokens
+    splits: Array  # frame -> tokens; empty if the search gave up
     is_partial: bool  # no final arc was reached, so every arc of the last frame acts as one
 
 
@@ -53,10 +53,10 @@ def _frame(splits: Array, time: int) -> Any:
 def _step(task: Task, time: int, arc: int, ends_anyway: bool) -> tuple[Any, int, Any]:
     """An arc's destination, label and score at a frame."""
     if ends_anyway:
-        return np.uint32(len(task.arc_splits) - 2), -1, task.scores[arc, 3]
+        return np.uint32(len(task.arc_splits) - 2), -1, task.scores[arc]
     label = task.arcs[arc, 2]
     emission = task.frames[np.uint64(time), np.uint32(label + 1)]
-    return np.uint32(task.arcs[arc, 1]), label, emission + task.scores[arc, 3]
+    return np.uint32(task.arcs[arc, 1]), label, emission + task.scores[arc]
 
 
 @helper
@@ -66,21 +66,42 @@ def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
         return 1e10
     if active > beam.max_active:
         return width if is_ending else 0.8 * min(width, beam.width)
-    if 0 < active < max(beam.min_active, beam.max_active // 2 * is_ending):
+    if 0 < active < max(beam.min_active, beam.max_active / 2 * is_ending):
         return 1.25 * max(width, beam.width)
     return 0.8 * width + 0.2 * beam.width
 
 
+@inlined
+def _has_sound_splits(task: Task, states: Array) -> bool:
+    is_sound = True
+    for state in states:
+        is_sound &= 0 <= task.arc_splits[state] <= task.arc_splits[state + 1] <= len(task.arcs)
+    return is_sound
+
+
+@inlined
+def _is_sound(task: Task, arc: int) -> Any:
+    dest, label, final = task.arcs[arc, 1], task.arcs[arc, 2], len(task.arc_splits) - 2
+    is_in_range = (np.uint32(dest) <= final) & (np.uint32(label + 1) < task.frames.shape[1])
+    return is_in_range & ((label == -1) == (dest == final)) & (task.scores[arc] < np.inf)
+
+
 @kernel
-def search(task: Task, beam: Beam, forward: Array) -> Tokens:
-    """The forward pass. `forward` holds one zero, in the dtype to add scores in."""
+def search(stop: Array, task: Task, beam: Beam, arrivals: Array) -> Tokens:
+    """The forward pass. `arrivals` has -inf for each state, in the dtype to add scores in.
+
+    With a finite beam the graph need not have been checked since its last edit: the search gives
+    up where it meets an invalid arc.
+    """
     num_states, num_frames = len(task.arc_splits) - 1, len(task.frames)
     states, splits = np.zeros(1, np.uint32), np.zeros(num_frames + 2, np.int64)
-    arrivals = np.full(num_states, -np.inf, forward.dtype)
+    forward = np.zeros(1, arrivals.dtype)
     splits[1], width, is_partial = 1, beam.width, False
     for time in range(num_frames):
         begin, end = splits[time], splits[time + 1]
         cutoff = forward.dtype.type(-np.inf)
+        if is_set(stop) or not _has_sound_splits(task, states[begin:end]):
+            return Tokens(states, forward, splits[:0], False)
         if beam.width < np.inf:
             if task.allow_partial and time == num_frames - 1:
                 is_partial = True
@@ -89,6 +110,8 @@ def search(task: Task, beam: Beam, forward: Array) -> Tokens:
                         is_partial &= task.arcs[arc, 2] != -1
             for token in _frame(splits, time):
                 for arc in _leaving(task, states[token]):
+                    if not _is_sound(task, arc):
+                        return Tokens(states, forward, splits[:0], False)
                     cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
             width = forward.dtype.type(_adapt(width, beam, end - begin, num_frames - time))
             cutoff = forward.dtype.type(cutoff - width)
@@ -127,10 +150,19 @@ def _show(tokens: Tokens, time: int, backward: Array, by_state: Array, is_shown:
 
 @helper
 def _score_backward(
-    task: Task, tokens: Tokens, begin: int, end: int, floor: Any, backward: Array, later: Array
+    stop: Array,
+    task: Task,
+    tokens: Tokens,
+    begin: int,
+    end: int,
+    floor: Any,
+    backward: Array,
+    later: Array,
 ) -> None:
     """Score frames `begin` to `end`. A token whose best path is under `floor` gets -inf."""
     for time in range(end - 1, begin - 1, -1):
+        if is_set(stop):
+            return
         _show(tokens, time + 1, backward, later, True)
         ends_anyway = tokens.is_partial and time == len(task.frames) - 1
         for token in _frame(tokens.splits, time):
@@ -144,33 +176,36 @@ def _score_backward(
 
 
 @kernel
-def extract(task: Task, tokens: Tokens, output_beam: float, horizon: int) -> tuple[Array, int, int]:
+def extract(
+    stop: Array, task: Task, tokens: Tokens, output_beam: float, horizon: int, later: Array
+) -> tuple[Array, int, int]:
     """Rows of (source, destination, label, arc, frame), the states, and the arcs that leave them.
 
     With a `horizon` of 0, prune against the best complete path. Otherwise it is the frames of
-    the batch's longest segment, on which k2's windows depend.
+    the batch's longest segment, on which k2's windows depend. `later` is the search's `arrivals`.
     """
     num_frames, splits, number = len(task.frames), tokens.splits, tokens.forward.dtype.type
     out = np.empty((1024, 5), np.int32)
     backward = np.zeros(splits[-1], tokens.forward.dtype)
-    later = np.full(len(task.arc_splits) - 1, -np.inf, tokens.forward.dtype)
     floor = number(-output_beam)
     if not horizon:
         if splits[-1] == splits[-2]:
             return out[:0], 0, 0
         floor = np.nextafter(number(tokens.forward[splits[-2]] - output_beam), number(np.inf))
-    numbers, number_of = np.full(splits[-1], -1, np.int32), np.zeros(len(later), np.int32)
+    numbers, number_of = np.full(splits[-1], -1, np.int32), np.empty(len(later), np.int32)
     numbers[0], num_states, num_arcs, considered = 0, 1, 0, 0
     begin, end = 0, _WINDOW_SHIFT
     while begin < num_frames:
-        stop = end - _WINDOW + _WINDOW_SHIFT if end < horizon else num_frames
+        settled = end - _WINDOW + _WINDOW_SHIFT if end < horizon else num_frames
         last = min(end, num_frames) if horizon else num_frames
         for token in range(splits[last], splits[last + 1]):
             backward[token] = -tokens.forward[token] if horizon else 0.0
-        _score_backward(task, tokens, begin, last, floor, backward, later)
+        _score_backward(stop, task, tokens, begin, last, floor, backward, later)
         if not horizon and backward[0] == -np.inf:
             return out[:0], 0, 0
-        for time in range(begin, min(stop, num_frames)):
+        for time in range(begin, min(settled, num_frames)):
+            if is_set(stop):
+                return out[:0], 0, 0
             for token in _frame(splits, time + 1):
                 if backward[token] > -np.inf:
                     numbers[token] = number_of[tokens.states[token]] = num_states
@@ -194,6 +229,6 @@ def extract(task: Task, tokens: Tokens, output_beam: float, horizon: int) -> tup
                         out[num_arcs, 2], out[num_arcs, 3], out[num_arcs, 4] = label, arc, time
                         num_arcs += 1
             _show(tokens, time + 1, backward, later, False)
-        begin, end = stop, end + _WINDOW_SHIFT
+        begin, end = settled, end + _WINDOW_SHIFT
     has_final = splits[-1] > splits[-2]
     return out[:num_arcs], num_states + (not has_final), considered

@@ -145,10 +145,9 @@ def _same_arcs(arcs: Array, first: int, second: int, count: int) -> bool:
 
 
 @kernel
-def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
-    """The layout of valid graphs and its table. A CTC graph's tokens come just before its START."""
-    table = np.zeros((len(sizes), MAX_LABEL + 1), np.int64)
-    is_copy, bound = np.zeros(len(table), np.int32), 0
+def _measure(arcs: Array, sizes: Array, table: Array, is_copy: Array) -> int:
+    """Begin the table, mark the graphs that equal the one before, and bound the layout's size."""
+    bound = 0
     for graph in range(len(table)):
         row, before = table[graph], table[graph - 1]
         row[STATES], row[ARCS] = sizes[graph, 0], sizes[graph, 1]
@@ -157,7 +156,12 @@ def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
             is_copy[graph] = _same_arcs(arcs, row[FIRST_ARC], before[FIRST_ARC], row[ARCS])
         if not is_copy[graph]:
             bound += 6 * row[ARCS] + 5 * row[STATES] + 3
-    layout, end = np.zeros(bound, np.int32), 0
+    return bound
+
+
+@kernel
+def _fill(arcs: Array, is_copy: Array, table: Array, layout: Array) -> int:
+    end = 0
     for graph in range(len(table)):
         row = table[graph]
         if is_copy[graph]:
@@ -171,19 +175,11 @@ def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
         row[CTC_TOKENS] = _ctc_tokens(own, row[STATES], layout[end:])
         row[START] = end + max(row[CTC_TOKENS], 0)
         end = _lay_out_graph(own, row, layout)
-    return layout[:end], table
+    return end
 
 
-@kernel
-def find_bad_arc(
-    arcs: Array, state_splits: Array, arc_splits: Array, limit: int
-) -> tuple[int, int]:
-    """The first (graph, arc) with a label from `limit` up or that breaks k2's rules, else -1s."""
-    for graph in range(len(state_splits) - 1):
-        first, final = state_splits[graph], state_splits[graph + 1] - state_splits[graph] - 1
-        for arc in range(arc_splits[first], arc_splits[first + final + 1]):
-            source, dest, label = arcs[arc, 0], arcs[arc, 1], arcs[arc, 2]
-            fits = (source >= 0) & (source <= final) & (dest >= 0) & (dest <= final)
-            if not (fits & (label >= -1) & (label < limit) & ((label == -1) == (dest == final))):
-                return graph, arc
-    return -1, -1
+def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
+    """The layout of valid graphs and its table. A CTC graph's tokens come just before its START."""
+    table, is_copy = np.zeros((len(sizes), MAX_LABEL + 1), np.int64), np.zeros(len(sizes), np.bool_)
+    layout = np.zeros(_measure(arcs, sizes, table, is_copy), np.int32)
+    return layout[: _fill(arcs, is_copy, table, layout)], table

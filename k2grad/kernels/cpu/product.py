@@ -3,7 +3,7 @@
 import numpy as np
 
 from k2grad.kernels.cpu.growth import with_room
-from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
+from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, is_set, kernel
 
 # The last two are intersect_device's: arcs come in the order of one graph's, which need not be
 # sorted, and a path that returns to the start gets a state of its own.
@@ -48,8 +48,10 @@ def _match(
         label = _label(few, arc)
         partner = _first_from(many, other[0], other[1], label)
         while partner < other[1] and _label(many, partner) == label:
-            if count < len(out):
-                out[count, side], out[count, 1 - side] = arc, partner
+            if count >= len(out):
+                count += _first_from(many, partner, other[1], label + 1) - partner
+                break
+            out[count, side], out[count, 1 - side] = arc, partner
             count += 1
             partner += 1
     return count
@@ -76,10 +78,13 @@ def _moves(
 
 
 @kernel
-def intersect(a: Array, a_splits: Array, b: Array, b_splits: Array, mode: int) -> tuple[Array, int]:
+def intersect(
+    stop: Array, a: Array, a_splits: Array, b: Array, b_splits: Array, mode: int, limit: int
+) -> tuple[Array, int]:
     """Rows of (source, destination, label, a's arc, b's arc), and the number of states.
 
-    The splits are those of one graph's states, and point into all of `a` or `b`.
+    The splits are those of one graph's states, and point into all of `a` or `b`. Past `limit`
+    arcs it gives up, with -1 states.
     """
     out, moves = np.empty((64, 5), np.int32), np.empty((64, 2), np.int32)
     if len(a_splits) < 2 or len(b_splits) < 2:
@@ -93,6 +98,8 @@ def intersect(a: Array, a_splits: Array, b: Array, b_splits: Array, mode: int) -
         a_span = int64(a_splits[a_state]), int64(a_splits[a_state + 1])
         b_span = int64(b_splits[b_state]), int64(b_splits[b_state + 1])
         count = _moves(a, a_span, b, b_span, mode, moves)
+        if num_arcs + count > limit or is_set(stop):
+            return out[:0], int64(-1)
         if count > len(moves):
             moves = with_room(moves, count)
             continue

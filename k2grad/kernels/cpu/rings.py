@@ -7,7 +7,6 @@ Hessian-vector product.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from numba.core import types
@@ -34,9 +33,9 @@ class Ring:
     # Whether sums can underflow, so that a sweep has to rescale and check them.
     narrow_range: ClassVar[bool] = False
 
-    @cached_property
-    def _numba_type_(self) -> "RingType":
-        return RingType(self)
+    def __post_init__(self) -> None:
+        # Not a property: Numba would swallow a Ctrl-C that arrives within one.
+        object.__setattr__(self, "_numba_type_", RingType(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.width, self.dual)

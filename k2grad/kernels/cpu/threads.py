@@ -1,37 +1,26 @@
-"""A fork-safe thread pool, sized by torch's thread count, and each thread's scratch memory."""
+"""Spreads jobs over torch's number of threads, and keeps each thread's scratch memory."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from k2grad.kernels.cpu.jit import Array
+from k2grad.kernels.cpu import workers
+from k2grad.kernels.interface import Array
 
 _T = TypeVar("_T")
 
 # Waking a thread costs about as much as this many inner-loop steps.
 _MIN_PARALLEL_WORK = 100_000
-_MAX_THREADS = 256
+# This many take well under a second, so a Ctrl-C can wait for fewer.
+_LONG_WORK = 30_000_000
 # In float64 values: 64 MB. Sweeps that need more keep checkpoints and recompute.
 SCRATCH_BUDGET = 8 << 20
 
 _local = threading.local()
-_pool: ThreadPoolExecutor
-
-
-def _start_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(_MAX_THREADS, "k2grad")
-
-
-_start_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)
 
 
 def thread_count(work: int) -> int:
@@ -39,26 +28,26 @@ def thread_count(work: int) -> int:
     return torch.get_num_threads() if work >= _MIN_PARALLEL_WORK else 1
 
 
-def run_jobs(run: Callable[[_T], None], jobs: Iterable[_T], threads: int) -> None:
-    """Call `run` on each job. Jobs write to separate places, so their order cannot matter."""
+def run_jobs(
+    run: Callable[[_T], None], jobs: Iterable[_T], work: int, spare_main: bool = False
+) -> None:
+    """Call `run` on each job. Jobs write to separate places, so their order cannot matter.
+
+    `work` is their inner-loop steps in all. Kernels that return arrays need `spare_main`.
+    """
     queue = deque(jobs)
 
     def drain() -> None:
         while True:
+            workers.end_if_called_off()
             try:
                 job = queue.popleft()
             except IndexError:
                 return
             run(job)
 
-    helpers = [_pool.submit(drain) for _ in range(min(threads, len(queue)) - 1)]
-    try:
-        drain()
-    finally:
-        queue.clear()
-        for future in helpers:
-            if not future.cancel():
-                future.result()
+    if queue:
+        workers.share(drain, min(thread_count(work), len(queue)), spare_main or work >= _LONG_WORK)
 
 
 def scratch(size: int) -> Array:

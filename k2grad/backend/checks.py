@@ -1,0 +1,104 @@
+"""Users can edit arcs, row splits and scores in place, and the kernels check no bounds."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.backend.interface import Arcs, Dense
+from k2grad.kernels.interface import Array
+from k2grad.ops.checks import check_tensor
+from k2grad.ops.fused_passes import label_error
+from k2grad.ops.kernel_choice import has_numba
+
+_HINT = "were they edited in place?"
+_ANY_LABELS = -1
+
+
+@functools.cache
+def _quick_check() -> Callable[[Array, Array, Array, int], bool]:
+    from k2grad.kernels.cpu.validity import are_valid  # late, as the CUDA path needs no Numba
+
+    return are_valid
+
+
+def checked_arrays(
+    arcs: Arcs, num_classes: int = _ANY_LABELS, by_numba: bool = True
+) -> tuple[Array, Array, Array]:
+    """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
+    values, state_splits, arc_splits = [part.cpu().contiguous().numpy() for part in arcs]
+    if values.shape[1:] != (4,) or not (
+        state_splits.ndim == arc_splits.ndim == 1
+        and values.dtype == state_splits.dtype == arc_splits.dtype == np.int32
+    ):
+        raise ValueError(f"arcs must be (arcs, 4) and their row splits 1-D, all in int32; {_HINT}")
+    arguments = values, state_splits, arc_splits, num_classes
+    if not (by_numba and has_numba() and _quick_check()(*arguments)):
+        _explain(*arguments)
+    return values, state_splits, arc_splits
+
+
+def _check_splits(splits: Array, total: int, what: str, least: int = 0) -> None:
+    if not len(splits) or splits[0] or splits[-1] != total or splits.min() < 0:
+        raise ValueError(f"the row splits must run from 0 to the {total} {what}; {_HINT}")
+    if (np.diff(splits) < least).any():
+        raise ValueError(f"the row splits of the {what} are out of order; {_HINT}")
+
+
+def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes: int) -> None:
+    """Raise for the first fault, if there is one."""
+    _check_splits(arc_splits, len(values), "arcs")
+    _check_splits(state_splits, len(arc_splits) - 1, "states")
+    arc_counts, (sources, dests, labels, _) = np.diff(arc_splits[state_splits]), values.T
+    finals = np.repeat(np.diff(state_splits) - 1, arc_counts)
+    rows = np.repeat(np.arange(len(arc_splits) - 1, dtype=np.int32), np.diff(arc_splits))
+    rows -= np.repeat(state_splits[:-1], arc_counts)
+    is_bad = is_astray = (sources != rows) | (dests < 0) | (dests > finals)
+    if num_classes != _ANY_LABELS:
+        is_bad = is_astray | (labels < -1) | (labels >= num_classes)
+        is_bad |= (labels == -1) != (dests == finals)
+    if not is_bad.any():
+        return
+    arc = int(is_bad.argmax())
+    graph = int(np.count_nonzero(arc_counts.cumsum() <= arc))
+    fault = f"graph {graph} has an arc from state {sources[arc]} to {dests[arc]}"
+    if is_astray[arc]:
+        raise ValueError(
+            f"{fault}, but it has states 0 to {finals[arc]}, and the row splits put that arc with "
+            f"state {rows[arc]}; were the arcs edited in place?"
+        )
+    if labels[arc] >= num_classes:
+        raise label_error(graph, labels[arc], num_classes)
+    raise ValueError(
+        f"{fault} with label {labels[arc]}; exactly the arcs into the last state must have "
+        "label -1, and no label may be lower"
+    )
+
+
+def check_arcs(arcs: Arcs, num_classes: int) -> None:
+    """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
+    if not arcs.values.is_cpu:  # a decoding graph is too large to fetch
+        labels = arcs.values[:, 2]
+        if ((labels >= -1) & (labels < num_classes)).all():
+            return
+    checked_arrays(arcs, num_classes, by_numba=arcs.values.is_cpu)
+
+
+def check_dense_scores(scores: Tensor, shape: tuple[int, ...]) -> None:
+    check_tensor("the scores of a DenseFsaVec", scores)
+    if scores.dtype != torch.float32:
+        raise TypeError(f"the scores of a DenseFsaVec must be torch.float32, not {scores.dtype}")
+    if scores.shape != shape:
+        raise ValueError(
+            f"the scores of this DenseFsaVec must have shape {shape}, but have "
+            f"{tuple(scores.shape)}; for other frames or classes, make a new DenseFsaVec"
+        )
+
+
+def checked_dense(scores: Tensor, row_splits: Tensor, shape: tuple[int, int]) -> Dense:
+    """`shape` is the one that the scores were made with."""
+    check_dense_scores(scores, shape)
+    _check_splits(row_splits.numpy(), shape[0], "rows of the DenseFsaVec", least=1)
+    return Dense(scores, row_splits)
