@@ -1,6 +1,5 @@
 """pytest's `--k2` option, `k2` fixture and `real_k2` marker. Unused, they import nothing."""
 
-import importlib
 from types import ModuleType
 
 import pytest
@@ -40,9 +39,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("real_k2"):
+        from k2grad.selection import import_k2
+
         try:
-            is_real = importlib.import_module("k2").__name__ == "k2"
-        except Exception:  # a k2 built for another torch fails in many ways
+            is_real = import_k2().__name__ == "k2"
+        except (Exception, SystemExit):  # a broken k2 fails in many ways
             is_real = False
         if not is_real:
             pytest.skip("needs real k2")

@@ -25,7 +25,7 @@ def get_backend() -> ModuleType:
     if choice == "fallback":
         return importlib.import_module("k2grad.fallback")
     try:
-        k2 = _import_k2()
+        k2 = import_k2()
     except (Exception, SystemExit) as error:  # a broken k2 fails in many ways
         text = _as_text(error)
         if choice == "k2":
@@ -75,7 +75,8 @@ def _as_text(error: BaseException) -> str:
     return " ".join(text.split())
 
 
-def _import_k2() -> ModuleType:
+def import_k2() -> ModuleType:
+    """`import k2`, but a k2 that would crash the process raises ImportError."""
     if "k2" in sys.modules:
         return _checked_import()
     if crash := _crash_of(find_build()):

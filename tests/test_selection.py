@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
+from k2grad.ops import index_routes
 from support import backend_free, run_python
 
 BOTH_CHOICES = """
@@ -46,6 +48,49 @@ def check_both_choices(folder, cause):
 def test_a_broken_k2(tmp_path, code, cause):
     (tmp_path / "k2.py").write_text(code)
     check_both_choices(tmp_path, cause)
+
+
+KILLS = "import os, signal; os.kill(os.getpid(), signal.SIGKILL)"
+
+
+@pytest.fixture
+def fake_k2(tmp_path):
+    def install(code):
+        (tmp_path / "k2").mkdir()
+        for name in ("k2/__init__.py", "_k2.py"):
+            (tmp_path / name).write_text(code)
+        return tmp_path
+
+    return install
+
+
+def test_the_cuda_index_route_does_not_import_k2(fake_k2):
+    code = """if True:
+        import k2grad, torch
+        x = torch.tensor([1.0, 2.0], requires_grad=True)
+        picked = k2grad.index_select(x, torch.tensor([1, -1, 1]))
+        picked.sum().backward()
+        print(picked.tolist(), x.grad.tolist())
+    """
+    variables = {"K2GRAD_BACKEND": "fallback", "_K2GRAD_INDEX_ROUTE": "k2"}
+    output = run_python("-c", code, cwd=fake_k2(KILLS), **variables)
+    assert output == "[2.0, 0.0, 2.0] [0.0, 2.0]\n"
+
+
+def test_the_cuda_index_route_follows_what_is_imported(monkeypatch):
+    native = ModuleType("_k2")
+    monkeypatch.setitem(sys.modules, "_k2", native)
+    for k2, expected in ((None, None), (ModuleType("k2"), native), (k2grad.fallback, None)):
+        monkeypatch.setitem(sys.modules, "k2", k2)
+        assert index_routes._native_k2() is expected
+
+
+@pytest.mark.parametrize("code", [KILLS, "raise SystemExit('no licence')", ""])
+def test_the_real_k2_marker_skips_on_a_broken_k2(fake_k2, code):
+    folder = fake_k2(code)
+    (folder / "test_it.py").write_text("import pytest\n@pytest.mark.real_k2\ndef test_it(): 1 / 0")
+    only_ours = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "k2grad.pytest_plugin"}
+    assert "1 skipped" in run_python("-m", "pytest", cwd=folder, **only_ours)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import functools
 import importlib
 import math
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -22,14 +23,10 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 _MAX_INT32 = 2**31 - 1
 
 
-@functools.cache
 def _native_k2() -> Any:
-    """`_k2`, if a working k2 is installed."""
-    try:
-        k2 = importlib.import_module("k2")  # first: it refuses a torch that _k2 was not built for
-        return importlib.import_module("_k2") if k2.__name__ == "k2" else None
-    except Exception:  # a broken k2 fails in many ways, and torch's ops will do
-        return None
+    """`_k2`, if the program has imported real k2. Importing a broken one could end the process."""
+    is_real = getattr(sys.modules.get("k2"), "__name__", None) == "k2"
+    return sys.modules.get("_k2") if is_real else None
 
 
 @functools.cache
