@@ -50,8 +50,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if (args.nbest or args.rescore or args.save_hlg) and not (args.words or args.arpa or args.hlg):
         parser.error("--nbest, --rescore and --save-hlg need a graph: --words, --arpa or --hlg")
     if args.hlg and not args.words:
-        own = graphs.own_table(args.hlg)
-        args.words = own if own.exists() else args.hlg.with_name("words.txt")
+        args.words = graphs.default_table(args.hlg)
     return args
 
 

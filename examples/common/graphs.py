@@ -1,6 +1,8 @@
 """HLG, the graph from a model's frames to words: building, saving and loading it."""
 
 import contextlib
+import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,13 +13,14 @@ import torch
 
 import k2grad
 from common.command import cause_of, say
-from common.files import replacing, write_text
+from common.files import replacing
 from common.grammars import Grammar
 from common.tokens import Tokens, read_symbols
 
 k2 = k2grad.get_backend()
 _MARKER = re.compile(r"<.*>|\[.*\]|#\d+|!SIL")  # what a word table holds besides words
 _MOST_TOKENS_OF_FULL_TOPOLOGY = 500  # which has an arc for every pair of tokens
+_DIGEST = "words_sha256"  # in a saved dict. k2 loads it as one more attribute of the graph.
 
 
 class Graph(NamedTuple):
@@ -82,11 +85,20 @@ def own_table(path: Path) -> Path:
     return path.with_suffix(".words.txt")
 
 
+def default_table(path: Path) -> Path:
+    return own_table(path) if own_table(path).exists() else path.with_name("words.txt")
+
+
+def _digest_of(words: dict[int, str]) -> str:
+    return hashlib.sha256(json.dumps(sorted(words.items())).encode()).hexdigest()
+
+
 def save_graph(graph: Graph, path: Path) -> None:
-    with replacing(path) as scratch, _k2_names():
-        torch.save(graph.fsa.as_dict(), scratch)
-        table = sorted({0: "<eps>", **graph.words}.items())
-        write_text(own_table(path), "".join(f"{word} {i}\n" for i, word in table))
+    lines = (f"{word} {i}\n" for i, word in sorted({0: "<eps>", **graph.words}.items()))
+    # The graph is renamed first: it can tell old words from its own, and an old graph may not.
+    with replacing(own_table(path)) as table, replacing(path) as scratch, _k2_names():
+        table.write_bytes("".join(lines).encode())
+        torch.save({**graph.fsa.as_dict(), _DIGEST: _digest_of(read_symbols(table))}, scratch)
 
 
 def _k2_names() -> contextlib.AbstractContextManager[Any]:
@@ -94,12 +106,25 @@ def _k2_names() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if k2.__name__ == "k2" else k2grad.fallback.install()
 
 
+def _check_pair(path: Path, digest: str | None, table: Path, words: dict[int, str]) -> None:
+    if digest is None or digest == _digest_of(words):
+        return
+    mismatch = f"{table}: these are not the words that {path} was saved with"
+    if table.resolve() == default_table(path).resolve():
+        raise ValueError(
+            f"{mismatch}; was --save-hlg interrupted, or the table replaced? Save the graph "
+            "again, or give --words a copy of the table to use it anyway"
+        )
+    say(f"warning: {mismatch}")
+
+
 def load_graph(path: Path, table: Path, tokens: Tokens) -> Graph:
     if hasattr(torch.serialization, "add_safe_globals"):
         torch.serialization.add_safe_globals([k2.RaggedTensor, k2.SymbolTable])
     with path.open("rb") as file, _k2_names():
         try:
-            fsa = k2.Fsa.from_dict(torch.load(file, map_location="cpu"))
+            saved = torch.load(file, map_location="cpu")
+            fsa = k2.Fsa.from_dict(saved)
             fsa = fsa[0] if fsa.shape == (1, None, None) else fsa
             outputs = fsa.aux_labels
         except Exception as error:  # a damaged pickle fails in many ways
@@ -114,6 +139,7 @@ def load_graph(path: Path, table: Path, tokens: Tokens) -> Graph:
             "tokens; was it built for another model?"
         )
     words = read_symbols(table)
+    _check_pair(path, saved.get(_DIGEST), table, words)
     used = (outputs if isinstance(outputs, torch.Tensor) else outputs.values).unique().tolist()
     for missing in sorted(set(used) - {-1, 0} - set(words)):
         raise ValueError(f"{table}: no word has id {missing}, which {path} outputs")

@@ -2,6 +2,9 @@ import gzip
 import itertools
 import math
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +110,64 @@ def test_a_saved_graph_gives_the_same(run, noisy):
     assert Path("g/words.txt").read_text() == "b\n"
     assert run("decode", "noisy.npy", "--hlg", "g/HLG.pt", "--nbest", 5).out == built.out != ""
     Path("g/HLG.words.txt").unlink()
-    assert "no word has id" in run("decode", "noisy.npy", "--hlg", "g/HLG.pt").err
+    assert "not the words that" in run("decode", "noisy.npy", "--hlg", "g/HLG.pt").err
+    short = shutil.copy("g/words.txt", "short.txt")
+    assert "no word has id" in run("decode", "noisy.npy", "--hlg", "g/HLG.pt", "--words", short).err
+
+
+@pytest.fixture
+def old_pair(peaked, write):
+    """HLG.pt and HLG.words.txt of A and AB, as k2grad 0.1.0 saved them: with no digest."""
+    shutil.copytree(Path(__file__).with_name("saved_by_0.1.0"), ".", dirs_exist_ok=True)
+    write("list.txt", "B\nBA\n")
+    return "decode", peaked(LETTERS, x="AB|A")
+
+
+KILLED_AT_RENAME = """
+import os, signal, sys
+sys.path.insert(0, sys.argv[1])
+import decode
+def kill(event, arguments):
+    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[2]:
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(kill)
+decode.main(sys.argv[3:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("renamed", "expected"), [("HLG.pt", (0, "x AB A\n")), ("HLG.words.txt", (2, ""))]
+)
+def test_a_killed_save_leaves_the_old_pair_or_is_refused(run, old_pair, renamed, expected):
+    save = (*old_pair, "--words", "list.txt", "--save-hlg", "HLG.pt")
+    command = [sys.executable, "-c", KILLED_AT_RENAME, ROOT / "examples", renamed, *save[1:]]
+    assert subprocess.run(command).returncode == -signal.SIGKILL
+    status, out, err = run(*old_pair, "--hlg", "HLG.pt")
+    assert (status, out) == expected and ("--save-hlg interrupted" in err) == bool(status)
+    built = run(*save)
+    assert run(*old_pair, "--hlg", "HLG.pt")[:2] == (0, built.out) != expected
+
+
+def test_a_graph_knows_its_words_however_they_are_saved(run, old_pair, write):
+    assert run(*old_pair, "--hlg", "HLG.pt", "--save-hlg", "new.pt").status == 0
+    load = (*old_pair, "--hlg", "new.pt")
+    write("new.words.txt", "AB\t2\r\n<eps> 0\r\nA 1".encode("utf-8-sig"))
+    assert run(*load)[:2] == (0, "x AB A\n")
+
+    for name in ("new.words.txt", "other.txt"):
+        write(name, "<eps> 0\nAB 1\nA 2\n")
+    for options in ([], ["--words", Path("new.words.txt").resolve()]):
+        status, out, err = run(*load, *options)
+        assert (status, out) == (2, "") and "not the words that new.pt was saved with" in err
+    status, out, err = run(*load, "--words", "other.txt", "--save-hlg", "renamed.pt")
+    assert (status, out) == (0, "x A AB\n") and "warning: other.txt: these are not the" in err
+    assert run(*old_pair, "--hlg", "renamed.pt")[:2] == (0, out)
+
+
+def test_a_saved_graph_is_a_plain_dict_for_k2(run, old_pair):
+    run(*old_pair, "--hlg", "HLG.pt", "--save-hlg", "new.pt")
+    old, new = (k2.Fsa.from_dict(torch.load(name)) for name in ("HLG.pt", "new.pt"))
+    assert k2.to_str(new) == k2.to_str(old) and new.num_arcs > 0
 
 
 def test_a_graph_made_elsewhere(run, peaked, write):
