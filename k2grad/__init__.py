@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from k2grad import _old_compiler
 from k2grad import forking as _forking  # noqa: F401 - notes the process that imports
 
 __version__ = "0.1.0"
@@ -77,3 +78,5 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
+
+    _old_compiler.load_names_with_the_compiler()

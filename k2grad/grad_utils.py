@@ -13,9 +13,10 @@ from k2grad.ops.checks import (
     check_reduction,
     check_tensor,
 )
-from k2grad.ops.function import refuse_derivative, times
+from k2grad.ops.function import eager_on_old_torch, refuse_derivative, times
 
 
+@eager_on_old_torch
 def make_non_pad_mask(input_lengths: Tensor, seq_len: int) -> Tensor:
     """(B,) -> bool (B, seq_len), true on real frames."""
     lengths = as_integers("input_lengths", input_lengths)
@@ -39,6 +40,7 @@ class GradExpNormalize(torch.autograd.Function):
             return super().apply(log_probs, input_lengths, reduction)  # type: ignore[no-untyped-call]
 
     @staticmethod
+    @eager_on_old_torch
     def forward(
         ctx: Any, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean"
     ) -> Tensor:
@@ -58,6 +60,7 @@ class GradExpNormalize(torch.autograd.Function):
         return log_probs
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, grad: Tensor) -> Any:
         log_probs, mask = ctx.saved_tensors
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
@@ -115,6 +118,7 @@ class GradInsert(torch.autograd.Function):
     """
 
     @staticmethod
+    @eager_on_old_torch
     def forward(
         ctx: Any, input_tensor: Tensor, output_tensor: Tensor, grad: Tensor, mask: Tensor
     ) -> Tensor:
@@ -128,6 +132,7 @@ class GradInsert(torch.autograd.Function):
         return output_tensor.clone()
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, weights: Tensor) -> Any:
         input_tensor, jacobian, mask = ctx.saved_tensors
         grad = scale_rows(jacobian, weights.reshape(len(weights), jacobian.shape[1]), mask)

@@ -17,6 +17,7 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import as_int, as_integers, check_floats
+from k2grad.ops.function import eager_on_old_torch
 from k2grad.ops.fused import Integers, one_per_row
 from k2grad.ops.index import ragged_parts
 
@@ -39,6 +40,7 @@ _UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1)
 _DIGITS = 8  # lhotse rounds its times to this many
 
 
+@eager_on_old_torch
 def supervision_segments(
     batch: _Batch, subsampling_factor: float, output_lengths: Integers, *, allow_truncate: int = 3
 ) -> Tensor:
@@ -203,6 +205,7 @@ def _item(symbol: str, start: float, end: float, score: float | None = None) -> 
     return _lhotse_supervision().AlignmentItem(symbol, *times, score)
 
 
+@eager_on_old_torch
 def aligned_items(
     labels: Tensor,
     tokens: Any,
@@ -254,6 +257,7 @@ def aligned_items(
     return result
 
 
+@eager_on_old_torch
 def decoded_items(
     paths: Fsa, words: Any, frame_shift: float, *, silent: Sequence[int] = (0,)
 ) -> list[list[AlignmentItem]]:
@@ -297,6 +301,7 @@ def recording_supervisions(cut: Cut) -> list[SupervisionSegment]:
     return [supervision for track in audible for supervision in recording_supervisions(track.cut)]
 
 
+@eager_on_old_torch
 def with_alignments(
     batch: _Batch,
     segments: Tensor,

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from k2grad.ops import nesting
-from k2grad.ops.function import as_function, eager, needs_autograd, refuse_derivative
+from k2grad.ops.function import (
+    as_function,
+    eager,
+    eager_on_old_torch,
+    needs_autograd,
+    refuse_derivative,
+)
 
 __all__ = ["make_function", "supports_tensorlist"]
 
@@ -186,7 +192,7 @@ def make_function(
             return forward(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name
-    return call
+    return eager_on_old_torch(call)
 
 
 def _backward_of(cls: Any) -> Any:
@@ -198,7 +204,7 @@ def _classic_function(cls: Any) -> _Callable:
         inputs = nesting.unflatten(call.inputs, leaves)
         return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
 
-    backward = functools.partial(_flat_backward, _backward_of(cls))
+    backward = eager_on_old_torch(functools.partial(_flat_backward, _backward_of(cls)))
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(cls.__name__, (torch.autograd.Function,), members)
     apply: _Callable = function.apply

@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.grad_utils import checked_mask, scale_rows
 from k2grad.ops.checks import as_int, check_floats
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, eager_on_old_torch
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
 _NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"
@@ -103,6 +103,7 @@ class _Deferred(torch.autograd.Function):
         return torch.cat([chunk.loss for chunk in chunks])
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, weights: Tensor) -> Any:
         chunks, saved = ctx.chunks, ctx.saved_tensors
         input_tensor, *parameters = saved[len(chunks) :]

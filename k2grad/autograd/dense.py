@@ -10,11 +10,13 @@ from k2grad.backend.arcs import splits_from_sizes
 from k2grad.backend.interface import Dense, DenseFsaVec
 from k2grad.kernels.transfer import upload
 from k2grad.ops.checks import as_int, check_floats
+from k2grad.ops.function import eager_on_old_torch
 from k2grad.ops.fused import spans_of
 from k2grad.ops.fused_inputs import int64_array, segments_of
 from k2grad.ops.index import gather
 
 
+@eager_on_old_torch
 def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int) -> Dense:
     """(N, T, C) of any float dtype and (S, 3) rows of (row, start, duration), in any order."""
     check_floats("log_probs", log_probs, 3, "(N, T, C)")

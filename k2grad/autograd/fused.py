@@ -9,7 +9,7 @@ from k2grad.backend.interface import Arcs, Dense, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.transfer import move, to_host
 from k2grad.ops.checks import check_floats
-from k2grad.ops.function import eager, is_transformed, untransformed
+from k2grad.ops.function import eager, eager_on_old_torch, is_transformed, untransformed
 from k2grad.ops.fused import Integers, graph_totals, spans_of
 from k2grad.ops.kernel_choice import kernels_name
 
@@ -62,6 +62,7 @@ def totals_over(
     return prepared_totals(prepared, log_probs, spans, log_semiring)
 
 
+@eager_on_old_torch
 def intersect_tot_scores(
     graphs: Fsa | PreparedGraphs,
     log_probs: Tensor,

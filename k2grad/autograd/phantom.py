@@ -11,7 +11,7 @@ from k2grad.autograd.phantom_cpu import try_to_attach
 from k2grad.backend.interface import Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import check_floats, check_same_device
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, eager_on_old_torch
 from k2grad.ops.index import check_index, gather, ragged_parts, scatter
 from k2grad.ops.index_routes import checked_copy, sum_rows
 
@@ -35,6 +35,7 @@ class _Phantom(torch.autograd.Function):
         return scores.detach()
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None]
         for needed, source in zip(ctx.needs_input_grad[1:], ctx.sources, strict=True):
@@ -112,12 +113,14 @@ def _select_scores(fsa: Fsa, scores_value: Tensor, arc_map: Tensor, verify: bool
     _declare(fsa, source, arc_map.shape[0], "arc_map has {} entries", verify)
 
 
+@eager_on_old_torch
 def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
     """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
     if verify or not try_to_attach(fsa, scores_value, None):
         _set_scores(fsa, scores_value, verify)
 
 
+@eager_on_old_torch
 def phantom_index_select_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: Tensor, *, verify: bool = False
 ) -> None:

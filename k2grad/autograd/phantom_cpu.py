@@ -14,7 +14,7 @@ from torch import Tensor, float32, from_numpy, int32, is_grad_enabled
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import BY_FSA_TYPE
 from k2grad.ops import index_routes as routes
-from k2grad.ops.function import is_compiling
+from k2grad.ops.function import eager_on_old_torch, is_compiling
 from k2grad.ops.index import scatter
 
 # os.environ raises and catches an error for a name that is not set; the dict behind it does not.
@@ -29,6 +29,7 @@ class _PhantomOnCpu(torch.autograd.Function):
         return scores.detach()
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         if ctx.route is None:
             return None, grad

@@ -12,7 +12,7 @@ from k2grad.backend.interface import Arcs, Fsa, check_score_count
 from k2grad.backend.lookup import backend_of
 from k2grad.kernels.interface import Array
 from k2grad.ops.checks import check_floats
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, eager_on_old_torch
 from k2grad.ops.fused_inputs import MAX_CLASSES
 
 
@@ -51,6 +51,7 @@ class PreparedGraphs:
     def scores(self) -> Tensor:
         return self._scores
 
+    @eager_on_old_torch
     def with_scores(self, scores: Tensor) -> "PreparedGraphs":
         """The same graphs and layout, with other scores (arcs,) of any floating-point dtype."""
         check_floats("scores", scores, 1)
@@ -59,6 +60,7 @@ class PreparedGraphs:
         other._scores = scores
         return other
 
+    @eager_on_old_torch
     def to(self, device: torch.device | str) -> "PreparedGraphs":
         return self.with_scores(self._scores.to(device))
 

@@ -10,7 +10,7 @@ from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.backend.interface import Fsa
 from k2grad.kernels.transfer import move
 from k2grad.ops.checks import as_integers, check_floats, check_reduction
-from k2grad.ops.function import is_compiling
+from k2grad.ops.function import eager_on_old_torch, is_compiling
 from k2grad.ops.fused import Integers, ctc_totals, spans_of
 from k2grad.ops.gpu_ctc import gpu_ctc_loss, has_gpu_shortcut
 from k2grad.ops.short_ctc import short_ctc_loss
@@ -28,6 +28,7 @@ def _flat(name: str, lengths: Integers) -> Tensor:
     return values if values.dim() == 1 else values.reshape(-1)
 
 
+@eager_on_old_torch
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -90,6 +91,7 @@ def _ctc_loss(
     return _in_loss_dtype(loss, log_probs)
 
 
+@eager_on_old_torch
 def lfmmi_loss(
     log_probs: Tensor,
     num_graphs: Fsa | PreparedGraphs,

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k2grad.ops.function import eager_on_old_torch
+
 
 class FinishedLoss(torch.autograd.Function):
     """Where `gradient` gives None, or a derivative of it is wanted, `general` is run again."""
@@ -19,6 +21,7 @@ class FinishedLoss(torch.autograd.Function):
         return loss.pop()  # in a list, or autograd would return a view of it
 
     @staticmethod
+    @eager_on_old_torch
     def backward(ctx: Any, weight: Tensor) -> Any:
         is_recorded = torch.is_grad_enabled()
         grad = None if is_recorded else ctx.gradient(weight)

@@ -14,10 +14,10 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
-_HAS_COMPILER = hasattr(torch, "compiler")
-is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_compiling", lambda: False
-)
+_HAS_COMPILE = hasattr(torch, "compile")
+# From torch 2.4. Without operators, torch.compile must stay out of all of k2grad.
+HAS_OPERATORS = hasattr(torch.library, "register_fake")
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling if HAS_OPERATORS else lambda: False
 
 # Only for shortcuts. A torch that cannot say whether torch.func is at work gets none.
 is_transformed: Callable[[], bool] = getattr(
@@ -60,7 +60,7 @@ def as_function(spec: type) -> Callable[..., Any]:
 
     # torch asks for the signature at every call, which is slow unless it is stored.
     forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    methods = {"forward": forward_with_context, "backward": members.backward}
+    methods = {"forward": forward_with_context, "backward": eager_on_old_torch(members.backward)}
     if _HAS_SETUP_CONTEXT:
         methods.update(
             forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
@@ -101,13 +101,18 @@ def eager(function: _F) -> _F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`: after a break this frame runs as it is, and the next is traced again.
-        if not (_HAS_COMPILER and "torch._dynamo" in sys.modules):
+        if not (_HAS_COMPILE and "torch._dynamo" in sys.modules):
             return function(*args, **kwargs)
         if not disabled:  # not at import, where it would load the whole compiler
-            disabled.append(cast(Any, torch.compiler).disable(function))
+            disabled.append(torch._dynamo.disable(function))
         return disabled[0](*args, **kwargs)
 
     return cast(_F, call)
+
+
+def eager_on_old_torch(function: _F) -> _F:
+    """`eager` on torch 2.0 to 2.3, for entry points and for backward passes. Otherwise free."""
+    return eager(function) if _HAS_COMPILE and not HAS_OPERATORS else function
 
 
 def times(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from k2grad.ops import index_routes as routes
 from k2grad.ops.checks import check_same_device, check_tensor
-from k2grad.ops.function import as_function, eager, is_compiling, is_transformed, needs_autograd
+from k2grad.ops.function import (
+    as_function,
+    eager,
+    eager_on_old_torch,
+    is_compiling,
+    is_transformed,
+    needs_autograd,
+)
 from k2grad.ops.index_routes import checked_copy, sum_rows
 from k2grad.ops.registry import differentiable_operator, opaque_operator
 
@@ -176,6 +183,7 @@ _index_add_op = differentiable_operator(
 )
 
 
+@eager_on_old_torch
 def index_select(src: Tensor, index: Tensor, default_value: float = 0) -> Tensor:
     """(n, ...) and (m,) -> (m, ...): src[index[i]], differentiably.
 
@@ -196,6 +204,7 @@ def _overlaps(a: Tensor, b: Tensor) -> bool:
     return a_begin < b_end and b_begin < a_end
 
 
+@eager_on_old_torch
 def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
     """(m,), (m, ...) and (n, ...): in_out[index[i]] += value[i], in place.
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-_AVAILABLE = hasattr(torch.library, "register_fake")
+from k2grad.ops.function import HAS_OPERATORS
+
 _library: Any = torch.library
-_namespace = _library.Library("k2grad", "FRAGMENT") if _AVAILABLE else None
+_namespace = _library.Library("k2grad", "FRAGMENT") if HAS_OPERATORS else None
 
 
 def _define(schema: str, body: Callable[..., Any], key: str) -> Any:
@@ -26,7 +27,7 @@ def _define(schema: str, body: Callable[..., Any], key: str) -> Any:
 
 def opaque_operator(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     operator = _define(schema, body, "CompositeExplicitAutograd")
-    if _AVAILABLE:
+    if HAS_OPERATORS:
         _library.register_fake(operator, fake, lib=_namespace)
     return operator
 
