@@ -83,6 +83,14 @@ class Kernels(Protocol):
     ) -> Pass:
         """One graph for all segments, or one for each."""
 
+    def weighted_counts(
+        self, request: Request, graph: Topology, scores: Tensor, log_semiring: bool, weights: Tensor
+    ) -> Tensor:
+        """One graph's counts (arcs,), summed over segments in memory that does not grow with them.
+
+        The request is for counts alone. Zero times NaN or infinity is zero.
+        """
+
     def align(self, log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
         """The best paths' labels (N, T) and scores. Padding, and a row with none, get -1."""
 

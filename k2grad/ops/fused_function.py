@@ -3,6 +3,9 @@
 The forward pass computes the gradients as well, in a compact form, and returns them as
 outputs. Backward only scales them. A gradient that arrives *at* those outputs asks for a second
 derivative, which is one more pass, in dual numbers.
+
+The arc counts of one graph for many rows may be too many to keep. Then a second Function
+computes them in the backward pass, where the rows' weights are known.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k2grad.kernels.counts import count_limit, sum_rows, weigh_rows
 from k2grad.kernels.interface import Pass
 from k2grad.kernels.transfer import move
 from k2grad.ops.function import (
@@ -21,7 +25,7 @@ from k2grad.ops.function import (
     refuse_derivative,
     times,
 )
-from k2grad.ops.fused_passes import OPERATORS, Wanted, graph_pass
+from k2grad.ops.fused_passes import OPERATORS, Wanted, graph_pass, snapshot, weighted_counts
 from k2grad.ops.kernel_choice import kernels_for
 
 _NO_THIRD_DERIVATIVE = (
@@ -36,6 +40,10 @@ class _Call:
     wanted: Wanted
     traced: bool
     transformed: bool  # torch.func wraps what is saved, even after it has returned
+    recounts: bool = False  # the scores' first derivative is left to _Recount
+
+    def with_counts(self) -> "_Call":
+        return replace(self, wanted=replace(self.wanted, counts=True), recounts=False)
 
 
 class _FusedTotals:
@@ -61,6 +69,8 @@ class _FusedTotals:
     def backward(ctx: Any, weights: Any, to_posteriors: Any, to_counts: Any, *_: Any) -> Any:
         posteriors, counts, columns, segments, log_probs, totals, scores = ctx.saved_tensors
         call, (_, needs_log_probs, needs_scores, *_) = ctx.call, ctx.needs_input_grad
+        recounts = call.recounts
+        call = call.with_counts() if recounts else call
         if needs_log_probs > call.wanted.posteriors or needs_scores > call.wanted.counts:
             raise RuntimeError(
                 "k2grad: an input did not appear to require grad in the forward call, "
@@ -88,9 +98,14 @@ class _FusedTotals:
             terms = times(posteriors, weights.to(posteriors.dtype)[:, None, None])
             terms = terms if second is None else terms + second[0]
             to_log_probs = _spread_by_torch(terms, columns, segments, log_probs.shape)
-        if needs_scores:
-            sizes = ctx.rest[1]
-            to_scores = _sum_counts(counts, weights, second and second[1], sizes, scores.shape[0])
+        if needs_scores and not recounts:
+            to_scores = _sum_counts(counts, weights, ctx.rest[1], scores.shape[0], is_plain)
+        if needs_scores and second is not None:
+            is_shared = ctx.rest[1].shape[0] == 1
+            curvature = (
+                sum_rows(second[1].view(len(totals), len(scores))) if is_shared else second[1]
+            )
+            to_scores = curvature if to_scores is None else to_scores + curvature
         return None, to_log_probs, to_scores, *[None] * len(ctx.rest)
 
     @staticmethod
@@ -137,7 +152,44 @@ class _HessianProduct:
         return None, *needed, *[None] * len(ctx.kept)
 
 
+class _Recount:
+    """Passes a shared graph's totals on, and sweeps again for the gradient of its scores.
+
+    Its backward pass comes first, so its copy of log_probs is gone before their gradient is made.
+    """
+
+    @staticmethod
+    def forward(call: _Call, totals: Tensor, log_probs: Tensor, scores: Tensor, *rest: Any) -> Any:
+        _, _, _, spans, _ = rest
+        return totals.clone(), snapshot(log_probs), snapshot(spans)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, ctx.rest = inputs[0], inputs[4:]
+        ctx.save_for_backward(*output[1:], inputs[3])
+        ctx.set_materialize_grads(False)
+        if not ctx.call.wanted.posteriors:
+            ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, weights: Any, to_log_probs: Any, _: Any) -> Any:
+        log_probs, spans, scores = ctx.saved_tensors
+        arcs, sizes, slots, _, log_semiring = ctx.rest
+        if weights is None:
+            to_scores = None
+        elif torch.is_grad_enabled():  # a second derivative needs each row's counts
+            inputs = (log_probs, scores, arcs, sizes, slots, spans, log_semiring)
+            counts = Pass(*_fused_totals(ctx.call.with_counts(), *inputs)[:5]).counts
+            to_scores = _sum_counts(counts, weights, sizes, scores.shape[0], is_plain=False)
+        else:
+            to_scores = weighted_counts(
+                weights, log_probs, scores, arcs, sizes, spans, log_semiring
+            )
+        return None, weights, to_log_probs, to_scores, *[None] * len(ctx.rest)
+
+
 _fused_totals = as_function(_FusedTotals)
+_recount = as_function(_Recount)
 _hessian_product = as_function(_HessianProduct)
 
 
@@ -151,17 +203,18 @@ def _spread_by_torch(terms: Tensor, columns: Tensor, segments: Tensor, shape: to
 
 
 def _sum_counts(
-    counts: Tensor, weights: Tensor, extra: Any, sizes: Tensor, num_arcs: int
+    counts: Tensor, weights: Tensor, sizes: Tensor, num_arcs: int, is_plain: bool
 ) -> Tensor:
     if sizes.shape[0] != 1:
         repeats = move(sizes[:, 1], weights.device)
-        terms = times(counts, weights.repeat_interleave(repeats, output_size=num_arcs))
-        return terms if extra is None else terms + extra
-    shape = (weights.shape[0], num_arcs)
-    terms = times(counts.view(shape), weights[:, None])
-    terms = terms if extra is None else terms + extra.view(shape)
-    # A running sum has one order at any thread count. On a GPU it is the plain sum that has.
-    return terms.cumsum(0)[-1] if shape[0] and terms.is_cpu else terms.sum(0)
+        return times(counts, weights.repeat_interleave(repeats, output_size=num_arcs))
+    by_row = counts.view(weights.shape[0], num_arcs)
+    return weigh_rows(by_row, weights) if is_plain else sum_rows(times(by_row, weights[:, None]))
+
+
+def _has_too_many_counts(scores: Tensor, sizes: Tensor, spans: Tensor) -> bool:
+    rows = spans.shape[0]
+    return sizes.shape[0] == 1 and rows > 1 and rows * scores.shape[0] > count_limit(scores.device)
 
 
 def _wanted(log_probs: Tensor, scores: Tensor | None, static_shapes: bool) -> Wanted:
@@ -177,5 +230,11 @@ def fused_totals(
 ) -> Tensor:
     """The differentiable totals of a pass. `scores` must be a tensor that nobody will edit."""
     call = _Call(run, _wanted(log_probs, scores, static_shapes=traced), traced, is_transformed())
+    if scores is not None and call.wanted.counts and not call.transformed:
+        _, sizes, _, spans, _ = rest
+        if _has_too_many_counts(scores, sizes, spans):
+            call = replace(call, wanted=replace(call.wanted, counts=False), recounts=True)
     totals: Tensor = _fused_totals(call, log_probs, scores, *rest)[0]
+    if call.recounts:
+        totals = _recount(call, totals, log_probs, scores, *rest)[0]
     return totals

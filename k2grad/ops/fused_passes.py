@@ -1,5 +1,6 @@
 """One run of the fused kernels: totals and, where wanted, their gradients."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,10 +38,11 @@ def label_error(graph: int, label: int, num_classes: int) -> ValueError:
 
 def _topology_of(arcs: Tensor, sizes: Tensor) -> Topology:
     """`arcs` is a private copy that never changes, so its layouts last as long as it does."""
-    key, forget = id(arcs), _topologies.pop
+    key = id(arcs)
     if key not in _topologies:
         topology = Topology(arcs.detach().numpy(), sizes.numpy())
-        _topologies[key] = topology, weakref.ref(arcs, lambda _: forget(key, None))
+        # Not a lambda: Python swallows a Ctrl-C that lands in a callback's own code.
+        _topologies[key] = topology, weakref.ref(arcs, functools.partial(_topologies.pop, key))
     return _topologies[key][0]
 
 
@@ -102,6 +104,22 @@ def graph_pass(
     return kernels_for(log_probs.device).sum_graphs(request, graphs, scores, log_semiring)
 
 
+def _weighted_counts(
+    weights: Tensor,
+    log_probs: Tensor,
+    scores: Tensor,
+    arcs: Tensor,
+    sizes: Tensor,
+    spans: Tensor,
+    log_semiring: bool,
+) -> Tensor:
+    """The gradient of one graph's scores, for inputs that `graph_pass` has accepted."""
+    segments = segments_of("lengths", spans.cpu(), log_probs.shape)
+    request = Request(log_probs, segments, 0, 0, posteriors=False, counts=True)
+    count = kernels_for(log_probs.device).weighted_counts
+    return count(request, _topology_of(arcs, sizes), scores, log_semiring, weights)
+
+
 def _fake(wanted: list[bool], log_probs: Tensor, count: int, slots: int, counts: int) -> Any:
     widest = widest_float(log_probs.device)
     return (
@@ -142,3 +160,11 @@ OPERATORS = {
         _fake_graph,
     ),
 }
+weighted_counts = opaque_operator(
+    "_weighted_counts(Tensor weights, Tensor log_probs, Tensor scores, Tensor arcs, Tensor sizes, "
+    "Tensor spans, bool log_semiring) -> Tensor",
+    _weighted_counts,
+    lambda weights, log_probs, scores, *_: scores.new_empty(scores.shape),
+)
+# A copy that torch.compile cannot see through, and so will not replace with the original.
+snapshot = opaque_operator("_snapshot(Tensor values) -> Tensor", torch.clone, torch.empty_like)

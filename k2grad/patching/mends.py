@@ -14,22 +14,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.autograd.attributes import check_determinize_gradient, copyable_state, plain_attributes
+from k2grad.autograd.attributes import copyable_state, plain_attributes
 from k2grad.autograd.dense import make_dense, remake_arguments
 from k2grad.autograd.phantom import Source, attach
+from k2grad.autograd.readings import forget
 from k2grad.backend.arcs import holds_scores, score_address, score_column
+from k2grad.backend.checks import check_dense_scores
 from k2grad.backend.interface import DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of_dense
-from k2grad.backend.real_k2 import call_outside_inference_mode
+from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.checks import as_int, check_same_device, check_tensor
-from k2grad.ops.index import check_index
-from k2grad.ops.index_routes import checked_copy
 from k2grad.ops.ragged_rows import Rows
 
 _Function = Callable[..., Any]
 
+# Fields that the patch adds to an Fsa.
+IS_CHECKED = "_k2grad_is_checked"  # its arcs are valid, and nobody has fetched them since
+OUTGROWN = "_k2grad_outgrown"  # arcs that it had while k2 was not patched: a decoder may hold them
+_ARCS_MADE_UNDER = "_k2grad_patch"
 
-def _k2() -> Any:
+_this_patch = object()
+
+
+def begin_patch() -> None:
+    global _this_patch
+    _this_patch = object()
+
+
+def real_k2() -> Any:
     return sys.modules["k2"]
 
 
@@ -39,12 +51,7 @@ def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
     return copy
 
 
-def _stored_arcs(fsa: Fsa) -> Any:
-    fsa._tensor_attr  # noqa: B018 - builds a lazy lattice
-    return fsa.__dict__["arcs"]
-
-
-def _present_arcs(fsa: Fsa) -> Any:
+def present_arcs(fsa: Fsa) -> Any:
     tensors, fields = fsa._tensor_attr, fsa.__dict__
     arcs, scores = fields["arcs"], tensors.get("scores")
     if "labels" not in tensors or scores.data_ptr() == fields.get("_score_address"):
@@ -55,6 +62,9 @@ def _present_arcs(fsa: Fsa) -> Any:
         return arcs
     if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
         fields["_properties"] = None
+    if fields.get(_ARCS_MADE_UNDER) is not _this_patch:
+        fields[OUTGROWN] = (*fields.get(OUTGROWN, ())[:1], arcs)
+        fields[_ARCS_MADE_UNDER] = _this_patch
     fields["arcs"] = arcs = _copy_arcs(arcs, scores)
     del fields["_score_address"]
     tensors["labels"] = call_outside_inference_mode(lambda: arcs.values()[:, 2])
@@ -65,15 +75,22 @@ def _present_arcs(fsa: Fsa) -> Any:
     return arcs
 
 
+def _hand_out_arcs(fsa: Fsa) -> Any:
+    """The caller may edit them, which leaves no trace."""
+    forget(fsa)
+    fsa.__dict__.pop(IS_CHECKED, None)
+    return present_arcs(fsa)
+
+
 def _shape(fsa: Fsa) -> tuple[int | None, ...]:
-    arcs = _stored_arcs(fsa)
+    arcs = stored_arcs(fsa)
     return (arcs.dim0(), *[None] * (arcs.num_axes() - 1))
 
 
 # Every algorithm gets its input from `arcs`. The other two skip its look at the scores.
-arcs = property(_present_arcs)
+arcs = property(_hand_out_arcs)
 shape = property(_shape)
-num_arcs = property(lambda fsa: _stored_arcs(fsa).num_elements())
+num_arcs = property(lambda fsa: stored_arcs(fsa).num_elements())
 
 
 def with_checked_cache(original: _Function) -> _Function:
@@ -108,24 +125,25 @@ def with_copy_on_write(original: _Function) -> _Function:
             )
         check_same_device("scores", value, "the Fsa", old)
         fsa._tensor_attr["scores"] = value
-        _present_arcs(fsa)
+        present_arcs(fsa)
         if fsa._cache:
             fsa._invalidate_cache_()
 
     return set_attribute
 
 
-def in_any_mode(original: _Function) -> _Function:
+def init_in_any_mode(original: _Function) -> _Function:
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return call_outside_inference_mode(original, *args, **kwargs)
+    def init(fsa: Fsa, *args: Any, **kwargs: Any) -> None:
+        call_outside_inference_mode(original, fsa, *args, **kwargs)
+        fsa.__dict__[_ARCS_MADE_UNDER] = _this_patch
 
-    return call
+    return init
 
 
 def get_graph(fsas: Fsa, i: int) -> Fsa:
     """Graph i of an FsaVec, with arcs of its own."""
-    stored = _stored_arcs(fsas)
+    stored = stored_arcs(fsas)
     if stored.num_axes() != 3:
         raise ValueError("only an FsaVec can be indexed; see create_fsa_vec")
     if not 0 <= as_int("the index", i) < stored.dim0():
@@ -133,7 +151,7 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
     arcs, begin = stored.index(0, int(i))
     end = begin + arcs.num_elements()
     scores = fsas.scores[begin:end]
-    graph = _k2().Fsa(_copy_arcs(arcs, scores))
+    graph = real_k2().Fsa(_copy_arcs(arcs, scores))
     for name, value in fsas.named_tensor_attr(include_scores=False):
         is_plain = isinstance(value, Tensor)
         graph._tensor_attr[name] = value[begin:end] if is_plain else value.arange(0, begin, end)
@@ -144,12 +162,12 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
 
 def reduce_fsa(fsa: Fsa) -> tuple[Any, ...]:
     """A pickle that k2 loads by itself."""
-    return _k2().Fsa.from_dict, (copyable_state(fsa),)
+    return real_k2().Fsa.from_dict, (copyable_state(fsa),)
 
 
 def copy_fsa(fsa: Fsa) -> Fsa:
     """A shallow copy, which keeps the history."""
-    return _k2().Fsa.from_dict(
+    return real_k2().Fsa.from_dict(
         {"arcs": fsa.arcs, **dict(fsa.named_tensor_attr()), **plain_attributes(fsa)}
     )
 
@@ -162,37 +180,18 @@ def init_dense(
     self: DenseFsaVec, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
 ) -> None:
     scores, row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
-    self.dense_fsa_vec = sys.modules["_k2"].DenseFsaVec(scores, row_splits.to(scores.device))
-    self.scores, self._duration = scores, row_splits.diff() - 1
+    inner = sys.modules["_k2"].DenseFsaVec(scores, row_splits.to(scores.device))
+    vars(self).update(dense_fsa_vec=inner, scores=scores, _duration=row_splits.diff() - 1)
 
 
-def with_determinize_gradients(original: _Function) -> _Function:
-    no_pushing = _k2().DeterminizeWeightPushingType.kNoWeightPushing
-
-    @functools.wraps(original)
-    def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
-        if not fsa.requires_grad:
-            return original(fsa, weight_pushing_type)
-        if fsa.properties & _k2().fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
-            return fsa
-        if not fsa.is_cpu():
-            raise ValueError("k2 can determinize only on the CPU; use fsa.to('cpu')")
-        check_determinize_gradient(fsa, weight_pushing_type != no_pushing)
-        arcs, arc_map = sys.modules["_k2"].determinize(fsa.arcs, weight_pushing_type)
-        return _k2().utils.fsa_from_unary_function_ragged(fsa, arcs, arc_map)
-
-    return determinize
-
-
-def with_checked_indexes(original: _Function) -> _Function:
-    @functools.wraps(original)
-    def index_fsa(src: Fsa, indexes: Tensor) -> Any:
-        check_index("indexes", indexes, "src", src.scores)
-        if len(src.shape) != 3:
-            raise ValueError("src must be an FsaVec; see create_fsa_vec")
-        return original(src, checked_copy("indexes", indexes, src.shape[0]).int())
-
-    return index_fsa
+def set_dense_attribute(self: DenseFsaVec, name: str, value: Any) -> None:
+    if name == "scores" and "scores" in vars(self):
+        inner = self.dense_fsa_vec
+        rows = inner.shape()
+        check_dense_scores(value, (rows.numel(), inner.scores_dim1()))
+        splits = rows.row_splits(1).to(value.device)
+        self.dense_fsa_vec = type(inner)(value.detach().contiguous(), splits)
+    vars(self)[name] = value
 
 
 # k2's own gradients of these three ragged methods have no second derivative.

@@ -4,10 +4,10 @@ import sys
 import threading
 from typing import Any
 
-from k2grad.patching import table
+from k2grad.patching import mends, table
+from k2grad.patching.table import ABSENT, find
 from k2grad.selection import get_backend
 
-_ABSENT = object()
 _lock = threading.RLock()
 _originals: list[tuple[Any, str, Any]] = []
 _fuse: bool | None = None  # None while nothing is patched
@@ -53,7 +53,7 @@ def _switch(fuse: bool | None) -> None:
             library = get_backend()
             rows = table.replacements(library, fuse)
             missing = [
-                path for path in rows if _find(library, path) is _ABSENT and path not in table.ADDED
+                path for path in rows if find(library, path) is ABSENT and path not in table.ADDED
             ]
             if missing:
                 raise RuntimeError(
@@ -61,7 +61,7 @@ def _switch(fuse: bool | None) -> None:
                 )
         while _originals:
             owner, name, original = _originals.pop()
-            if original is _ABSENT:
+            if original is ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
@@ -71,24 +71,19 @@ def _switch(fuse: bool | None) -> None:
             *(m for name, m in list(sys.modules.items()) if name.startswith(prefix)),
         ]
         for path, replace in rows.items():
-            original = _find(library, path)
+            original = find(library, path)
             replacement = replace(original)
             for owner, name in _holders(library, modules, path, original):
-                _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+                _originals.append((owner, name, vars(owner).get(name, ABSENT)))
                 setattr(owner, name, replacement)
+        mends.begin_patch()
         _fuse = fuse
-
-
-def _find(library: Any, path: str) -> Any:
-    for name in path.split("."):
-        library = getattr(library, name, _ABSENT)
-    return library
 
 
 def _holders(library: Any, modules: list[Any], path: str, original: Any) -> list[tuple[Any, str]]:
     """A method's class, or each of the library's modules that imported a function by name."""
     parent, _, name = path.rpartition(".")
-    owner = _find(library, parent) if parent else library
+    owner = find(library, parent) if parent else library
     if isinstance(owner, type):
         return [(owner, name)]
     return [(module, name) for module in modules if vars(module).get(name) is original]

@@ -10,7 +10,7 @@ from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops import index
-from k2grad.patching import lazy_lattice, mends
+from k2grad.patching import decoders, guards, lazy_lattice, mends
 
 Replace = Callable[[Any], Any]
 
@@ -40,12 +40,26 @@ _K2GRAD_HAS_IT: dict[str, Any] = {
     "DenseFsaVec.__copy__": shallow_copy,
     "DenseFsaVec.__reduce__": mends.reduce_dense,
     "DenseFsaVec.__init__": mends.init_dense,
+    "DenseFsaVec.__setattr__": mends.set_dense_attribute,
 }
 _FUSED: dict[str, Any] = {
     "intersect_dense": lazy_lattice.intersect_dense,
     "CtcLoss.forward": ctc.fused_ctc_loss,
 }
 
+_TRUSTS_ARCS = """
+    add_epsilon_self_loops arc_sort cat connect create_fsa_vec expand_ragged_attributes intersect
+    intersect_device is_rand_equivalent prune_on_arc_post random_paths remove_epsilon
+    remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse top_sort
+"""
+# Wrapped only where this version of k2 has them.
+_IF_PRESENT: dict[str, Replace] = {
+    **dict.fromkeys(_TRUSTS_ARCS.split(), guards.with_checked_arcs),
+    "OnlineDenseIntersecter.__init__": decoders.holding_intersecter,
+    "OnlineDenseIntersecter.decode": decoders.decoding_present_graph,
+    "RnntDecodingStream.__init__": decoders.holding_stream,
+    "RnntDecodingStreams.advance": decoders.advancing_present_graphs,
+}
 # The names that k2 does not have to have.
 ADDED = ("Fsa.arcs", "Fsa.__copy__", "DenseFsaVec.__copy__")
 
@@ -53,6 +67,16 @@ _CACHES_SCORES = """
     Fsa._get_arc_cdf Fsa._get_arc_post Fsa._get_backward_scores Fsa._get_entering_arcs
     Fsa._get_forward_scores Fsa._get_tot_scores
 """
+
+
+ABSENT = object()
+
+
+def find(library: Any, path: str) -> Any:
+    for name in path.split("."):
+        if (library := getattr(library, name, ABSENT)) is ABSENT:
+            break
+    return library
 
 
 def _by(function: Any) -> Replace:
@@ -66,12 +90,14 @@ def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
         **dict.fromkeys(_CACHES_SCORES.split(), mends.with_checked_cache),
-        "Fsa.__init__": mends.in_any_mode,
+        "Fsa.__init__": mends.init_in_any_mode,
         "Fsa.__setattr__": mends.with_copy_on_write,
-        "index_fsa": mends.with_checked_indexes,
+        "index_fsa": guards.with_checked_indexes,
         "RaggedTensor.sum": partial(mends.if_recorded, mends.ragged_sum),
         "RaggedTensor.logsumexp": partial(mends.if_recorded, mends.ragged_logsumexp),
         "RaggedTensor.normalize": partial(mends.if_recorded, mends.ragged_normalize),
-        "determinize": mends.with_determinize_gradients,
+        "determinize": guards.determinize_any,
+        "closure": guards.closure_of_any,
+        **{name: wrap for name, wrap in _IF_PRESENT.items() if find(library, name) is not ABSENT},
         **fused,
     }

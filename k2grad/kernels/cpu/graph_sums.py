@@ -10,7 +10,8 @@ from k2grad.kernels.cpu.frames import Frames, Sums, block_length
 from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.layout import ARCS, CTC_TOKENS, FIRST_ARC, NODES, START, STATES, unpack
 from k2grad.kernels.cpu.rings import Ring, Scaled, Tropical, Wide
-from k2grad.kernels.cpu.threads import run_jobs, scratch
+from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.cpu.workers import end_if_called_off
 from k2grad.kernels.interface import EXTREME, MAX_SCRATCH_BYTES, Targets
 
 _LANES = 8
@@ -29,6 +30,8 @@ class Problem(NamedTuple):
     frames: Frames
     num_classes: int
     log_semiring: bool
+    # A factor for each segment, none of them 0. With these, all segments add to the same counts.
+    weights: Array | None = None
 
 
 class Direction(NamedTuple):
@@ -55,10 +58,36 @@ def graph_sums(problem: Problem, sums: Sums, direction: Direction | None) -> Non
         ctc_sums(problem.frames, targets, problem.num_classes, sums, slopes)
         return
     jobs = _plan(problem, dual=direction is not None)
-    durations = problem.frames.segments[:, 2]
-    work = int(((durations + 1) * (problem.table[:, ARCS] + problem.table[:, STATES])).sum())
-    still = Direction(sums.posteriors[:0], sums.counts[:0])
-    run_jobs(lambda job: _run(problem, job, sums, direction or still), jobs, work)
+    along = direction or _no_direction(sums)
+    run_jobs(lambda job: _run(problem, job, sums, along), jobs, _work_of(problem))
+
+
+def sum_weighted_counts(problem: Problem, sums: Sums) -> None:
+    """Add up one graph's counts. Each job has its own sum, and those are added in their order."""
+    jobs, work, total = _plan(problem, dual=False), _work_of(problem), sums.counts
+    threads = thread_count(work)
+    parts = [sums._replace(counts=np.empty_like(total)) for _ in jobs[:threads]]
+
+    def count(task: tuple[_Job, Sums]) -> None:
+        job, part = task
+        part.counts[:] = 0.0
+        _run(problem, job, part, _no_direction(sums))
+
+    for first in range(0, len(jobs), threads):
+        tasks = list(zip(jobs[first : first + threads], parts, strict=False))
+        run_jobs(count, tasks, work)
+        with np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
+            for _, part in tasks:
+                total += part.counts
+
+
+def _no_direction(sums: Sums) -> Direction:
+    return Direction(sums.posteriors[:0], sums.counts[:0])
+
+
+def _work_of(problem: Problem) -> int:
+    sizes = problem.table[:, ARCS] + problem.table[:, STATES]
+    return int(((problem.frames.segments[:, 2] + 1) * sizes).sum())
 
 
 def _is_plain_ctc(problem: Problem, sums: Sums) -> bool:
@@ -95,7 +124,9 @@ def _plan(problem: Problem, dual: bool) -> list[_Job]:
     durations = problem.frames.segments[:, 2]
     first_counts = problem.table[:, FIRST_ARC].copy()
     if len(first_counts) == 1:
-        first_counts = np.arange(len(durations)) * problem.table[0, ARCS]
+        first_counts = (
+            np.arange(len(durations)) * problem.table[0, ARCS] * (problem.weights is None)
+        )
     jobs = []
     for graph, segments in _runs_of_copies(problem):
         ring: Ring
@@ -123,10 +154,16 @@ def _run(problem: Problem, job: _Job, sums: Sums, direction: Direction) -> None:
         sums.totals[job.segments] = -np.inf
         return
     lost = ~_Sweep(problem, job, sums, direction).run()
-    if lost.any():
-        ring = Wide(_WIDE_LANES, job.ring.dual)
-        for retry in _fill_lanes(ring, job.graph, job.segments[lost], job.first_counts[lost]):
-            _Sweep(problem, retry, sums, direction).run()
+    if not lost.any():
+        return
+    for first in job.first_counts[lost]:
+        sums.counts[first : first + job.graph[ARCS]] = 0.0
+    ring = Wide(_WIDE_LANES, job.ring.dual)
+    retries = _fill_lanes(ring, job.graph, job.segments[lost], job.first_counts[lost])
+    if problem.weights is not None:  # the other lanes' counts were in the same sum
+        retries += _fill_lanes(job.ring, job.graph, job.segments[~lost], job.first_counts[~lost])
+    for retry in retries:
+        _Sweep(problem, retry, sums, direction).run()
 
 
 class _Sweep:
@@ -143,27 +180,30 @@ class _Sweep:
         self.scores = _scores_of(problem, job.graph)
         self.steps = problem.frames.segments[job.segments, 2] + 1
         count = len(job.segments)
+        weights = np.ones(count) if problem.weights is None else problem.weights[job.segments]
         self.lanes = sweeps.Lanes(
-            job.segments, job.first_counts, np.zeros(count), np.zeros(count), np.ones(count, bool)
-        )
+            job.segments, job.first_counts, weights,
+            np.zeros(count), np.zeros(count), np.ones(count, bool),
+        )  # fmt: skip
         states, nodes = job.graph[STATES], job.graph[NODES]
         first_node = 0 if nodes == states else states
         total = first_node + nodes + len(self.graph.columns) + 1
         self.row = sweeps.Row(first_node, first_node + nodes, total, total + 1)
         # A narrow ring needs the backward pass even for a total, which it proves exact.
         self.goes_back = bool(self.ring.narrow_range or len(sums.posteriors) or len(sums.counts))
-        self._allocate(states + 1 + nodes)
+        self._allocate(states, nodes)
 
-    def _allocate(self, backward_packs: int) -> None:
+    def _allocate(self, states: int, nodes: int) -> None:
         ring, steps, arcs = self.ring, int(self.steps[0]), len(self.scores)
         self.row_size = self.row.size * ring.size
         block = block_length(steps, self.row_size) if self.goes_back else _BLOCK_WITHOUT_GRADIENT
         self.blocks = [(begin, min(begin + block, steps)) for begin in range(0, steps, block)]
+        has_tile = len(self.sums.counts) > 0 and not isinstance(ring, Tropical)
         sizes = (
             (min(block, steps) + 1) * self.row_size,
             (len(self.blocks) - 1) * self.row_size * self.goes_back,
-            backward_packs * ring.size,
-            arcs * ring.width * (len(self.sums.counts) > 0 and not isinstance(ring, Tropical)),
+            (states + 1 + nodes) * ring.size,
+            nodes * sweeps.TILE * ring.size * has_tile,
             arcs * ring.for_weights.size,
             arcs * ring.for_weights.size,
         )
@@ -177,7 +217,7 @@ class _Sweep:
         for size in sizes:
             parts.append(memory[:size])
             memory = memory[size:]
-        self.history, checkpoints, self.later, self.counts, self.ins, self.outs = parts
+        self.history, checkpoints, self.later, self.tile, self.ins, self.outs = parts
         self.checkpoints = checkpoints.reshape(-1, self.row_size)
 
     def run(self) -> Array:
@@ -199,6 +239,7 @@ class _Sweep:
         return self.lanes.trusted
 
     def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
+        end_if_called_off()
         sweeps.advance(
             self.ring, self.graph, self.ins, self.frames, self.direction.posteriors,
             lanes, self.row, self.history, begin, end,
@@ -217,7 +258,6 @@ class _Sweep:
         lanes = self.lanes
         unrecorded = lanes._replace(scales=lanes.scales.copy(), totals=lanes.totals.copy())
         states = np.full(len(lanes.segments), len(self.graph.node_splits) - 2)
-        self.counts[:] = 0.0
         for index, (begin, end) in reversed(list(enumerate(self.blocks))):
             is_last = index == len(self.checkpoints)
             if not is_last:
@@ -231,7 +271,7 @@ class _Sweep:
                 continue
             sweeps.retreat(
                 self.ring, self.graph, self.outs, self.frames, lanes, self.row, self.history,
-                self.later, self.counts, begin, end, is_last, self.sums,
+                self.later, self.tile, begin, end, is_last, self.sums,
             )  # fmt: skip
             if not lanes.trusted.any():
                 return
@@ -242,8 +282,6 @@ class _Sweep:
             first = self.lanes.first_counts[lane]
             sums.totals[segment] = totals[lane]
             sums.columns[segment, :slots] = self.graph.columns
-            if len(self.counts):
-                sums.counts[first : first + arcs] = self.counts[lane :: self.ring.width]
             if totals[lane] > EXTREME:
                 sums.totals[segment] = sums.counts[first : first + arcs] = np.nan
                 sums.posteriors[segment : segment + 1, : self.steps[lane] - 1, :slots] = np.nan

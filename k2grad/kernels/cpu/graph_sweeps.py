@@ -14,6 +14,12 @@ from k2grad.kernels.cpu.jit import Array, helper, inlined, int64, kernel
 from k2grad.kernels.cpu.layout import Graph
 from k2grad.kernels.cpu.rings import MIN_OVERLAP
 
+# Arcs are counted over this many frames at once, so that their counts are seldom written.
+TILE = 8
+# Neighbouring states often lead to the same nodes. So a few states take turns, each with a strip
+# of its arcs, and that part of the tile stays in the first cache.
+_STATES_IN_TURN, _STRIP = 16, 32
+
 
 class Row(NamedTuple):
     """Where things lie in one frame of history, in packs. The states come first."""
@@ -29,6 +35,7 @@ class Lanes(NamedTuple):
 
     segments: Array
     first_counts: Array  # where each one's arcs start in Sums.counts
+    weights: Array  # what each one's counts are multiplied by
     scales: Array  # the log of the factors that were taken out so far
     totals: Array
     trusted: Array  # False once a narrow ring has lost too much range
@@ -178,23 +185,87 @@ def advance(
 
 
 @inlined
-def _count_arcs(
-    ring: Any, graph: Graph, weights: Array, history: Array, old: int, later: Array, counts: Array
+def _keep_frame(
+    ring: Any, graph: Graph, history: Array, old: int, later: Array, tile: Array, place: int
 ) -> None:
+    """Put the nodes' backward scores in the tile, in units of the frame's total."""
     num_states = len(graph.node_splits) - 1
     overlap = packs.zero(ring)
     for state in range(num_states - 1):
         forward = packs.load(ring, history, old + state)
         overlap = packs.plus(overlap, packs.times(forward, packs.load(ring, later, state)))
     per_overlap = packs.inverse(overlap)
-    for state in range(num_states - 1):
-        forward = packs.times(packs.load(ring, history, old + state), per_overlap)
-        for arc in range(graph.out_splits[state], graph.out_splits[state + 1]):
-            onward = packs.load(ring, later, num_states + 1 + graph.out_nodes[arc])
-            through = packs.times(
-                packs.times(forward, onward), packs.load_weight(ring, weights, arc)
-            )
-            packs.add_share(through, counts, arc)
+    for node in range(len(graph.node_slots)):
+        onward = packs.load(ring, later, num_states + 1 + node)
+        packs.store(packs.times(onward, per_overlap), tile, node * TILE + place)
+
+
+@inlined
+def _load_tile(ring: Any, values: Array, first: int, step: int, last: int) -> Any:
+    """TILE packs, as a tuple that can stay in registers. Those past `last` repeat it."""
+    return (
+        packs.load(ring, values, first),
+        packs.load(ring, values, first + min(1, last) * step),
+        packs.load(ring, values, first + min(2, last) * step),
+        packs.load(ring, values, first + min(3, last) * step),
+        packs.load(ring, values, first + min(4, last) * step),
+        packs.load(ring, values, first + min(5, last) * step),
+        packs.load(ring, values, first + min(6, last) * step),
+        packs.load(ring, values, first + min(7, last) * step),
+    )
+
+
+@inlined
+def _over_tile(ring: Any, forward: Any, tile: Array, first: int) -> Any:
+    total = packs.times(forward[0], packs.load(ring, tile, first))
+    for i in range(1, TILE):
+        total = packs.plus(total, packs.times(forward[i], packs.load(ring, tile, first + i)))
+    return total
+
+
+@helper
+def _count_arcs(
+    ring: Any,
+    graph: Graph,
+    weights: Array,
+    lanes: Lanes,
+    row: Row,
+    history: Array,
+    old: int,
+    tile: Array,
+    num_frames: int,
+    counts: Array,
+) -> None:
+    """Add the counts of the tile's frames, whose history starts at `old`."""
+    firsts, splits, sources = lanes.first_counts, graph.out_splits, len(graph.out_splits) - 2
+    shares, factors, is_one_sum = np.zeros(packs.width(ring)), np.zeros(packs.width(ring)), True
+    for lane in range(len(firsts)):
+        factors[lane] = lanes.weights[lane]
+        is_one_sum &= firsts[lane] == firsts[0]
+    total = counts[firsts[0] :]
+    for node in range(len(graph.node_slots)):
+        for i in range(num_frames, TILE):
+            packs.store(packs.zero(ring), tile, node * TILE + i)
+    for low in range(0, sources, _STATES_IN_TURN):
+        high, done, is_left = min(low + _STATES_IN_TURN, sources), 0, True
+        while is_left:
+            is_left = False
+            for state in range(low, high):
+                begin, end = splits[state] + done, int64(splits[state + 1])
+                if begin >= end:
+                    continue
+                is_left |= begin + _STRIP < end
+                forward = _load_tile(ring, history, old + state, row.size, num_frames - 1)
+                for arc in range(np.uint64(begin), np.uint64(min(begin + _STRIP, end))):
+                    through = _over_tile(ring, forward, tile, graph.out_nodes[arc] * TILE)
+                    through = packs.times(through, packs.load_weight(ring, weights, arc))
+                    if is_one_sum:
+                        total[arc] += packs.weigh_shares(through, factors)
+                        continue
+                    packs.store_share(through, shares, 0)
+                    for lane in range(len(firsts)):
+                        counts[np.uint64(firsts[lane]) + arc] += shares[lane]
+            done += _STRIP
 
 
 @kernel
@@ -207,7 +278,7 @@ def retreat(
     row: Row,
     history: Array,
     later: Array,
-    counts: Array,
+    tile: Array,
     begin: int,
     end: int,
     is_last: bool,
@@ -216,6 +287,7 @@ def retreat(
     """Sweep back from frame `end` to `begin`, gathering posteriors and arc counts.
 
     `later` carries the backward scores between blocks: states, their sum, then nodes.
+    `tile` has room for TILE packs a node, or is empty where no counts are wanted.
     """
     width, slots, num_states = packs.width(ring), len(graph.columns), len(graph.node_splits) - 1
     nodes = num_states + 1
@@ -266,8 +338,12 @@ def retreat(
             if packs.has_narrow_range(ring):
                 total = packs.plus(total, value)
         packs.store(total, later, num_states)
-        if len(counts):
-            _count_arcs(ring, graph, weights, history, old, later, counts)
+        if len(tile):
+            place = (time - begin) % TILE
+            _keep_frame(ring, graph, history, old, later, tile, place)
+            if place == 0:
+                kept = min(end - time, TILE)
+                _count_arcs(ring, graph, weights, lanes, row, history, old, tile, kept, sums.counts)
 
 
 @kernel
@@ -303,4 +379,4 @@ def trace_back(
             if len(sums.posteriors) and time < num_frames:
                 sums.posteriors[segment, time, slot] = 1.0
             if len(sums.counts):
-                sums.counts[lanes.first_counts[lane] + graph.in_arcs[chosen]] += 1.0
+                sums.counts[lanes.first_counts[lane] + graph.in_arcs[chosen]] += lanes.weights[lane]

@@ -281,3 +281,16 @@ def admit(score: float) -> float:
     if score < LOWEST:
         return -math.inf
     return score if score < EXTREME else POISON
+
+
+@_operation(lambda _: types.float64)
+def weigh_shares(site: _Site, x: Fields, factors: Any) -> Any:
+    """The sum over lanes of each posterior times its factor. A posterior of 0 always adds 0."""
+    v, shares = site.v, site.ring.share(site.v, x)
+    is_zero = v.builder.fcmp_ordered("==", shares, v.of(0.0))
+    terms = v.builder.select(is_zero, shares, v.mul(shares, v.load(factors, _INT(0))))
+    half = v.width // 2
+    while half:
+        terms = v.add(terms, v.shuffle(terms, terms, [lane ^ half for lane in range(v.width)]))
+        half //= 2
+    return v.builder.extract_element(terms, _INT(0))

@@ -7,7 +7,7 @@ from torch import Tensor
 from k2grad.kernels.cpu.align import best_paths
 from k2grad.kernels.cpu.ctc import ctc_sums
 from k2grad.kernels.cpu.frames import Frames, Sums, spread_posteriors
-from k2grad.kernels.cpu.graph_sums import Direction, Problem, graph_sums
+from k2grad.kernels.cpu.graph_sums import Direction, Problem, graph_sums, sum_weighted_counts
 from k2grad.kernels.cpu.layout import SLOTS, lay_out
 from k2grad.kernels.interface import Array, Pass, Request, Targets, Topology
 from k2grad.kernels.transfer import widest_float
@@ -51,6 +51,10 @@ def _array_like(tensor: Tensor | None, like: Array) -> Array:
     return np.ascontiguousarray(tensor.detach().cpu().numpy(), like.dtype)
 
 
+def _float64_array(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.detach().cpu().numpy(), np.float64)
+
+
 def sum_ctc(request: Request, targets: Targets) -> Pass:
     frames = _frames_of(request.log_probs, request.segments)
     sums = _new_sums(request, frames, request.slots, 0)
@@ -59,19 +63,36 @@ def sum_ctc(request: Request, targets: Targets) -> Pass:
     return _as_pass(request, sums)
 
 
-def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring: bool) -> Pass:
+def _problem_of(request: Request, graphs: Topology, scores: Tensor, log_semiring: bool) -> Problem:
     layout, table = graphs.layout("numba", lambda: lay_out(graphs.arcs, graphs.sizes))
-    frames, count = _frames_of(request.log_probs, request.segments), len(request.segments)
-    slots = int(table[:, SLOTS].max(initial=request.slots))
-    sums = _new_sums(request, frames, slots, len(scores) * (count if len(table) == 1 else 1))
+    frames, classes = _frames_of(request.log_probs, request.segments), request.log_probs.shape[2]
+    return Problem(layout, table, _float64_array(scores), frames, classes, log_semiring)
+
+
+def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring: bool) -> Pass:
+    problem, count = _problem_of(request, graphs, scores, log_semiring), len(request.segments)
+    slots = int(problem.table[:, SLOTS].max(initial=request.slots))
+    counts = len(scores) * (count if len(problem.table) == 1 else 1)
+    sums = _new_sums(request, problem.frames, slots, counts)
     along = request.direction and Direction(
         _array_like(request.direction[0], sums.posteriors),
         _array_like(request.direction[1], sums.counts),
     )
     if count:
-        weights, classes = _array_like(scores, sums.totals), request.log_probs.shape[2]
-        graph_sums(Problem(layout, table, weights, frames, classes, log_semiring), sums, along)
+        graph_sums(problem, sums, along)
     return _as_pass(request, sums)
+
+
+def weighted_counts(
+    request: Request, graph: Topology, scores: Tensor, log_semiring: bool, weights: Tensor
+) -> Tensor:
+    factors = _float64_array(weights)
+    request = request._replace(segments=request.segments[factors != 0])
+    problem = _problem_of(request, graph, scores, log_semiring)
+    sums = _new_sums(request, problem.frames, int(problem.table[0, SLOTS]), len(scores))
+    if len(request.segments):
+        sum_weighted_counts(problem._replace(weights=factors[factors != 0]), sums)
+    return _tensors((sums.counts,), request.log_probs)[0]
 
 
 def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,12 @@ def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring:
     return TritonPass(request, graphs, scores, log_semiring).sums()
 
 
+def weighted_counts(
+    request: Request, graph: Topology, scores: Tensor, log_semiring: bool, weights: Tensor
+) -> Tensor:
+    return TritonPass.weighted_counts(request, graph, scores, log_semiring, weights)
+
+
 def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
     run = ctc_sweeps.align if len(segments) else plain.align
     return run(log_probs, segments, targets)

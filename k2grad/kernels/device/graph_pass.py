@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.kernels.counts import count_limit, weigh_rows
 from k2grad.kernels.device.blocks import sweep_in_blocks
 from k2grad.kernels.device.layout import Layout, ctc_topology, lay_out
 from k2grad.kernels.interface import EXTREME, LOWEST, Pass, Request, Targets, Topology
@@ -172,3 +173,17 @@ class GraphPass(ABC):
     def of_targets(cls, request: Request, targets: Targets, log_semiring: bool) -> "GraphPass":
         graphs = ctc_topology(targets, request.segments[:, 2])
         return cls(request, graphs, request.log_probs.new_zeros(len(graphs.arcs)), log_semiring)
+
+    @classmethod
+    def weighted_counts(
+        cls, request: Request, graph: Topology, scores: Tensor, log_semiring: bool, weights: Tensor
+    ) -> Tensor:
+        """Sweeps as many segments at once as have room for their counts."""
+        rows = max(count_limit(scores.device) // len(scores), 1)
+        total = torch.zeros_like(scores)
+        for first in range(0, len(weights), rows):
+            part = request._replace(segments=request.segments[first : first + rows])
+            counts = cls(part, graph, scores, log_semiring).sums().counts
+            total += weigh_rows(counts.view(-1, len(scores)), weights[first : first + rows])
+            del counts  # before the next ones are made
+        return total

@@ -14,6 +14,12 @@ def sum_graphs(request: Request, graphs: Topology, scores: Tensor, log_semiring:
     return PlainPass(request, graphs, scores, log_semiring).sums()
 
 
+def weighted_counts(
+    request: Request, graph: Topology, scores: Tensor, log_semiring: bool, weights: Tensor
+) -> Tensor:
+    return PlainPass.weighted_counts(request, graph, scores, log_semiring, weights)
+
+
 def align(log_probs: Tensor, segments: Array, targets: Targets) -> tuple[Tensor, Tensor]:
     request = Request(log_probs, segments, 0, 0, posteriors=False, counts=False)
     return PlainPass.of_targets(request, targets, log_semiring=False).best_labels()

@@ -75,7 +75,9 @@ def _totals(k2, fsa):
 def _gradients(inputs, value):
     """For each tensor in `value`, the leaves' gradients of a weighted sum of its finite entries."""
     if isinstance(value, inputs.k2.Fsa):
-        return {name: _gradients(inputs, tensor) for name, tensor in sorted(value.named_tensor_attr())}
+        return {
+            name: _gradients(inputs, tensor) for name, tensor in sorted(value.named_tensor_attr())
+        }
     if isinstance(value, list | tuple):
         return [_gradients(inputs, item) for item in value]
     if isinstance(value, inputs.k2.RaggedTensor):

@@ -1,0 +1,105 @@
+"""Stands before those of k2's algorithms that end the process on some inputs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.autograd.attributes import check_determinize_gradient, derive, join
+from k2grad.autograd.readings import MIN_KEPT_ARCS
+from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.checks import checked_arrays
+from k2grad.backend.interface import Fsa
+from k2grad.backend.lookup import backend_of
+from k2grad.ops.index import check_index
+from k2grad.ops.index_routes import checked_copy
+from k2grad.patching.mends import IS_CHECKED, real_k2
+
+_Function = Callable[..., Any]
+
+
+def with_checked_arcs(original: _Function) -> _Function:
+    """Refuse graphs on the CPU whose arcs an edit has made to point outside them."""
+    fsa_type = real_k2().Fsa
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        large = []
+        for value in (*args, *kwargs.values()):
+            for fsa in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(fsa, fsa_type) and fsa.scores.is_cpu:
+                    if IS_CHECKED not in vars(fsa):
+                        checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
+                    if len(fsa.scores) >= MIN_KEPT_ARCS:
+                        large.append(fsa)
+        result = original(*args, **kwargs)
+        for fsa in large:  # only now, since k2's own look at `arcs` takes the mark off
+            vars(fsa)[IS_CHECKED] = True
+        return result
+
+    return call
+
+
+def with_checked_indexes(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def index_fsa(src: Fsa, indexes: Tensor) -> Any:
+        check_index("indexes", indexes, "src", src.scores)
+        if len(src.shape) != 3:
+            raise ValueError("src must be an FsaVec; see create_fsa_vec")
+        return original(src, checked_copy("indexes", indexes, src.shape[0]).int())
+
+    return with_checked_arcs(index_fsa)
+
+
+def _for_each_graph(algorithm: Callable[[Fsa], Fsa], fsa: Fsa) -> Fsa:
+    if len(fsa.shape) == 2:
+        return algorithm(fsa)
+    return join([algorithm(fsa[i]) for i in range(fsa.shape[0])]) if fsa.shape[0] else fsa
+
+
+def determinize_any(original: _Function) -> _Function:
+    """k2's refuses gradients, and crashes on an FsaVec."""
+    k2 = real_k2()
+    no_pushing = k2.DeterminizeWeightPushingType.kNoWeightPushing
+
+    @functools.wraps(original)
+    def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
+        def determinize_one(graph: Fsa) -> Fsa:
+            arcs, arc_map = sys.modules["_k2"].determinize(graph.arcs, weight_pushing_type)
+            return k2.utils.fsa_from_unary_function_ragged(graph, arcs, arc_map)
+
+        if fsa.properties & k2.fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
+            return fsa
+        if not fsa.is_cpu():
+            raise ValueError("k2 can determinize only on the CPU; use fsa.to('cpu')")
+        check_determinize_gradient(fsa, weight_pushing_type != no_pushing)
+        return _for_each_graph(determinize_one, fsa)
+
+    return with_checked_arcs(determinize)
+
+
+def _closure_of_no_arcs(fsa: Fsa) -> Fsa:
+    states = fsa.shape[0]
+    added = np.array([[0, states - 1, -1, 0]] * (states > 1), np.int32).reshape(-1, 4)
+    arcs = arcs_from_sizes(added, [states], [len(added)])
+    result = derive(fsa, arcs, torch.full((len(added),), -1), single=True)
+    if isinstance(getattr(result, "aux_labels", None), Tensor):
+        result.aux_labels = result.labels.clone()
+    return result
+
+
+def closure_of_any(original: _Function) -> _Function:
+    """k2's crashes on a graph with no arcs, and refuses an FsaVec."""
+
+    def close_one(fsa: Fsa) -> Fsa:
+        return original(fsa) if fsa.num_arcs else _closure_of_no_arcs(fsa)
+
+    @functools.wraps(original)
+    def closure(fsa: Fsa) -> Fsa:
+        return _for_each_graph(close_one, fsa)
+
+    return with_checked_arcs(closure)
