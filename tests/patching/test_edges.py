@@ -1,0 +1,161 @@
+"""Degenerate inputs, through k2's own names: patched on real k2, and on the fallback."""
+
+import gc
+
+import pytest
+import torch
+
+import k2grad
+from support import INF, close, grads, ints, k2, log_probs, segments_of, transducer
+
+pytestmark = pytest.mark.usefixtures("patched")
+
+
+def dense_of(*lengths, seed=0):
+    values = log_probs(len(lengths), max(lengths), 4, seed=seed)
+    return k2.DenseFsaVec(values, segments_of(lengths))
+
+
+def with_no_path(rows):
+    return k2.intersect_dense(k2.ctc_graph([[1, 2, 3]] * rows), dense_of(*[2] * rows), 10.0)
+
+
+EMPTY = {
+    "one lattice": lambda: with_no_path(1),
+    "two lattices": lambda: with_no_path(2),
+    "a pruned lattice": lambda: k2.intersect_dense_pruned(
+        k2.ctc_graph([[1, 2, 3]]), dense_of(2), 20.0, 8.0, 1, 100
+    ),
+    "no states": lambda: k2.create_fsa_vec([transducer("")]),
+    "no arcs": lambda: k2.create_fsa_vec([transducer("1")] * 2),
+    "no graphs": lambda: k2.index_fsa(k2.ctc_graph([[1]]), ints([])),
+}
+empties = pytest.mark.parametrize("make", EMPTY.values(), ids=EMPTY)
+
+
+@empties
+def test_no_path_gives_empty_best_paths(make):
+    fsas = make()
+    for best in (k2.shortest_path(fsas, True), k2.one_best_decoding(fsas)):
+        assert (best.shape[0], best.num_arcs) == (fsas.shape[0], 0)
+        assert k2.get_aux_labels(best) == [[]] * fsas.shape[0]
+
+
+@empties
+def test_no_path_gives_totals_of_minus_infinity(make):
+    fsas = make()
+    for log_semiring in (False, True):
+        assert fsas.get_tot_scores(True, log_semiring).tolist() == [-INF] * fsas.shape[0]
+        assert fsas.get_arc_post(True, log_semiring).shape == (0,)
+        assert k2.union(fsas).get_tot_scores(True, log_semiring).tolist() == [-INF]
+    assert k2.random_paths(fsas, True, 2).tolist() == [[]] * fsas.shape[0]
+
+
+@empties
+def test_a_graph_of_an_empty_vector_has_a_closure(make):
+    fsas = make()
+    for row in range(fsas.shape[0]):
+        assert fsas[row].num_arcs == 0
+        closed = k2.closure(fsas[row])
+        assert closed.labels.tolist() == [-1] * (fsas[row].shape[0] > 1)
+    assert k2.determinize(fsas).shape[0] == fsas.shape[0]
+
+
+def test_each_graph_of_a_vector_is_determinized():
+    texts = "0 1 1 1 -1\n0 2 1 1 -2\n1 3 -1 -1 0\n2 3 -1 -1 3\n3", "", "0 1 -1 -1 0.5\n1"
+    graphs = k2.create_fsa_vec(list(map(transducer, texts))).requires_grad_(True)
+    result = k2.determinize(graphs)
+    assert result.labels.tolist() == [1, -1, -1]
+    totals = result.get_tot_scores(True, False)
+    close(totals, [1, -INF, 0.5])
+    close(grads(totals, [graphs.scores])[0], [0, 1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("most", [10**9, 2**31 - 1, 10**12])
+def test_a_huge_max_active_states_is_no_limit(most):
+    graphs, dense = k2.create_fsa_vec([k2.ctc_topo(3)]), dense_of(9, 9, 9)
+    found, expected = (k2.intersect_dense_pruned(graphs, dense, 9, 4, 1, n) for n in (most, 1000))
+    assert torch.equal(found.arcs.values(), expected.arcs.values())
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e5, 1e6, 1e8])
+@pytest.mark.parametrize("seed", range(4))
+def test_huge_logits_give_the_loss_or_say_why_not(scale, seed):
+    values = log_probs(1, 500, 32, seed=seed, scale=scale)
+    targets = torch.randint(1, 32, (1, 80), generator=torch.manual_seed(seed))
+    by_time = values.double().transpose(0, 1)
+    expected = torch.nn.functional.ctc_loss(by_time, targets, [500], [80], reduction="sum")
+    dense = k2.DenseFsaVec(values, segments_of([500]))
+    try:
+        close(k2.ctc_loss(k2.ctc_graph(targets.tolist()), dense), expected)
+    except ValueError as error:
+        assert scale > 1e3 and "too large for the beam" in str(error) and len(str(error)) < 300
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (lambda scores: scores[:21], ValueError),
+        (lambda scores: scores[:, :3], ValueError),
+        (lambda scores: scores.flatten(), ValueError),
+        (lambda scores: scores.double(), TypeError),
+        (lambda scores: scores.tolist(), TypeError),
+    ],
+)
+def test_dense_scores_keep_their_shape_and_dtype(change, error):
+    dense = dense_of(20, 20)
+    with pytest.raises(error, match="scores of"):
+        dense.scores = change(dense.scores)
+    close(k2.intersect_dense(k2.ctc_topo(3), dense, 100.0).get_tot_scores(True, True), [0, 0])
+
+
+def test_dense_scores_that_were_resized_in_place_are_refused():
+    dense = dense_of(20, 20)
+    dense.scores.data = dense.scores.data[:21]
+    with pytest.raises(ValueError, match=r"must have shape \(42, 5\)"):
+        k2.intersect_dense(k2.ctc_topo(3), dense, 100.0)
+
+
+def rescore(graph):
+    """Assigns twice, and then fills any memory that this freed."""
+    for _ in range(2):
+        graph.scores = graph.scores + 0.5
+    gc.collect()
+    return [torch.full((graph.num_arcs, 4), 10**8, dtype=torch.int32) for _ in range(50)]
+
+
+def decode_online(after_making):
+    graph = k2.arc_sort(k2.create_fsa_vec([k2.ctc_topo(3)]))
+    decoder = k2.OnlineDenseIntersecter(graph, 1, 20.0, 8.0, 1, 100)
+    after_making()
+    states = [k2.DecodeStateInfo() if hasattr(decoder, "num_streams") else None]
+    for seed in range(2):
+        _litter = rescore(graph)
+        with torch.no_grad():
+            lattice, states = decoder.decode(dense_of(5, seed=seed), states)
+    return lattice
+
+
+def decode_transducer(after_making):
+    graph = k2.trivial_graph(3)
+    config = k2.RnntDecodingConfig(4, 1, 8.0, 16, 4)
+    streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(graph) for _ in range(2)], config)
+    after_making()
+    for seed in range(4):
+        _litter = rescore(graph)
+        streams.advance(log_probs(len(streams.get_contexts()[1]), 4, seed=seed).detach())
+    streams.terminate_and_flush_to_streams()
+    return streams.format_output([4, 4])
+
+
+@pytest.mark.real_k2
+@pytest.mark.parametrize("made_before_the_patch", [False, True])
+@pytest.mark.parametrize("decode", [decode_online, decode_transducer])
+def test_a_streaming_decoder_follows_its_graphs_scores(decode, made_before_the_patch):
+    k2grad.unpatch()
+    expected = decode(lambda: None)
+    if not made_before_the_patch:
+        k2grad.patch()
+    found = decode(k2grad.patch)
+    assert found.arcs.values()[:, :3].tolist() == expected.arcs.values()[:, :3].tolist() != []
+    close(found.scores, expected.scores)
