@@ -37,8 +37,8 @@ class _Found(NamedTuple):
     num_considered: int = 0  # the arcs that leave those states
 
 
-def load_graphs(arcs: Arcs, scores: Tensor) -> HostGraphs:
-    return HostGraphs(*checked_arrays(arcs), scores.detach().cpu().contiguous().numpy())
+def load_graphs(graphs: Arcs, scores: Tensor) -> HostGraphs:
+    return HostGraphs(*checked_arrays(graphs), scores.detach().cpu().contiguous().numpy())
 
 
 def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch) -> Lattice:

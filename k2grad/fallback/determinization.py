@@ -1,6 +1,7 @@
 """k2.determinize."""
 
 import enum
+from functools import partial
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ def determinize(
     for graph in np.flatnonzero(old.sizes):
         splits = old.arc_splits[old.state_splits[graph] : old.state_splits[graph + 1] + 1]
         arguments = ranked, scores, splits, len(distinct), pushing, budget
-        part = off_main(stoppably, kernel.determinize, *arguments)
+        part = off_main(partial(stoppably, kernel.determinize, *arguments))
         if part.num_states < 0:
             raise ValueError(
                 f"determinizing graph {graph} passed the limit of {budget} arcs and path ends; it "

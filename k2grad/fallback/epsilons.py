@@ -60,9 +60,8 @@ def _best_paths(old: Wiring, starts: Array, ends: Array) -> _Paths:
     epsilons = epsilons[leads_to_end[old.dest[epsilons]]]
     splits = splits_of(np.bincount(old.source[epsilons], minlength=old.num_states))
     graph = splits, old.dest[epsilons], old.scores[epsilons]
-    rows, arcs, fault = off_main(
-        stoppably, best_epsilon_paths, np.flatnonzero(starts), ends, *graph, MAX_EPSILON_PATH_ARCS
-    )
+    arguments = np.flatnonzero(starts), ends, *graph, MAX_EPSILON_PATH_ARCS
+    rows, arcs, fault = off_main(lambda: stoppably(best_epsilon_paths, *arguments))
     if fault == -2:
         raise _too_long()
     if fault >= 0:

@@ -34,8 +34,8 @@ class _Text:
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
-        text = np.frombuffer(data, np.uint8)
-        self._kinds, self._values, self._lines, starts = off_main(tokenize, text)
+        codes = np.frombuffer(data, np.uint8)
+        self._kinds, self._values, self._lines, starts = off_main(tokenize, codes)
         for token in np.flatnonzero(self._kinds == OTHER).tolist():
             (word,) = _WORD.findall(
                 data, starts[token], starts[token + 1] if token + 1 < len(starts) else len(data)

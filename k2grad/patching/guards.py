@@ -38,7 +38,7 @@ def with_checked_arcs(original: _Function) -> _Function:
                         large.append(fsa)
         result = original(*args, **kwargs)
         for fsa in large:  # only now, since k2's own look at `arcs` takes the mark off
-            vars(fsa)[IS_CHECKED] = True
+            fsa.__dict__[IS_CHECKED] = True
         return result
 
     return call

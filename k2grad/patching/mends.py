@@ -181,7 +181,7 @@ def init_dense(
 ) -> None:
     scores, row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
     inner = sys.modules["_k2"].DenseFsaVec(scores, row_splits.to(scores.device))
-    vars(self).update(dense_fsa_vec=inner, scores=scores, _duration=row_splits.diff() - 1)
+    self.__dict__.update(dense_fsa_vec=inner, scores=scores, _duration=row_splits.diff() - 1)
 
 
 def set_dense_attribute(self: DenseFsaVec, name: str, value: Any) -> None:
@@ -191,7 +191,7 @@ def set_dense_attribute(self: DenseFsaVec, name: str, value: Any) -> None:
         check_dense_scores(value, (rows.numel(), inner.scores_dim1()))
         splits = rows.row_splits(1).to(value.device)
         self.dense_fsa_vec = type(inner)(value.detach().contiguous(), splits)
-    vars(self)[name] = value
+    self.__dict__[name] = value
 
 
 # k2's own gradients of these three ragged methods have no second derivative.

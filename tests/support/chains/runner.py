@@ -32,7 +32,7 @@ NEED_REAL_K2 = ("online", "rnnt")
 
 
 class Record(NamedTuple):
-    """How a part of a step ended: returned, refused (by a `raise` in k2grad), raised, crashed, hung."""
+    """How a part of a step ended: returned, refused (by k2grad), raised, crashed or hung."""
 
     place: int
     part: str
@@ -245,7 +245,7 @@ def chain_runner():
         "PYTHONHASHSEED": "0",  # k2 walks sets of attribute names
         "PYTHONFAULTHANDLER": "",
         "OMP_NUM_THREADS": "1",
-        # glibc then fills new and freed memory, so that reading either has the same effect each time.
+        # glibc then fills new and freed memory, so that reading either has one effect.
         "GLIBC_TUNABLES": "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
         ":glibc.malloc.arena_max=1",
     }

@@ -1,0 +1,80 @@
+"""Accidents that could end the process, and so happen in a child: Ctrl-C, edits, forks, caches."""
+
+import sys
+
+import pytest
+
+from support import ROOT, backend_free, run_python
+from support.edits import CALLS, EDITS
+from support.interrupts import OPERATIONS
+
+needs_posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and signals")
+
+
+def run_support(name, *arguments):
+    return run_python("-m", f"support.{name}", *arguments, cwd=ROOT / "tests").splitlines()
+
+
+@backend_free
+@needs_posix
+def test_ctrl_c_stops_each_kernel_and_leaves_it_usable():
+    assert [line.split()[0] for line in run_support("interrupts")] == list(OPERATIONS)
+
+
+@backend_free
+@needs_posix
+def test_ctrl_c_while_a_kernel_compiles(tmp_path):
+    code = """if True:
+        import signal, threading, torch, k2grad
+        from numba.core import event
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        select, presses = k2grad.index_select, [signal.SIGINT]
+        class Press(event.Listener):
+            def on_start(self, _):
+                if presses:
+                    signal.pthread_kill(threading.main_thread().ident, presses.pop())
+            def on_end(self, _): pass
+        event.register("numba:run_pass", Press())
+        for _ in range(2):
+            try:
+                print(select(torch.ones(1), torch.tensor([0])).tolist())
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "interrupted\n[1.0]\n"
+
+
+def test_no_call_trusts_an_edited_index():
+    expected = [f"{edit}, {call}: refused" for edit in EDITS for call in CALLS]
+    assert run_support("edits") == [*expected, *["dense row splits: refused"] * 9]
+
+
+@needs_posix
+def test_a_forked_child_searches_after_its_parent_did():
+    code = """if True:
+        import os, signal, torch, k2grad
+        k2grad.patch()
+        k2 = k2grad.get_backend()
+        torch.set_num_threads(1)
+        def search():
+            values = torch.randn(2, 70, 4, generator=torch.manual_seed(0))
+            return str(k2.get_lattice(values, torch.tensor([70, 50]), k2.ctc_topo(3)))
+        expected = search()
+        if not os.fork():
+            signal.alarm(200)
+            os._exit(search() != expected)
+        print(os.wait()[1])
+    """
+    assert run_python("-c", code) == "0\n"
+
+
+@backend_free
+@pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
+def test_a_damaged_cache_is_compiled_again(suffix, tmp_path):
+    code = "import torch, k2grad; print(k2grad.index_select(torch.ones(1), torch.tensor([0])))"
+    run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path))
+    files = list(tmp_path.rglob(f"*{suffix}"))
+    for keep, path in zip([0, 40], files, strict=True):
+        path.write_bytes(path.read_bytes()[:keep])
+    assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "tensor([1.])\n"
+    assert all(path.stat().st_size > 40 for path in files)
