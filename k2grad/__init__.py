@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from k2grad import _old_compiler
-from k2grad import forking as _forking  # noqa: F401 - notes the process that imports
+from k2grad.backend import forking as _forking  # noqa: F401 - notes the process that imports
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ from support import k2, run_python
 
 PACKAGE = Path(k2grad.__file__).parent
 LAYERS = [
-    {"diagnosis", "kernels"},
+    {"_old_compiler", "diagnosis", "kernels"},
     {"ops", "library"},
     {"backend"},
     {"autograd", "grad_utils", "partial_grad"},

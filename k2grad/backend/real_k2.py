@@ -17,6 +17,7 @@ from k2grad.backend.arcs import (
     with_scores,
 )
 from k2grad.backend.checks import check_arcs, checked_dense
+from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import (
     Arcs,
     Backend,
@@ -30,7 +31,6 @@ from k2grad.backend.interface import (
     StaleGraphs,
 )
 from k2grad.backend.partial import with_made_up_sources
-from k2grad.forking import is_forked
 from k2grad.ops.index import gather
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.

@@ -18,6 +18,7 @@ from numba.core import event
 
 import k2grad
 import k2grad.fallback
+from k2grad.backend import forking
 from support import ROOT, ints
 from support.chains.inputs import Inputs
 
@@ -185,8 +186,7 @@ class _Child:
     def _work(self, side, pipe):
         _limit_child()
         # So that k2's own pruned search runs, as in an ordinary process. The server never used it.
-        if forking := sys.modules.get("k2grad.forking"):
-            forking._first_pid = os.getpid()
+        forking._first_pid = os.getpid()
         event.register("numba:compiler_lock", timers := _Timers(side))
         if side in ("patched", "fused"):
             k2grad.patch(fuse=side == "fused")
