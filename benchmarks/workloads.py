@@ -1,4 +1,4 @@
-"""The workloads. Each takes a `scale`, 1 for the real size, and every step includes backward."""
+"""The workloads. Each takes a `scale`, 1 for the real size, and every loss includes backward."""
 
 import importlib.util
 import os
@@ -165,6 +165,21 @@ def lfmmi(scale: float) -> Workload:
     return with_plain_torch(Workload({OURS: differentiated(lambda x: loss(x, numerators), values)}))
 
 
+def learned_denominator(rows: int, scale: float) -> Workload:
+    values, graph = noise(scaled(rows, scale), scaled(50, scale), 500), k2.ctc_topo(499).to(device)
+    numerators = k2grad.prepare_graphs(k2.ctc_graph([[1]] * len(values)).to(device))
+    losses = {
+        OURS: k2grad.nn.LFMMILoss(graph),
+        "k2grad, learn_den": k2grad.nn.LFMMILoss(graph, learn_den=True),
+    }
+    return Workload(
+        {
+            name: differentiated(lambda x, loss=loss: loss(x, numerators), values)
+            for name, loss in losses.items()
+        }
+    )
+
+
 def hessian_product(kind: str, scale: float) -> Workload:
     values = noise(
         scaled(32, scale), scaled(100 if kind == "wsj" else 400, scale), 84 if kind == "wsj" else 32
@@ -245,6 +260,24 @@ def patched(shape: tuple[int, int, int, int], scale: float) -> Workload:
 
     name, step = "k2grad, patch()", differentiated(pipeline, values)
     return Workload({name: step, **({"k2": step} if HAS_K2 else {})}, settings={name: k2grad.patch})
+
+
+def short_search(scale: float) -> Workload:
+    """A search that visits few of a large graph's arcs, so that any reading of them all shows."""
+    values = noise(1, 20, scaled(2001, scale), spread=6.0)
+
+    def step(library: Any) -> Step:
+        graphs = library.create_fsa_vec([library.ctc_topo(values.shape[2] - 1)])
+
+        def search() -> Tensor:
+            dense = library.DenseFsaVec(values, segments([20]))
+            return library.intersect_dense_pruned(graphs, dense, 6, 4, 1, 100).scores.sum()
+
+        return search
+
+    name = "k2grad, patch()"
+    steps = {"k2": step(k2), name: step(k2)} if HAS_K2 else {}
+    return Workload({**steps, "fallback": step(k2grad.fallback)}, settings={name: k2grad.patch})
 
 
 def partial_grad(scale: float) -> Workload:
@@ -367,6 +400,7 @@ FUSED: dict[str, Callable[[float], Workload]] = {
     "wsj-full": partial(wsj_full, 700),
     "wsj-7000": partial(wsj_full, 7000),
     "lfmmi": lfmmi,
+    "learn-den": partial(learned_denominator, 128),
     "hessian-ctc": partial(hessian_product, "ctc"),
     "hessian-wsj": partial(hessian_product, "wsj"),
     "align": partial(align, 30_000),
@@ -379,6 +413,7 @@ WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "phantom-1m": partial(phantom, 10**6),
     "patch": partial(patched, CHAR),
     "patch-small": partial(patched, (4, 50, 10, 8)),
+    "patch-search": short_search,
     "partial-grad": partial_grad,
     "lattice": partial(lattices, False),
     "lattice-pruned": partial(lattices, True),

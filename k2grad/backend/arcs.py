@@ -64,6 +64,10 @@ def join_splits(parts: Sequence[Tensor]) -> Tensor:
     return splits_from_sizes(torch.cat([part.diff() for part in parts]))
 
 
+def no_graphs() -> Arcs:
+    return arcs_from_sizes(np.empty((0, 4), np.int32), *np.empty((2, 0), np.int64))
+
+
 def join_graphs(parts: Sequence[Arcs]) -> Arcs:
     values, state_splits, arc_splits = zip(*parts, strict=True)
     return Arcs(torch.cat(values), join_splits(state_splits), join_splits(arc_splits))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from k2grad.autograd.attributes import combine
 from k2grad.backend.arcs import MAX_INT32, stack_results, states_of
-from k2grad.backend.checks import checked_arrays
+from k2grad.backend.checks import check_arcs, checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.fallback import fsa_properties
 from k2grad.fallback.algorithms import arc_sort
@@ -127,7 +127,8 @@ def compose(
 
     `inner_labels` names an attribute in which to keep the labels that were matched.
     """
-    arcs_of("a_fsa", a_fsa), arcs_of("b_fsa", b_fsa)
+    check_arcs(arcs_of("a_fsa", a_fsa), MAX_INT32)
+    arcs_of("b_fsa", b_fsa)
     if not isinstance(getattr(a_fsa, "aux_labels", None), Tensor):
         raise ValueError("a_fsa must have aux_labels, as a plain tensor")
     is_transducer = hasattr(b_fsa, "aux_labels")

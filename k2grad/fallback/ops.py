@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from k2grad.autograd.attributes import derive, join, plain_attributes
-from k2grad.backend.arcs import select_graphs
+from k2grad.backend.arcs import MAX_INT32, select_graphs
+from k2grad.backend.checks import check_arcs
 from k2grad.fallback.fsa import Fsa
 from k2grad.fallback.wiring import arcs_of
 from k2grad.ops.function import eager
@@ -20,6 +21,7 @@ __all__ = ["cat", "compose_arc_maps", "index_add", "index_fsa", "index_select"]
 def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
     """The FsaVec of these graphs of `src`, where -1 gives one with no states."""
     arcs = arcs_of("src", src)
+    check_arcs(arcs, MAX_INT32)
     check_index("indexes", indexes, "src", arcs.values)
     selected = select_graphs(arcs, checked_copy("indexes", indexes, arcs.num_graphs))
     result: Fsa = derive(src, *selected, single=False)

@@ -45,7 +45,8 @@ class Rows:
     def normalized(self, use_log: bool) -> Tensor:
         if use_log:
             return self.values - gather(self.logsumexp(-math.inf), self.ids)
-        return self.values / gather(self.sum(self.values), self.ids)
+        sums, least = self.sum(self.values), torch.finfo(self.values.dtype).eps  # k2's guard
+        return self.values / gather(sums.masked_fill(sums.abs() < least, least), self.ids)
 
     def order(self, descending: bool) -> Tensor:
         by_value = self.values.detach().sort(stable=True, descending=descending).indices

@@ -27,6 +27,13 @@ def _write_through(graph: Fsa, held: Iterable[Any]) -> None:
             arcs.values().copy_(present.values())
 
 
+def _count_states(name: str, graph: Fsa) -> int:
+    arcs = backend_of(name, graph).read_arcs(graph)
+    if len(arcs.arc_splits) < 2:  # k2 would crash
+        raise ValueError(f"{name} has no states, so there is nothing to decode with")
+    return len(arcs.arc_splits) - 1
+
+
 def holding_intersecter(original: _Function) -> _Function:
     """OnlineDenseIntersecter.__init__."""
     signature = inspect.signature(original)
@@ -36,7 +43,7 @@ def holding_intersecter(original: _Function) -> _Function:
         options = signature.bind(self, *args, **kwargs).arguments
         del options["self"]
         graph, streams = options["decoding_graph"], options["num_streams"]
-        states = len(backend_of("decoding_graph", graph).read_arcs(graph).arc_splits) - 1
+        states = _count_states("decoding_graph", graph)
         limits = options["min_active_states"], options["max_active_states"]
         if (fitting := active_limits(*limits, states, streams)) is None:
             raise ValueError(
@@ -78,6 +85,7 @@ def holding_stream(original: _Function) -> _Function:
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
+        _count_states("fsa", self.fsa)
         self._k2grad_arcs = stored_arcs(self.fsa)
         self._k2grad_stamp = Stamp(backend_of("fsa", self.fsa), self.fsa)
 

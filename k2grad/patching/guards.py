@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join
 from k2grad.autograd.readings import MIN_KEPT_ARCS
-from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.arcs import arcs_from_sizes, no_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
@@ -48,11 +48,21 @@ def with_checked_indexes(original: _Function) -> _Function:
     @functools.wraps(original)
     def index_fsa(src: Fsa, indexes: Tensor) -> Any:
         check_index("indexes", indexes, "src", src.scores)
-        if len(src.shape) != 3:
-            raise ValueError("src must be an FsaVec; see create_fsa_vec")
         return original(src, checked_copy("indexes", indexes, src.shape[0]).int())
 
     return with_checked_arcs(index_fsa)
+
+
+def vector_of_any(original: _Function) -> _Function:
+    """k2's create_fsa_vec crashes on an empty list."""
+
+    @functools.wraps(original)
+    def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
+        if graphs := list(fsas):
+            return original(graphs)
+        return backend_of("fsas", real_k2().linear_fsa([])).make_fsa(no_graphs(), single=False)
+
+    return with_checked_arcs(create_fsa_vec)
 
 
 def _for_each_graph(algorithm: Callable[[Fsa], Fsa], fsa: Fsa) -> Fsa:

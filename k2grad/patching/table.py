@@ -48,7 +48,7 @@ _FUSED: dict[str, Any] = {
 }
 
 _TRUSTS_ARCS = """
-    add_epsilon_self_loops arc_sort cat connect create_fsa_vec expand_ragged_attributes intersect
+    add_epsilon_self_loops arc_sort cat compose connect expand_ragged_attributes intersect
     intersect_device is_rand_equivalent prune_on_arc_post random_paths remove_epsilon
     remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse top_sort
 """
@@ -96,6 +96,7 @@ def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
         "RaggedTensor.sum": partial(mends.if_recorded, mends.ragged_sum),
         "RaggedTensor.logsumexp": partial(mends.if_recorded, mends.ragged_logsumexp),
         "RaggedTensor.normalize": partial(mends.if_recorded, mends.ragged_normalize),
+        "create_fsa_vec": guards.vector_of_any,
         "determinize": guards.determinize_any,
         "closure": guards.closure_of_any,
         **{name: wrap for name, wrap in _IF_PRESENT.items() if find(library, name) is not ABSENT},

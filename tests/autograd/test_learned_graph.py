@@ -1,5 +1,7 @@
 """The gradient of one graph for many rows, whose counts are too many to keep row by row."""
 
+import tracemalloc
+
 import pytest
 import torch
 
@@ -87,11 +89,12 @@ def test_it_compiles(few_counts):
     same_with_gradients(compiled(values, numerators), loss(values, numerators), inputs)
 
 
-def test_nothing_has_a_count_for_each_row_and_arc(monkeypatch):
-    from k2grad.kernels.cpu import route
-
-    sizes, new_sums = [], route._new_sums
-    monkeypatch.setattr(route, "_new_sums", lambda *a: sizes.append(a[3]) or new_sums(*a))
-    graph, values = learned_topology(199), log_probs(64, 3, 200)
-    close(grads(totals_of(graph, values), [graph.scores])[0].sum(), 64 * 4)
-    assert max(sizes) == graph.num_arcs
+def test_memory_does_not_grow_with_the_rows():
+    graph, peaks = learned_topology(199), []
+    for rows in (32, 32, 128):  # the first loads the kernels
+        values = log_probs(rows, 3, 200).detach()
+        tracemalloc.start()  # which sees NumPy's arrays, and so the kernels'
+        close(grads(totals_of(graph, values), [graph.scores])[0].sum(), rows * 4)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 96 * graph.num_arcs  # a byte for each new row and arc

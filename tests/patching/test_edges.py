@@ -29,6 +29,7 @@ EMPTY = {
     "no states": lambda: k2.create_fsa_vec([transducer("")]),
     "no arcs": lambda: k2.create_fsa_vec([transducer("1")] * 2),
     "no graphs": lambda: k2.index_fsa(k2.ctc_graph([[1]]), ints([])),
+    "an empty list": lambda: k2.create_fsa_vec([]),
 }
 empties = pytest.mark.parametrize("make", EMPTY.values(), ids=EMPTY)
 
@@ -38,7 +39,8 @@ def test_no_path_gives_empty_best_paths(make):
     fsas = make()
     for best in (k2.shortest_path(fsas, True), k2.one_best_decoding(fsas)):
         assert (best.shape[0], best.num_arcs) == (fsas.shape[0], 0)
-        assert k2.get_aux_labels(best) == [[]] * fsas.shape[0]
+        if hasattr(fsas, "aux_labels"):
+            assert k2.get_aux_labels(best) == [[]] * fsas.shape[0]
 
 
 @empties
@@ -114,6 +116,13 @@ def test_dense_scores_that_were_resized_in_place_are_refused():
     dense.scores.data = dense.scores.data[:21]
     with pytest.raises(ValueError, match=r"must have shape \(42, 5\)"):
         k2.intersect_dense(k2.ctc_topo(3), dense, 100.0)
+
+
+@pytest.mark.real_k2
+def test_a_sum_near_0_normalizes_as_in_k2():
+    rows = [[0.0, 0.0], [1.0, -1.0], [1e-30, 1e-30], [-1e-30, 0.0], [-1.0, -3.0]]
+    found = k2.RaggedTensor(rows).requires_grad_(True).normalize(False)
+    assert torch.equal(found.values, k2.RaggedTensor(rows).normalize(False).values)
 
 
 def rescore(graph):

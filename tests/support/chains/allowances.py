@@ -1,9 +1,11 @@
 """The differences that a chain may show, each under the words of its row in docs/patch.md."""
 
+import math
 import re
 from typing import NamedTuple
 
 ALLOWANCES = {}
+ATTRIBUTES = "aux_labels frame inner lm_scores phones seqframe tokens words".split()
 
 
 class Difference(NamedTuple):
@@ -16,11 +18,19 @@ class Difference(NamedTuple):
     plain: object
     patched: object
 
+    def _recent(self):
+        """The steps since the last look at the graph."""
+        seen = [i for i, step in enumerate(self.steps[:-1]) if not step.line.endswith("# unseen")]
+        return self.steps[max(seen, default=-1) + 1 :]
+
     def is_in(self, *names):
-        return self.steps[-1].name in names
+        return any(step.name in names for step in self._recent())
 
     def has(self, pattern):
-        return re.search(pattern, self.steps[-1].line)
+        return any(re.search(pattern, step.line) for step in self._recent())
+
+    def had_minus_infinity(self):
+        return -math.inf in self.before["scores"]["values"]
 
     def is_number(self):
         return isinstance(self.plain, float) and isinstance(self.patched, float)
@@ -65,3 +75,56 @@ def _digits(d):
 @allows("`closure` makes `aux_labels` -1 on exactly the final arcs")
 def _closure(d):
     return d.side == "fallback" and d.is_in("closure") and d.path[2:4] == ("aux_labels", "values")
+
+
+@allows("gives the added arc each attribute's filler")
+def _closure_filler(d):
+    has_filler = len(d.path) > 2 and f"{d.path[2]}_filler" in d.before
+    return d.side == "fallback" and d.is_in("closure") and has_filler
+
+
+@allows("`convert_dense_to_fsa_vec` keeps the gradient")
+def _converted(d):
+    return d.side == "fallback" and d.is_in("convert_dense") and d.path[2] == "requires_grad"
+
+
+@allows("Of two epsilon paths with one score")
+def _tied_epsilons(d):
+    is_removal = d.is_in("remove_epsilon", "epsilons_to_loops")
+    scored = zip(d.before["arcs"], d.before["scores"]["values"], strict=True)
+    scores = [score for arc, score in scored if arc[2] == 0]
+    may_tie = 0 in scores or len(set(scores)) < len(scores)
+    shows_path = d.path[0] == "gradient" or d.path[2:3] in [(name,) for name in ATTRIBUTES]
+    return d.side == "fallback" and is_removal and may_tie and shows_path
+
+
+@allows("`index_select` or `compose_arc_maps` from an empty tensor")
+def _empty_source(d):
+    is_selection = d.is_in("index_select", "compose_arc_maps") and d.path[:2] == ("result", 1)
+    return is_selection and d.plain in ([], (0,), (0, 2))
+
+
+@allows("`shortest_path` where every path scores -inf")
+def _no_best_path(d):
+    return d.is_in("shortest_path", "one_best_decoding") and d.had_minus_infinity()
+
+
+@allows("a total or a gradient over arcs that score -inf")
+def _nan_from_minus_infinity(d):
+    return d.is_number() and math.isnan(d.plain) and d.had_minus_infinity()
+
+
+@allows("wrong graph count")
+def _graph_count(d):
+    return d.is_error("give one graph for all( rows)?, or one for each")
+
+
+@allows("new scores before `backward`")
+def _edited_before_backward(d):
+    is_normalized = any(step.name == "stochastic_scores" for step in d.steps)
+    return is_normalized and d.is_in("update_scores") and d.path[0] == "gradient"
+
+
+@allows("`index_fsa` takes a single Fsa as a vector of one")
+def _indexed_single(d):
+    return d.side == "fallback" and d.is_in("index_fsa") and len(d.before["shape"]) == 2

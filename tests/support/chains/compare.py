@@ -83,7 +83,7 @@ def compare(side, chain, records, plain_records, tally):
 
 def _graph_before(place, records):
     seen = [r.value[0] for r in records if r.place < place and r[1:3] == ("result", "returned")]
-    return seen[-1] if seen else {"shape": (0, None), "arcs": []}
+    return seen[-1] if seen else {"shape": (0, None), "arcs": [], "scores": {"values": []}}
 
 
 def check(run, chain, sides=SIDES, alone=False, tally=None):

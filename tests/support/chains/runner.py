@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -28,7 +29,10 @@ SECONDS, PLAIN_SECONDS, CLOCK_FACTOR = 5.0, 0.5, 20
 EXTRA_MEMORY = 2 << 30
 OURS = k2grad.__path__[0], os.path.dirname(__file__)
 # What plain k2 needs after a step, to give what docs/patch.md promises of patched k2.
-REMEDIES = {"update_scores": "fsa.scores = fsa.scores.clone()"}
+REMEDIES = {
+    "update_scores": "fsa.arcs.values().data[:, 3] = fsa.scores.data.view(torch.int32).clone(); "
+    "fsa._invalidate_cache_()"
+}
 NEED_REAL_K2 = ("online", "rnnt")
 
 
@@ -61,6 +65,8 @@ def describe(k2, value):
         }
     if isinstance(value, list | tuple):
         return [describe(k2, item) for item in value]
+    if isinstance(value, str):  # which Function made a tensor is no part of its value
+        return re.sub(r"\s+grad_fn=<\w+>+", "", value)
     return value
 
 
@@ -85,13 +91,14 @@ def _gradients(inputs, value):
         value = value.values
     if not isinstance(value, torch.Tensor):
         return None
-    found = [None] * len(inputs.leaves)
-    if value.requires_grad:
+    leaves = [leaf for leaf in inputs.leaves if leaf.requires_grad]
+    found = [None] * len(leaves)
+    if value.requires_grad and leaves:
         weights = torch.linspace(0.5, 1.5, value.numel()).view(value.shape).to(value)
         found = torch.autograd.grad(
-            value, inputs.leaves, weights * value.isfinite(), retain_graph=True, allow_unused=True
+            value, leaves, weights * value.isfinite(), retain_graph=True, allow_unused=True
         )
-    pairs = zip(inputs.leaves, found, strict=True)
+    pairs = zip(leaves, found, strict=True)
     return [(torch.zeros_like(leaf) if g is None else g).flatten().tolist() for leaf, g in pairs]
 
 

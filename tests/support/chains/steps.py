@@ -69,7 +69,7 @@ text_round_trip: o = $BOOL; fsa = k2.Fsa.from_str(k2.to_str_simple($ONE, o),
 to_text: out = <str(fsa)|k2.to_str(fsa, $BOOL)|fsa.to_str($BOOL)>
 to_dot: k2.to_dot($ONE)
 properties: out = fsa.properties_str, k2.properties_to_str(fsa.properties), fsa.get_filler('phones')
-arcs: t = fsa.arcs_as_tensor(); out = t[:, :3], t.view(torch.float32)[:, 3], fsa.num_arcs
+arcs: t = single(fsa).arcs_as_tensor(); out = t[:, :3], t.view(torch.float32)[:, 3], fsa.num_arcs
 as_dict: fsa = k2.Fsa.from_dict(<fsa.as_dict()|pickle.loads(pickle.dumps(fsa.as_dict()))>)
 pickle: fsa = <pickle.loads(pickle.dumps(fsa))|copy.deepcopy(fsa)|copy.copy(fsa)>
 to_tensor: fsa = k2.Fsa(k2.to_tensor(fsa)<|.clone()>)
