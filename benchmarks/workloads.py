@@ -264,14 +264,14 @@ def patched(shape: tuple[int, int, int, int], scale: float) -> Workload:
 
 def short_search(scale: float) -> Workload:
     """A search that visits few of a large graph's arcs, so that any reading of them all shows."""
-    values = noise(1, 20, scaled(2001, scale), spread=6.0)
+    values = noise(1, 20, scaled(2001, scale), spread=200.0)
 
     def step(library: Any) -> Step:
         graphs = library.create_fsa_vec([library.ctc_topo(values.shape[2] - 1)])
 
         def search() -> Tensor:
             dense = library.DenseFsaVec(values, segments([20]))
-            return library.intersect_dense_pruned(graphs, dense, 6, 4, 1, 100).scores.sum()
+            return library.intersect_dense_pruned(graphs, dense, 1, 1, 0, 2).scores.sum()
 
         return search
 

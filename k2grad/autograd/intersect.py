@@ -29,7 +29,7 @@ from k2grad.backend.interface import (
 )
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.checks import as_int, as_integers, check_same_device
-from k2grad.ops.function import eager
+from k2grad.ops.function import eager, needs_autograd
 from k2grad.ops.index import gather
 
 # The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
@@ -68,7 +68,7 @@ class Request(NamedTuple):
 
     @property
     def num_segments(self) -> int:
-        return len(self.dense.row_splits) - 1
+        return self.dense.row_splits.numel() - 1
 
 
 def make_request(
@@ -80,7 +80,7 @@ def make_request(
 ) -> Request:
     backend = backend_of("a_fsas", a_fsas)
     dense = read_dense(backend, "b_fsas", b_fsas)
-    check_same_device("a_fsas", a_fsas.scores, "b_fsas", dense.scores)
+    check_same_device("a_fsas", backend.read_scores(a_fsas), "b_fsas", dense.scores)
     if dense.scores.numel() > flat.MAX_INT32:
         raise ValueError(f"b_fsas has {dense.scores.numel()} scores; the limit is {flat.MAX_INT32}")
     for name in (seqframe_idx_name, frame_idx_name):
@@ -158,14 +158,16 @@ def _poison(lattice: Lattice, poisoned: Tensor) -> None:
         raise ValueError(f"row {row} has NaN on a path, and the search found no path to carry it")
 
 
-def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
-    if not len(segments):
-        nothing, no_arcs = flat.select_graphs(request.graphs, segments)
+def _search(request: Request, search: _Search, segments: Tensor | None = None) -> Lattice:
+    """With no `segments`, each has a lattice of its own."""
+    if not (request.num_segments if segments is None else len(segments)):
+        nothing, no_arcs = flat.select_graphs(request.graphs, torch.arange(0))
         return Lattice(nothing, no_arcs, no_arcs)
-    reading, dense = request.reading, request.dense
-    dense = dense._replace(scores=dense.scores.detach().contiguous())
+    reading = request.reading
+    dense = Dense(request.dense.scores.detach().contiguous(), request.dense.row_splits)
     if not (reading.has_poison or has_poison(dense.scores)):
         return search(reading, dense)
+    segments = torch.arange(request.num_segments) if segments is None else segments
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
     if reading.has_poison:
@@ -177,17 +179,18 @@ def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
 
 def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> Fsa:
     try:
-        result = request.backend.make_fsa(lattice.arcs, single=False)
+        result = request.backend.make_lattice(lattice)
     except ValueError:  # k2's message would list every arc
         raise ValueError(f"the search lost the end of a lattice: {_TOO_LARGE}") from None
     attribute_map, dense_map = lattice.arc_map_a, lattice.arc_map_b
     if allow_partial:  # a made-up final arc has the score of a graph's arc, and nothing else
         is_made_up = lattice.arcs.values[:, 2] != request.graphs.values[attribute_map.long(), 2]
-        attribute_map, dense_map = (x.masked_fill(is_made_up, -1) for x in lattice[1:])
+        attribute_map, dense_map = (x.masked_fill(is_made_up, -1) for x in lattice[1:3])
     carry_attributes(request.a_fsas, result, attribute_map)
     _add_frame_indexes(request, result, lattice.arc_map_b)
-    graph_source = Source(request.a_fsas.scores, lattice.arc_map_a)
-    attach(result, [graph_source, Source(request.dense.scores, dense_map)])
+    graph_scores, dense_scores = request.backend.read_scores(request.a_fsas), request.dense.scores
+    if needs_autograd(graph_scores) or needs_autograd(dense_scores):
+        attach(result, [Source(graph_scores, lattice.arc_map_a), Source(dense_scores, dense_map)])
     return result
 
 
@@ -227,7 +230,7 @@ def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fs
         lattice = request.backend.intersect_dense(copies, dense, segments, limits)
         return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
 
-    result = _as_fsa(request, _search(request, segments, search))
+    result = _as_fsa(request, _search(request, search, segments))
     _check_paths_kept(request, segments, result)
     return result
 
@@ -286,11 +289,10 @@ def intersect_dense_pruned(
     def search(reading: Reading, dense: Dense) -> Lattice:
         return request.backend.intersect_dense_pruned(reading.loaded, dense, limits)
 
-    segments = torch.arange(request.num_segments)
     try:
-        lattice = _search(request, segments, search)
+        lattice = _search(request, search)
     except StaleGraphs:
         forget(a_fsas)
         request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
-        lattice = _search(request, segments, search)
+        lattice = _search(request, search)
     return _as_fsa(request, lattice, limits.allow_partial)

@@ -18,7 +18,9 @@ MIN_KEPT_ARCS = 1 << 14
 
 def has_poison(scores: Tensor) -> bool:
     """Whether there is a NaN or +inf."""
-    return bool(scores.numel()) and not float(scores.max()) < math.inf
+    # On the CPU, torch would wake threads that then spin against those of k2's search.
+    values = scores.numpy() if scores.is_cpu else scores
+    return bool(scores.numel()) and not float(values.max()) < math.inf
 
 
 class Stamp:
@@ -71,12 +73,12 @@ def new_reading(backend: Backend, fsa: Fsa, num_classes: int) -> Reading:
     return Reading(backend, arcs, backend.read_scores(fsa).detach(), num_classes)
 
 
-_kept: weakref.WeakKeyDictionary[Fsa, tuple[Reading, Stamp]] = weakref.WeakKeyDictionary()
+# By the Fsa's id, which is quick to look up. The reference's callback removes the entry.
+_kept: dict[int, tuple[Reading, Stamp, object]] = {}
 
 
 def forget(fsa: Fsa) -> None:
-    if _kept:
-        _kept.pop(fsa, None)
+    _kept.pop(id(fsa), None)
 
 
 def kept_reading(backend: Backend, fsa: Fsa, num_classes: int) -> Reading:
@@ -84,9 +86,11 @@ def kept_reading(backend: Backend, fsa: Fsa, num_classes: int) -> Reading:
     if backend.read_scores(fsa).numel() < MIN_KEPT_ARCS:
         return new_reading(backend, fsa, num_classes)
     stamp = Stamp(backend, fsa)
-    reading, old_stamp = _kept.pop(fsa, (None, None))
-    if reading is None or reading.num_classes > num_classes or not stamp.matches(old_stamp):
-        reading = new_reading(backend, fsa, num_classes)
+    reading, old_stamp, _ = _kept.get(id(fsa), (None, None, None))
+    if reading and reading.num_classes <= num_classes and stamp.matches(old_stamp):
+        return reading
+    forget(fsa)
+    reading = new_reading(backend, fsa, num_classes)
     if stamp.is_telling:
-        _kept[fsa] = reading, stamp
+        _kept[id(fsa)] = reading, stamp, weakref.ref(fsa, functools.partial(_kept.pop, id(fsa)))
     return reading

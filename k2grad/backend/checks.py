@@ -40,10 +40,10 @@ def checked_arrays(
     return values, state_splits, arc_splits
 
 
-def _check_splits(splits: Array, total: int, what: str, least: int = 0) -> None:
+def _check_splits(splits: Array, total: int, what: str) -> None:
     if not len(splits) or splits[0] or splits[-1] != total or splits.min() < 0:
         raise ValueError(f"the row splits must run from 0 to the {total} {what}; {_HINT}")
-    if (np.diff(splits) < least).any():
+    if (np.diff(splits) < 0).any():
         raise ValueError(f"the row splits of the {what} are out of order; {_HINT}")
 
 
@@ -100,5 +100,7 @@ def check_dense_scores(scores: Tensor, shape: tuple[int, ...]) -> None:
 def checked_dense(scores: Tensor, row_splits: Tensor, shape: tuple[int, int]) -> Dense:
     """`shape` is the one that the scores were made with."""
     check_dense_scores(scores, shape)
-    _check_splits(row_splits.numpy(), shape[0], "rows of the DenseFsaVec", least=1)
+    splits = row_splits.tolist()
+    if splits[:1] + splits[-1:] != [0, shape[0]] or splits != sorted(set(splits)):
+        raise ValueError(f"a DenseFsaVec's row splits must rise from 0 to {shape[0]}; {_HINT}")
     return Dense(scores, row_splits)

@@ -50,6 +50,7 @@ class Lattice(NamedTuple):
     arcs: Arcs
     arc_map_a: Tensor  # into the graphs' arcs, also where allow_partial made a final arc of one
     arc_map_b: Tensor  # into the flattened dense scores
+    native: Any = None  # the library's own form of `arcs`, on the same memory
 
 
 class ExactSearch(NamedTuple):
@@ -101,6 +102,9 @@ class Backend(ABC):
     @abstractmethod
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
+
+    def make_lattice(self, lattice: Lattice) -> Fsa:
+        return self.make_fsa(lattice.arcs, single=False)
 
     @abstractmethod
     def enters_all_states(self, fsa: Fsa) -> bool:

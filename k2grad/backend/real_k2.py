@@ -9,6 +9,7 @@ from torch import Tensor
 
 from k2grad.backend.arcs import (
     MAX_INT32,
+    holds_scores,
     one_graph,
     score_column,
     select_graphs,
@@ -49,6 +50,16 @@ class Loaded(NamedTuple):
     arcs: Arcs
     scores: Tensor  # the graph's own, which the arcs' score bits were made from
     native: Any
+
+    def agrees_at(self, arcs: Tensor) -> bool:
+        """Whether these arcs still have the graph's scores, which `.data` can edit unseen."""
+        values, scores = self.arcs.values, self.scores
+        if shares_scores(values, scores):
+            return True
+        if not values.is_cpu:
+            return holds_scores(values.index_select(0, arcs), scores.index_select(0, arcs))
+        used = arcs.numpy()  # NumPy's calls cost less
+        return values.numpy()[used, 3].tobytes() == scores.numpy()[used].tobytes()
 
 
 def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
@@ -103,6 +114,10 @@ class RealK2(Backend):
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
 
+    def make_lattice(self, lattice: Lattice) -> Fsa:
+        native = self._wrap(lattice.arcs) if lattice.native is None else lattice.native
+        return call_outside_inference_mode(self._k2.Fsa, native)
+
     def read_dense(self, dense: DenseFsaVec) -> Dense:
         inner = dense.dense_fsa_vec
         rows = inner.shape()
@@ -145,7 +160,7 @@ class RealK2(Backend):
         options, graphs = search._asdict(), loaded.arcs
         if not self._has_allow_partial and options.pop("allow_partial"):
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
-        counts = len(graphs.arc_splits) - 1, len(dense.row_splits) - 1
+        counts = graphs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
         limits = active_limits(search.min_active_states, search.max_active_states, *counts)
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
         if limits is None or (is_forked() and (graphs.values.is_cpu or self._has_searched)):
@@ -154,17 +169,15 @@ class RealK2(Backend):
             return own.search_with_beam(own.load_graphs(graphs, loaded.scores), dense, search)
         self._has_searched |= not is_forked()
         options["min_active_states"], options["max_active_states"] = limits
-        arcs, map_a, map_b = self._native.intersect_dense_pruned(
+        native, map_a, map_b = self._native.intersect_dense_pruned(
             a_fsas=loaded.native, b_fsas=self._wrap_dense(dense), **options
         )
-        arcs = self._unwrap(arcs)
+        arcs = self._unwrap(native)
         if search.allow_partial:
             map_a = with_made_up_sources(graphs, arcs, map_a)
-        if not shares_scores(graphs.values, loaded.scores):
-            used = map_a.long()
-            if not torch.equal(graphs.values[used, 3], loaded.scores[used].view(torch.int32)):
-                raise StaleGraphs
-        return Lattice(arcs, map_a, map_b)
+        if not loaded.agrees_at(map_a):
+            raise StaleGraphs
+        return Lattice(arcs, map_a, map_b, native)
 
     def _intersect_sorted(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
@@ -178,7 +191,7 @@ class RealK2(Backend):
             else 0
         )
         while True:
-            arcs, *maps = self._native.intersect_dense(
+            arcs, map_a, map_b = self._native.intersect_dense(
                 a_fsas=self._wrap(graphs),
                 b_fsas=self._wrap_dense(dense),
                 a_to_b_map=a_to_b_map.to(dense.scores.device, torch.int32).contiguous(),
@@ -188,7 +201,7 @@ class RealK2(Backend):
             )
             excess = max(arcs.tot_size(1) / search.max_states, arcs.tot_size(2) / search.max_arcs)
             if excess <= 1:
-                return Lattice(self._unwrap(arcs), *maps)
+                return Lattice(self._unwrap(arcs), map_a, map_b, arcs)
             search = search.narrowed(excess)
 
     @staticmethod
