@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# The most counts to hold row by row: in float64, 4 MB on the CPU and 256 MB elsewhere.
-CPU_COUNTS, DEVICE_COUNTS = 1 << 19, 1 << 25
+# The most counts to hold row by row: in float64, 16 MB on the CPU and 256 MB elsewhere.
+CPU_COUNTS, DEVICE_COUNTS = 1 << 21, 1 << 25
 # Rows are weighted in pieces of this part of the limit, which keeps the temporaries small.
 _PIECES = 8
 

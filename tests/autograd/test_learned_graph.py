@@ -91,7 +91,7 @@ def test_it_compiles(few_counts):
 
 def test_memory_does_not_grow_with_the_rows():
     graph, peaks = learned_topology(199), []
-    for rows in (32, 32, 128):  # the first loads the kernels
+    for rows in (64, 64, 160):  # the first loads the kernels
         values = log_probs(rows, 3, 200).detach()
         tracemalloc.start()  # which sees NumPy's arrays, and so the kernels'
         close(grads(totals_of(graph, values), [graph.scores])[0].sum(), rows * 4)

@@ -3,6 +3,7 @@
 Run it in the tests folder: python -m support.interrupts [SECONDS BEFORE THE SIGNAL ...]
 """
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -107,7 +108,8 @@ def seconds_to_stop(call, delay):
     try:
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
         while True:
-            call()
+            with contextlib.suppress(ValueError):  # determinize stops at its limit
+                call()
     except KeyboardInterrupt:
         while workers._running:
             time.sleep(0.01)

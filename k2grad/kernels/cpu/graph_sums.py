@@ -1,5 +1,7 @@
 """Totals and gradients of graphs over segments: chooses rings and lanes, and runs the sweeps."""
 
+import threading
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from k2grad.kernels.cpu.frames import Frames, Sums, block_length
 from k2grad.kernels.cpu.jit import Array
 from k2grad.kernels.cpu.layout import ARCS, CTC_TOKENS, FIRST_ARC, NODES, START, STATES, unpack
 from k2grad.kernels.cpu.rings import Ring, Scaled, Tropical, Wide
-from k2grad.kernels.cpu.threads import run_jobs, scratch, thread_count
+from k2grad.kernels.cpu.threads import run_jobs, scratch
 from k2grad.kernels.cpu.workers import end_if_called_off
 from k2grad.kernels.interface import EXTREME, MAX_SCRATCH_BYTES, Targets
 
@@ -64,21 +66,21 @@ def graph_sums(problem: Problem, sums: Sums, direction: Direction | None) -> Non
 
 def sum_weighted_counts(problem: Problem, sums: Sums) -> None:
     """Add up one graph's counts. Each job has its own sum, and those are added in their order."""
-    jobs, work, total = _plan(problem, dual=False), _work_of(problem), sums.counts
-    threads = thread_count(work)
-    parts = [sums._replace(counts=np.empty_like(total)) for _ in jobs[:threads]]
+    jobs, total, lock = _plan(problem, dual=False), sums.counts, threading.Lock()
+    unadded, finished, spare = deque(range(len(jobs))), dict[int, Array](), list[Array]()
 
-    def count(task: tuple[_Job, Sums]) -> None:
-        job, part = task
-        part.counts[:] = 0.0
-        _run(problem, job, part, _no_direction(sums))
+    def count(number: int) -> None:
+        with lock:
+            part = spare.pop() if spare else np.empty_like(total)
+        part[:] = 0.0
+        _run(problem, jobs[number], sums._replace(counts=part), _no_direction(sums))
+        with lock, np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
+            finished[number] = part
+            while unadded and unadded[0] in finished:
+                spare.append(finished.pop(unadded.popleft()))
+                np.add(total, spare[-1], out=total)
 
-    for first in range(0, len(jobs), threads):
-        tasks = list(zip(jobs[first : first + threads], parts, strict=False))
-        run_jobs(count, tasks, work)
-        with np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
-            for _, part in tasks:
-                total += part.counts
+    run_jobs(count, range(len(jobs)), _work_of(problem), spare_main=True)  # for the lock's sake
 
 
 def _no_direction(sums: Sums) -> Direction:

@@ -16,9 +16,6 @@ from k2grad.kernels.cpu.rings import MIN_OVERLAP
 
 # Arcs are counted over this many frames at once, so that their counts are seldom written.
 TILE = 8
-# Neighbouring states often lead to the same nodes. So a few states take turns, each with a strip
-# of its arcs, and that part of the tile stays in the first cache.
-_STATES_IN_TURN, _STRIP = 16, 32
 
 
 class Row(NamedTuple):
@@ -217,10 +214,13 @@ def _load_tile(ring: Any, values: Array, first: int, step: int, last: int) -> An
 
 @inlined
 def _over_tile(ring: Any, forward: Any, tile: Array, first: int) -> Any:
-    total = packs.times(forward[0], packs.load(ring, tile, first))
-    for i in range(1, TILE):
-        total = packs.plus(total, packs.times(forward[i], packs.load(ring, tile, first + i)))
-    return total
+    # Two sums, as in _weighted_sum.
+    even = packs.times(forward[0], packs.load(ring, tile, first))
+    odd = packs.times(forward[1], packs.load(ring, tile, first + 1))
+    for i in range(2, TILE, 2):
+        even = packs.plus(even, packs.times(forward[i], packs.load(ring, tile, first + i)))
+        odd = packs.plus(odd, packs.times(forward[i + 1], packs.load(ring, tile, first + i + 1)))
+    return packs.plus(even, odd)
 
 
 @helper
@@ -246,26 +246,17 @@ def _count_arcs(
     for node in range(len(graph.node_slots)):
         for i in range(num_frames, TILE):
             packs.store(packs.zero(ring), tile, node * TILE + i)
-    for low in range(0, sources, _STATES_IN_TURN):
-        high, done, is_left = min(low + _STATES_IN_TURN, sources), 0, True
-        while is_left:
-            is_left = False
-            for state in range(low, high):
-                begin, end = splits[state] + done, int64(splits[state + 1])
-                if begin >= end:
-                    continue
-                is_left |= begin + _STRIP < end
-                forward = _load_tile(ring, history, old + state, row.size, num_frames - 1)
-                for arc in range(np.uint64(begin), np.uint64(min(begin + _STRIP, end))):
-                    through = _over_tile(ring, forward, tile, graph.out_nodes[arc] * TILE)
-                    through = packs.times(through, packs.load_weight(ring, weights, arc))
-                    if is_one_sum:
-                        total[arc] += packs.weigh_shares(through, factors)
-                        continue
-                    packs.store_share(through, shares, 0)
-                    for lane in range(len(firsts)):
-                        counts[np.uint64(firsts[lane]) + arc] += shares[lane]
-            done += _STRIP
+    for state in range(sources):
+        forward = _load_tile(ring, history, old + state, row.size, num_frames - 1)
+        for arc in range(np.uint64(splits[state]), np.uint64(splits[state + 1])):
+            through = _over_tile(ring, forward, tile, graph.out_nodes[arc] * TILE)
+            through = packs.times(through, packs.load_weight(ring, weights, arc))
+            if is_one_sum:
+                total[arc] += packs.weigh_shares(through, factors)
+                continue
+            packs.store_share(through, shares, 0)
+            for lane in range(len(firsts)):
+                counts[np.uint64(firsts[lane]) + arc] += shares[lane]
 
 
 @kernel

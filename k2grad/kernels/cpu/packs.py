@@ -204,12 +204,6 @@ def store_share(site: _Site, x: Fields, data: Any, index: Any) -> None:
     site.v.store(data, site.offset(index, site.ring.width), site.ring.share(site.v, x))
 
 
-@_gives_nothing
-def add_share(site: _Site, x: Fields, data: Any, index: Any) -> None:
-    offset = site.offset(index, site.ring.width)
-    site.v.store(data, offset, site.v.add(site.v.load(data, offset), site.ring.share(site.v, x)))
-
-
 @_gives_pack
 def choose(site: _Site, x: Fields, y: Fields, mask: Any, index: Any) -> Any:
     """`x` in the lanes where vector `index` of the float `mask` is positive, else `y`."""
