@@ -25,7 +25,7 @@ def wait_for_gpu() -> None:
 
 @dataclass
 class Workload:
-    """Steps that do the same job, by name. The first is k2grad's."""
+    """Steps that do the same job, by name. The others' times are given over the first's."""
 
     steps: dict[str, Step]
     # Peers that prune, and how far their values may be from the exact ones.

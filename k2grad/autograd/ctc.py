@@ -124,6 +124,7 @@ def lattice_ctc_loss(
     return reduce_losses(-totals, self.reduction, target_lengths)
 
 
+@eager
 def fused_ctc_loss(
     self: Any,
     decoding_graph: Fsa,

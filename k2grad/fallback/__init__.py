@@ -16,6 +16,7 @@ from k2grad.fallback import (
     ops,
     ragged,
     sparse,
+    uncompiled,
     utils,
     version,
 )
@@ -152,6 +153,7 @@ autograd = fsa_algo = sys.modules[__name__]
 
 _lookup.register(adapter.Fallback())
 installing.allow_loading_without_k2()
+uncompiled.keep_compiler_out([globals()[name] for name in __all__])
 
 if not TYPE_CHECKING:
 

@@ -14,7 +14,6 @@ from k2grad.fallback.ragged_arc import unflatten
 from k2grad.fallback.wiring import expand
 from k2grad.kernels.cpu.jit import Array
 from k2grad.ops.checks import as_int
-from k2grad.ops.function import eager_on_old_torch
 
 _Device = torch.device | str | None
 _MAX_TOPOLOGY_ARCS = 2**28
@@ -60,7 +59,6 @@ def from_candidates(
     return _build(columns, state_counts, arc_counts, single=False), torch.from_numpy(kinds)
 
 
-@eager_on_old_torch
 def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
     """The transducer that passes any sequence of tokens 1 to `max_token` through."""
     if not 0 <= as_int("max_token", max_token) < _MAX_TOPOLOGY_ARCS:
@@ -70,7 +68,6 @@ def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
     return _build(columns, [2], [len(labels)], single=True).to(device or "cpu")
 
 
-@eager_on_old_torch
 def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
     """Each segment as a chain of states, with an arc for every frame and class."""
     scores, sizes = dense_fsa_vec.scores, dense_fsa_vec.duration.numpy().astype(np.int64) + 1
@@ -85,7 +82,6 @@ def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
     return fsa
 
 
-@eager_on_old_torch
 def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
     """A list of labels -> the Fsa that accepts it. Several lists -> an FsaVec."""
     single = isinstance(labels, list | tuple) and not any(
@@ -97,7 +93,6 @@ def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
     )
 
 
-@eager_on_old_torch
 def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> Fsa:
     """Lists of tokens -> an FsaVec that accepts each one's CTC alignments.
 
@@ -119,7 +114,6 @@ def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> 
     return place(from_candidates(candidates, sizes, 2 * sizes)[0], symbols, device)
 
 
-@eager_on_old_torch
 def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> Fsa:
     """The transducer from CTC alignments to tokens 1 to `max_token`.
 

@@ -6,6 +6,7 @@ from k2grad.backend.arcs import MAX_INT32
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.kernels.cpu.dag import global_ends
+from k2grad.ops.function import eager
 
 VALID = 1
 NONEMPTY = 2
@@ -28,6 +29,7 @@ def to_str(p: int) -> str:
     return '"' + "|".join(name for bit, name in enumerate(_NAMES.split()) if p >> bit & 1) + '"'
 
 
+@eager
 def _compute(arcs: Arcs) -> int:
     """The properties that all of some graphs have."""
     values, state_splits, arc_splits = checked_arrays(arcs, MAX_INT32)

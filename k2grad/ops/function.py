@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
-_HAS_COMPILE = hasattr(torch, "compile")
+HAS_COMPILE = hasattr(torch, "compile")
 # From torch 2.4. Without operators, torch.compile must stay out of all of k2grad.
 HAS_OPERATORS = hasattr(torch.library, "register_fake")
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if HAS_OPERATORS else lambda: False
@@ -101,7 +101,7 @@ def eager(function: _F) -> _F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`: after a break this frame runs as it is, and the next is traced again.
-        if not (_HAS_COMPILE and "torch._dynamo" in sys.modules):
+        if not (HAS_COMPILE and "torch._dynamo" in sys.modules):
             return function(*args, **kwargs)
         if not disabled:  # not at import, where it would load the whole compiler
             disabled.append(torch._dynamo.disable(function))
@@ -112,7 +112,7 @@ def eager(function: _F) -> _F:
 
 def eager_on_old_torch(function: _F) -> _F:
     """`eager` on torch 2.0 to 2.3, for entry points and for backward passes. Otherwise free."""
-    return eager(function) if _HAS_COMPILE and not HAS_OPERATORS else function
+    return eager(function) if HAS_COMPILE and not HAS_OPERATORS else function
 
 
 def times(x: Tensor, y: Tensor) -> Tensor:

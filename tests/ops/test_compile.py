@@ -78,7 +78,15 @@ def k2_ctc_loss(x):
     return k2.ctc_loss(GRAPHS, k2.DenseFsaVec(x, SEGMENTS))
 
 
+def built(x):
+    graph = k2.Fsa.from_str(k2.to_str_simple(CHAIN))
+    graph.scores = x[0, 0] * (graph.properties > 0)
+    graphs = k2.create_fsa_vec([graph, k2.Fsa.from_dict(graph.as_dict())])
+    return graphs.scores * RAGGED.remove_values_eq(0).numel()
+
+
 CALLS = {
+    "graphs built within": built,
     "functional.ctc_loss": lambda x: functional.ctc_loss(x.transpose(0, 1), TARGETS, [6, 4], SIZES),
     "CTCLoss": lambda x: CTC(x.transpose(0, 1), TARGETS, LENGTHS, SIZES),
     "lfmmi_loss": lambda x: functional.lfmmi_loss(x, GRAPHS, TOPOLOGY, LENGTHS),
