@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import k2grad
-from support import ROOT, k2, log_probs, run_python
+from support import RELEASE, ROOT, k2, log_probs, run_python
 
 LETTERS = ["<blk>", "|", "A", "B"]
 UNIGRAMS = {"</s>": (-0.9, 0), "<s>": (-99, -0.3), "a": (-0.5, -0.4), "ab": (-0.8, -0.2)}
@@ -118,7 +118,7 @@ def test_a_saved_graph_gives_the_same(run, noisy):
 @pytest.fixture
 def old_pair(peaked, write):
     """HLG.pt and HLG.words.txt of A and AB, as k2grad 0.1.0 saved them: with no digest."""
-    shutil.copytree(Path(__file__).with_name("saved_by_0.1.0"), ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASE / "hlg", ".", dirs_exist_ok=True)
     write("list.txt", "B\nBA\n")
     return "decode", peaked(LETTERS, x="AB|A")
 

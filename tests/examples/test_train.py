@@ -1,4 +1,5 @@
 import dataclasses
+import gzip
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import ROOT, close, ints, log_probs, needs_torch_2
+from support import RELEASE, ROOT, close, ints, log_probs, needs_torch_2
 
 
 def error_counts(output):
@@ -103,6 +104,17 @@ def test_a_resumed_run_is_the_same_run(run, corpus):
     assert Path("parts/checkpoint.pt").read_bytes() == before
     Path("parts/checkpoint.pt").write_bytes(before[:999])
     assert "not a checkpoint" in run(*arguments, "--exp-dir", "parts").err
+
+
+def test_a_checkpoint_of_the_release_is_taken_up(run, write):
+    write("checkpoint.pt", gzip.decompress((RELEASE / "checkpoint.pt.gz").read_bytes()))
+    before = torch.load("checkpoint.pt")
+    status, out, err = run("train", "--epochs", 2, "--exp-dir", ".", "--lr", 1e-9)
+    assert status == 0 and "after epoch 1" in err and len(losses(out)) == 1
+    after = torch.load("checkpoint.pt")
+    torch.testing.assert_close(after["model"], before["model"])
+    steps = [each["optimizer"]["state"][0]["step"] for each in (before, after)]
+    assert steps[1] > 1.5 * steps[0]
 
 
 def test_bad_cuts_are_reported_and_the_rest_train(run, corpus, write):

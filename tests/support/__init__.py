@@ -19,6 +19,7 @@ from k2grad.kernels.device import blocks
 
 k2 = k2grad.get_backend()
 ROOT = Path(__file__).resolve().parents[2]
+RELEASE = ROOT / "tests" / "data" / "release"
 INF, NAN = math.inf, math.nan
 
 # The `kernels` fixture sets this: the fused operations' device, and what they can afford.
