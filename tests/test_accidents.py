@@ -46,11 +46,12 @@ def test_ctrl_c_while_a_kernel_compiles(tmp_path):
 
 def test_no_call_trusts_an_edited_index():
     expected = [f"{edit}, {call}: refused" for edit in EDITS for call in CALLS]
-    assert run_support("edits") == [*expected, *["dense row splits: refused"] * 9]
+    large = ["a large graph: refused"] * 4
+    assert run_support("edits") == [*large, *expected, *["dense row splits: refused"] * 9]
 
 
 @needs_posix
-def test_a_forked_child_searches_after_its_parent_did():
+def test_a_forked_child_searches_and_connects_after_its_parent_did():
     code = """if True:
         import os, signal, torch, k2grad
         k2grad.patch()
@@ -58,7 +59,11 @@ def test_a_forked_child_searches_after_its_parent_did():
         torch.set_num_threads(1)
         def search():
             values = torch.randn(2, 70, 4, generator=torch.manual_seed(0))
-            return str(k2.get_lattice(values, torch.tensor([70, 50]), k2.ctc_topo(3)))
+            graph = k2.Fsa.from_str("0 1 1 5 1\\n0 2 2 6 2\\n2 3 -1 -1 3\\n3", acceptor=False)
+            graphs = k2.create_fsa_vec([graph.requires_grad_(True), k2.ctc_topo(1)])
+            assert all(k2.connect(each).requires_grad for each in (graph, graphs))
+            lattice = k2.get_lattice(values, torch.tensor([70, 50]), k2.ctc_topo(3))
+            return [str(x) for x in (k2.connect(graph), k2.connect(graphs), lattice)]
         expected = search()
         if not os.fork():
             signal.alarm(200)

@@ -11,7 +11,7 @@ import torch
 import k2grad
 import k2grad.fallback
 from support import RELEASE, backend_free, close, ints
-from support.release import FRAMES, MODULES, objects, parameters
+from support.release import FRAMES, MODULES, is_ours, objects, parameters
 
 
 def test_every_call_of_a_released_name_still_binds():
@@ -19,7 +19,7 @@ def test_every_call_of_a_released_name_still_binds():
         importlib.import_module(path)
     for path, released in json.loads((RELEASE / "signatures.json").read_text()).items():
         value = functools.reduce(getattr, path.split(".")[1:], k2grad)
-        if released is not None:
+        if released is not None and is_ours(value):  # from torch 2, `apply` is torch's own
             present = parameters(value)
             assert present[: len(released)] == released, path
             assert all(len(new) == 3 or "VAR" in new[1] for new in present[len(released) :]), path

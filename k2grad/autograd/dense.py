@@ -44,6 +44,26 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     return Dense(scores, splits_from_sizes(torch.from_numpy(sizes)))
 
 
+def with_borders(dense: Dense) -> Dense:
+    """Without history, and with the -inf that keeps the final label to each segment's last row.
+
+    An edit of all scores, such as a clamp, removes them, and the searches rely on them.
+    """
+    scores, lasts = dense.scores.detach().contiguous(), dense.row_splits.numpy()[1:] - 1
+    if scores.is_cpu:  # elsewhere, a look would wait for the device
+        array = scores.numpy()
+        finals = array[:, 0] != -np.inf
+        finals[lasts] = False
+        if not (finals.any() or (array[lasts, 1:] != -np.inf).any()):
+            return dense._replace(scores=scores)
+    is_last = np.zeros((len(scores), 1), bool)
+    is_last[lasts] = True
+    scores, last_rows = scores.clone(), upload(is_last, scores.device)
+    scores[:, :1].masked_fill_(~last_rows, -math.inf)
+    scores[:, 1:].masked_fill_(last_rows, -math.inf)
+    return dense._replace(scores=scores)
+
+
 def as_segments(dense: Dense) -> tuple[Tensor, Tensor]:
     """A DenseFsaVec as log-probabilities (1, rows, C) and segments."""
     starts = dense.row_splits[:-1]

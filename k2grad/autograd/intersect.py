@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.dense import as_segments
+from k2grad.autograd.dense import as_segments, with_borders
 from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.prepared import PreparedGraphs
@@ -163,8 +163,7 @@ def _search(request: Request, search: _Search, segments: Tensor | None = None) -
     if not (request.num_segments if segments is None else len(segments)):
         nothing, no_arcs = flat.select_graphs(request.graphs, torch.arange(0))
         return Lattice(nothing, no_arcs, no_arcs)
-    reading = request.reading
-    dense = Dense(request.dense.scores.detach().contiguous(), request.dense.row_splits)
+    reading, dense = request.reading, with_borders(request.dense)
     if not (reading.has_poison or has_poison(dense.scores)):
         return search(reading, dense)
     segments = torch.arange(request.num_segments) if segments is None else segments

@@ -10,10 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from k2grad.backend.checks import check_arcs
-from k2grad.backend.interface import Arcs, Backend, Fsa
-
-# A smaller graph is read anew at each call, which costs less than the call's other work.
-MIN_KEPT_ARCS = 1 << 14
+from k2grad.backend.interface import MIN_KEPT_ARCS, Arcs, Backend, Fsa
 
 
 def has_poison(scores: Tensor) -> bool:
@@ -24,7 +21,7 @@ def has_poison(scores: Tensor) -> bool:
 
 
 class Stamp:
-    """Tells, without reading an Fsa, that it has not been edited."""
+    """Tells, without reading an Fsa, that it has not been edited. It may mark the Fsa to do so."""
 
     def __init__(self, backend: Backend, fsa: Fsa) -> None:
         scores = backend.read_scores(fsa)

@@ -15,6 +15,9 @@ Fsa: TypeAlias = Any
 DenseFsaVec: TypeAlias = Any
 RaggedTensor: TypeAlias = Any
 
+# A smaller graph is read anew at each call, which costs less than the call's other work.
+MIN_KEPT_ARCS = 1 << 14
+
 
 class Arcs(NamedTuple):
     """The arcs of one or more graphs, as int32 tensors."""

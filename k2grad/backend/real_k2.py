@@ -1,7 +1,10 @@
 """Real k2 as a backend. It arranges each call so that k2's C++ can take it."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +17,12 @@ from k2grad.backend.arcs import (
     score_column,
     select_graphs,
     select_rows,
-    shares_scores,
     with_scores,
 )
 from k2grad.backend.checks import check_arcs, checked_dense
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import (
+    MIN_KEPT_ARCS,
     Arcs,
     Backend,
     BeamSearch,
@@ -32,7 +35,9 @@ from k2grad.backend.interface import (
     StaleGraphs,
 )
 from k2grad.backend.partial import with_made_up_sources
+from k2grad.backend.rounding import largest_finite, outgrows_float32
 from k2grad.ops.index import gather
+from k2grad.ops.kernel_choice import has_numba
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
 _MAX_16_BIT = 2**16 - 2
@@ -46,20 +51,36 @@ class _Properties(int):
     """Unlike a small int, it is never the object that k2 computes after an edit."""
 
 
-class Loaded(NamedTuple):
+@dataclass
+class Loaded:
+    """Graphs for beam searches, by k2's C++ or by k2grad's own kernel."""
+
     arcs: Arcs
-    scores: Tensor  # the graph's own, which the arcs' score bits were made from
-    native: Any
+    scores: Tensor
+    wrap: Callable[[Arcs], Any]
+
+    @property
+    def is_large(self) -> bool:
+        return self.scores.numel() >= MIN_KEPT_ARCS
+
+    @functools.cached_property
+    def native(self) -> Any:
+        return self.wrap(with_scores(self.arcs, self.scores))
+
+    @functools.cached_property
+    def _host(self) -> Any:
+        from k2grad.backend.search import load_graphs  # late, as the CUDA path needs no Numba
+
+        return load_graphs(self.arcs, self.scores)
+
+    def search_without_k2(self, dense: Dense, search: BeamSearch) -> Lattice:
+        from k2grad.backend.search import search_with_beam
+
+        return search_with_beam(self._host, dense, search)
 
     def agrees_at(self, arcs: Tensor) -> bool:
-        """Whether these arcs still have the graph's scores, which `.data` can edit unseen."""
-        values, scores = self.arcs.values, self.scores
-        if shares_scores(values, scores):
-            return True
-        if not values.is_cpu:
-            return holds_scores(values.index_select(0, arcs), scores.index_select(0, arcs))
-        used = arcs.numpy()  # NumPy's calls cost less
-        return values.numpy()[used, 3].tobytes() == scores.numpy()[used].tobytes()
+        """Whether k2 had the graph's scores at these arcs, which `.data` can edit unseen."""
+        return holds_scores(gather(self.native.values(), arcs), gather(self.scores, arcs))
 
 
 def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
@@ -97,7 +118,7 @@ class RealK2(Backend):
 
     def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
         scores, fields = self.read_scores(fsa), fsa.__dict__
-        if scores.is_inference():
+        if not has_numba() if scores.is_cpu else scores.is_inference():
             return None
         # k2 drops the properties when labels are assigned, and so do pipelines that edit arcs.
         if type(fields["_properties"]) is not _Properties:
@@ -153,8 +174,20 @@ class RealK2(Backend):
         )
 
     def load_graphs(self, graphs: Arcs, scores: Tensor) -> Loaded:
-        graphs = with_scores(graphs, scores)
-        return Loaded(graphs, scores, self._wrap(graphs))
+        return Loaded(graphs, scores, self._wrap)
+
+    def _might_crash_k2(self, loaded: Loaded, dense: Dense) -> bool:
+        # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
+        if not dense.scores.is_cpu:
+            return is_forked() and self._has_searched
+        if not has_numba():
+            return False
+        # A large graph may have been edited since its check. Our search checks each arc it meets.
+        if loaded.is_large or is_forked():
+            return True
+        rows, largest = dense.scores.numpy(), largest_finite(loaded.scores.numpy())
+        spans = itertools.pairwise(dense.row_splits.tolist())
+        return any(outgrows_float32(rows[begin:end], largest) for begin, end in spans)
 
     def intersect_dense_pruned(self, loaded: Loaded, dense: Dense, search: BeamSearch) -> Lattice:
         options, graphs = search._asdict(), loaded.arcs
@@ -162,11 +195,8 @@ class RealK2(Backend):
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
         counts = graphs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
         limits = active_limits(search.min_active_states, search.max_active_states, *counts)
-        # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
-        if limits is None or (is_forked() and (graphs.values.is_cpu or self._has_searched)):
-            from k2grad.backend import search as own  # late, as the CUDA path needs no Numba
-
-            return own.search_with_beam(own.load_graphs(graphs, loaded.scores), dense, search)
+        if limits is None or self._might_crash_k2(loaded, dense):
+            return loaded.search_without_k2(dense, search)
         self._has_searched |= not is_forked()
         options["min_active_states"], options["max_active_states"] = limits
         native, map_a, map_b = self._native.intersect_dense_pruned(
@@ -175,7 +205,7 @@ class RealK2(Backend):
         arcs = self._unwrap(native)
         if search.allow_partial:
             map_a = with_made_up_sources(graphs, arcs, map_a)
-        if not loaded.agrees_at(map_a):
+        if loaded.is_large and not loaded.agrees_at(map_a):
             raise StaleGraphs
         return Lattice(arcs, map_a, map_b, native)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from k2grad.backend import arcs as flat
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs, BeamSearch, Dense, ExactSearch, Lattice, StaleGraphs
+from k2grad.backend.rounding import largest_finite, outgrows_float32
 from k2grad.kernels.cpu import lattice
 from k2grad.kernels.cpu.threads import run_jobs
 from k2grad.kernels.cpu.workers import stoppably
@@ -29,6 +30,7 @@ class HostGraphs(NamedTuple):
     state_splits: Array
     arc_splits: Array
     scores: Array
+    largest_score: float
 
 
 class _Found(NamedTuple):
@@ -38,7 +40,8 @@ class _Found(NamedTuple):
 
 
 def load_graphs(graphs: Arcs, scores: Tensor) -> HostGraphs:
-    return HostGraphs(*checked_arrays(graphs), scores.detach().cpu().contiguous().numpy())
+    array = scores.detach().cpu().numpy()
+    return HostGraphs(*checked_arrays(graphs), array, largest_finite(array))
 
 
 def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch) -> Lattice:
@@ -66,8 +69,18 @@ def search_with_beam(graphs: HostGraphs, dense: Dense, search: BeamSearch) -> La
     return _assemble(graphs, dense, segments, found)
 
 
-def _search_one(task: lattice.Task, beam: lattice.Beam, output_beam: float, horizon: int) -> _Found:
-    dtype = np.float32 if len(task.frames) <= _MAX_FLOAT32_FRAMES else np.float64
+def _memory_of(scores: Array) -> tuple[Array, int]:
+    """All that the scores span, and their stride: one compiled kernel then reads any of them."""
+    if scores.flags.c_contiguous:
+        return scores, 1
+    stride = scores.strides[0] // scores.itemsize
+    size = (len(scores) - 1) * stride + 1
+    return np.lib.stride_tricks.as_strided(scores, (size,), (scores.itemsize,)), stride
+
+
+def _search_one(
+    task: lattice.Task, dtype: type, beam: lattice.Beam, output_beam: float, horizon: int
+) -> _Found:
     # Kept between calls, since filling it would cost more than a short search of a large graph.
     # A search that fails does not give it back.
     by_state = vars(_local).pop("by_state", None)
@@ -91,15 +104,19 @@ def _search(
     horizon: int,
 ) -> list[_Found]:
     frames, splits = dense.scores.cpu().numpy(), dense.row_splits.tolist()
-    found = [_Found()] * len(segments)
+    found, scores = [_Found()] * len(segments), _memory_of(graphs.scores)
 
     def run(job: tuple[int, int]) -> None:
         index, segment = job
         states = flat.states_of(graphs.state_splits, graphs.arc_splits, index)
         if len(states) > 2:
             rows = frames[splits[segment] : splits[segment + 1]]
-            task = lattice.Task(graphs.values, graphs.scores, states, rows, allow_partial)
-            found[index] = _search_one(task, beam, output_beam, horizon)
+            task = lattice.Task(graphs.values, *scores, states, rows, allow_partial)
+            is_wide = len(rows) > _MAX_FLOAT32_FRAMES or outgrows_float32(
+                rows, graphs.largest_score
+            )
+            dtype = np.float64 if is_wide else np.float32
+            found[index] = _search_one(task, dtype, beam, output_beam, horizon)
 
     work = len(frames) * len(graphs.values) // (len(graphs.state_splits) - 1)
     run_jobs(run, enumerate(segments.tolist()), work, spare_main=True)

@@ -27,7 +27,7 @@ class Fallback(Backend):
     def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
         # On the CPU the search reads these tensors' own memory, and so needs no version.
         scores = self.read_scores(fsa)
-        if scores.is_inference() and not (scores.is_cpu and scores.is_contiguous()):
+        if scores.is_inference() and not scores.is_cpu:
             return None
         return scores, fsa._arcs.values(), *fsa._arcs.shape()._splits
 

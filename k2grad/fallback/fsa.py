@@ -9,7 +9,7 @@ from torch import Tensor
 from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
 from k2grad.backend.arcs import MAX_INT32, no_graphs, score_column
-from k2grad.backend.checks import check_arcs
+from k2grad.backend.checks import check_arcs, checked_arrays
 from k2grad.fallback import drawing, fsa_properties, ragged_arc, read_text, write_text
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.ragged_arc import RaggedArc
@@ -150,6 +150,7 @@ class Fsa:
     def _set_labels(self, labels: Tensor) -> None:
         """As in k2, final arcs keep label -1, and a -1 on any other arc becomes 0."""
         arcs = ragged_arc.flatten(self._arcs)
+        checked_arrays(arcs)
         if (labels < -1).any():
             raise ValueError(f"a label cannot be below -1, but one is {int(labels.min())}")
         finals = (arcs.state_splits.diff() - 1).repeat_interleave(

@@ -13,7 +13,7 @@ def count_limit(device: torch.device) -> int:
     return CPU_COUNTS if device.type == "cpu" else DEVICE_COUNTS
 
 
-def sum_rows(terms: Tensor) -> Tensor:
+def ordered_sum(terms: Tensor) -> Tensor:
     """The sum over the first axis, in one order at any thread count."""
     if not terms.is_cpu:
         return terms.sum(0)
@@ -26,5 +26,7 @@ def weigh_rows(counts: Tensor, weights: Tensor) -> Tensor:
     rows = max(count_limit(counts.device) // (_PIECES * max(counts.shape[1], 1)), 1)
     total = counts.new_zeros(counts.shape[1])
     for piece, factors in zip(counts.split(rows), weights[:, None].split(rows), strict=True):
-        total = total + sum_rows((piece * factors).masked_fill_((piece == 0) | (factors == 0), 0.0))
+        total = total + ordered_sum(
+            (piece * factors).masked_fill_((piece == 0) | (factors == 0), 0.0)
+        )
     return total

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.kernels.counts import count_limit, sum_rows, weigh_rows
+from k2grad.kernels.counts import count_limit, ordered_sum, weigh_rows
 from k2grad.kernels.interface import Pass
 from k2grad.kernels.transfer import move
 from k2grad.ops.function import (
@@ -103,7 +103,7 @@ class _FusedTotals:
         if needs_scores and second is not None:
             is_shared = ctx.rest[1].shape[0] == 1
             curvature = (
-                sum_rows(second[1].view(len(totals), len(scores))) if is_shared else second[1]
+                ordered_sum(second[1].view(len(totals), len(scores))) if is_shared else second[1]
             )
             to_scores = curvature if to_scores is None else to_scores + curvature
         return None, to_log_probs, to_scores, *[None] * len(ctx.rest)
@@ -209,7 +209,7 @@ def _sum_counts(
         repeats = move(sizes[:, 1], weights.device)
         return times(counts, weights.repeat_interleave(repeats, output_size=num_arcs))
     by_row = counts.view(weights.shape[0], num_arcs)
-    return weigh_rows(by_row, weights) if is_plain else sum_rows(times(by_row, weights[:, None]))
+    return weigh_rows(by_row, weights) if is_plain else ordered_sum(times(by_row, weights[:, None]))
 
 
 def _has_too_many_counts(scores: Tensor, sizes: Tensor, spans: Tensor) -> bool:

@@ -14,7 +14,7 @@ from k2grad.autograd.readings import Stamp, kept_reading
 from k2grad.backend.interface import DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
-from k2grad.patching.mends import OUTGROWN, present_arcs
+from k2grad.patching.mends import OUTGROWN, outgrown_arcs, present_arcs
 
 _Function = Callable[..., Any]
 
@@ -69,7 +69,7 @@ def decoding_present_graph(original: _Function) -> _Function:
         reading = kept_reading(backend, graph, classes)
         if reading is not getattr(self, "_k2grad_reading", None):
             if not hasattr(self, "_k2grad_arcs"):  # made before the patch
-                _write_through(graph, vars(graph).get(OUTGROWN, ()))
+                _write_through(graph, outgrown_arcs(self, graph))
             elif (arcs := present_arcs(graph)) is not self._k2grad_arcs:
                 self._k2grad_init(self, decoding_graph=graph)  # the streams' states are outside it
                 self._k2grad_arcs = arcs
@@ -97,13 +97,13 @@ def advancing_present_graphs(original: _Function) -> _Function:
 
     @functools.wraps(original)
     def advance(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stamps: dict[tuple[int, int], Stamp] = {}  # most streams share a graph
+        stamps: dict[tuple[int, ...], Stamp] = {}  # most streams share a graph
         for stream in self.src_streams:
             graph, held = stream.fsa, getattr(stream, "_k2grad_arcs", None)
-            if (key := (id(graph), id(held))) not in stamps:
+            if (key := (id(graph), id(held), id(vars(stream).get(OUTGROWN)))) not in stamps:
                 stamps[key] = Stamp(backend_of("fsa", graph), graph)
                 if not stamps[key].matches(getattr(stream, "_k2grad_stamp", None)):
-                    _write_through(graph, vars(graph).get(OUTGROWN, ()) if held is None else [held])
+                    _write_through(graph, outgrown_arcs(stream, graph) if held is None else [held])
             stream._k2grad_stamp = stamps[key]
         return original(self, *args, **kwargs)
 

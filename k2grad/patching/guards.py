@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join
-from k2grad.autograd.readings import MIN_KEPT_ARCS
 from k2grad.backend.arcs import arcs_from_sizes, no_graphs
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Fsa
+from k2grad.backend.forking import is_forked
+from k2grad.backend.interface import MIN_KEPT_ARCS, Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index import check_index
 from k2grad.ops.index_routes import checked_copy
+from k2grad.ops.kernel_choice import has_numba
 from k2grad.patching.mends import IS_CHECKED, real_k2
 
 _Function = Callable[..., Any]
@@ -63,6 +64,69 @@ def vector_of_any(original: _Function) -> _Function:
         return backend_of("fsas", real_k2().linear_fsa([])).make_fsa(no_graphs(), single=False)
 
     return with_checked_arcs(create_fsa_vec)
+
+
+def _graph_counts(*values: Any) -> list[int]:
+    """Of those that are an FsaVec."""
+    fsa_type = real_k2().Fsa
+    return [x.shape[0] for x in values if isinstance(x, fsa_type) and len(x.shape) == 3]
+
+
+def _empty_graphs(like: Fsa, count: int) -> Fsa:
+    """A vector of graphs with no states, and with the attributes of `like`."""
+    sizes = np.zeros(count, np.int64)
+    arcs = arcs_from_sizes(np.empty((0, 4), np.int32), sizes, sizes)
+    return derive(like, arcs, torch.arange(0), single=False)
+
+
+def with_empty_batches(original: _Function) -> _Function:
+    """k2 fails on a vector of no graphs. It gets one empty graph, which the result then loses."""
+
+    def stand_in(value: Any) -> Any:
+        return _empty_graphs(value, 1) if _graph_counts(value) == [0] else value
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        counts = _graph_counts(*args, *kwargs.values())
+        if 0 not in counts or max(counts) > 1:
+            return original(*args, **kwargs)
+        result = original(*map(stand_in, args), **{k: stand_in(v) for k, v in kwargs.items()})
+        if isinstance(result, tuple):  # with arc maps
+            return _empty_graphs(result[0], 0), *result[1:]
+        return _empty_graphs(result, 0)
+
+    return with_checked_arcs(call)
+
+
+def intersect_any_on_device(original: _Function) -> _Function:
+    """k2's intersect_device fails where both vectors have no graphs."""
+
+    @functools.wraps(original)
+    def intersect_device(a_fsas: Fsa, b_fsas: Fsa, *args: Any, **kwargs: Any) -> Any:
+        if _graph_counts(a_fsas, b_fsas) == [0, 0]:
+            a_fsas = _empty_graphs(a_fsas, 1)
+        return original(a_fsas, b_fsas, *args, **kwargs)
+
+    return with_checked_arcs(intersect_device)
+
+
+def connect_in_any_process(original: _Function) -> _Function:
+    """k2's waits for its thread pool, which a forked child lacks if the parent made it."""
+
+    @functools.wraps(original)
+    def connect(fsa: Fsa) -> Any:
+        if not (is_forked() and fsa.is_cpu() and has_numba()):
+            return original(fsa)
+        from k2grad import fallback  # late, as few programs get here
+
+        backend, single = backend_of("fsa", fallback.linear_fsa([])), len(fsa.shape) == 2
+        bare = backend.make_fsa(backend_of("fsa", fsa).read_arcs(fsa), single)
+        bare.origins = torch.arange(fsa.num_arcs, dtype=torch.int32)
+        if (kept := fallback.connect(bare)) is bare:
+            return fsa
+        return derive(fsa, backend.read_arcs(kept), kept.origins, single)
+
+    return with_checked_arcs(connect)
 
 
 def _for_each_graph(algorithm: Callable[[Fsa], Fsa], fsa: Fsa) -> Fsa:

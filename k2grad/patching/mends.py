@@ -1,11 +1,12 @@
 """Replacements that know real k2's insides.
 
 A k2.Fsa holds its scores twice: as the tensor `scores`, and as bits within `arcs`, whose memory
-other tensors and graphs may share. Here the tensor is the truth, and the bits are never
-overwritten: arcs that disagree are swapped for a copy that agrees.
+other tensors and graphs may share. Here the tensor is the truth, and arcs that disagree with it
+are swapped for a copy that agrees.
 """
 
 import functools
+import gc
 import math
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.readings import forget
 from k2grad.backend.arcs import holds_scores, score_address, score_column
 from k2grad.backend.checks import check_dense_scores
-from k2grad.backend.interface import DenseFsaVec, Fsa
+from k2grad.backend.interface import MIN_KEPT_ARCS, DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.checks import as_int, check_same_device, check_tensor
@@ -32,6 +33,10 @@ _Function = Callable[..., Any]
 IS_CHECKED = "_k2grad_is_checked"  # its arcs are valid, and nobody has fetched them since
 OUTGROWN = "_k2grad_outgrown"  # arcs that it had while k2 was not patched: a decoder may hold them
 _ARCS_MADE_UNDER = "_k2grad_patch"
+
+# Past this many outgrown arcs, it pays to look for the decoders. A small graph counts as large.
+_MAX_OUTGROWN_ARCS = 64 * MIN_KEPT_ARCS
+_DECODERS_GRAPHS = {"OnlineDenseIntersecter": "decoding_graph", "RnntDecodingStream": "fsa"}
 
 _this_patch = object()
 
@@ -51,6 +56,23 @@ def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
     return copy
 
 
+def _keep_for_decoders(fsa: Fsa, arcs: Any) -> None:
+    """A decoder that was made while k2 was not patched left no record, and may point to `arcs`."""
+    kept = fsa.__dict__[OUTGROWN] = (*vars(fsa).get(OUTGROWN, ()), arcs)
+    if len(kept) <= 2 or len(kept) * max(arcs.num_elements(), MIN_KEPT_ARCS) < _MAX_OUTGROWN_ARCS:
+        return
+    kinds = tuple(getattr(real_k2(), name) for name in _DECODERS_GRAPHS if hasattr(real_k2(), name))
+    for decoder in filter(lambda each: issubclass(type(each), kinds), gc.get_objects()):
+        if any(vars(decoder).get(name) is fsa for name in _DECODERS_GRAPHS.values()):
+            vars(decoder).setdefault(OUTGROWN, kept)
+    fsa.__dict__[OUTGROWN] = kept[:1]
+
+
+def outgrown_arcs(decoder: Any, graph: Fsa) -> tuple[Any, ...]:
+    """The arcs that a decoder which was made while k2 was not patched may point to."""
+    return tuple(vars(decoder).get(OUTGROWN) or vars(graph).get(OUTGROWN, ()))
+
+
 def present_arcs(fsa: Fsa) -> Any:
     tensors, fields = fsa._tensor_attr, fsa.__dict__
     arcs, scores = fields["arcs"], tensors.get("scores")
@@ -63,7 +85,7 @@ def present_arcs(fsa: Fsa) -> Any:
     if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
         fields["_properties"] = None
     if fields.get(_ARCS_MADE_UNDER) is not _this_patch:
-        fields[OUTGROWN] = (*fields.get(OUTGROWN, ())[:1], arcs)
+        _keep_for_decoders(fsa, arcs)
         fields[_ARCS_MADE_UNDER] = _this_patch
     fields["arcs"] = arcs = _copy_arcs(arcs, scores)
     del fields["_score_address"]

@@ -89,12 +89,15 @@ def test_it_compiles(few_counts):
     same_with_gradients(compiled(values, numerators), loss(values, numerators), inputs)
 
 
-def test_memory_does_not_grow_with_the_rows():
+@pytest.mark.parametrize("longest", [3, 300])
+def test_memory_does_not_grow_with_the_rows(longest):
     graph, peaks = learned_topology(199), []
     for rows in (64, 64, 160):  # the first loads the kernels
-        values = log_probs(rows, 3, 200).detach()
+        values = log_probs(1, longest + 3 * rows, 200).detach()
+        spans = torch.tensor([[0, 0, longest]] + [[0, 3 * row, 3] for row in range(1, rows)])
         tracemalloc.start()  # which sees NumPy's arrays, and so the kernels'
-        close(grads(totals_of(graph, values), [graph.scores])[0].sum(), rows * 4)
+        totals = k2grad.intersect_tot_scores(graph, values, segments=spans)
+        close(grads(totals, [graph.scores])[0].sum() / (rows * 4 + longest - 3), 1)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 96 * graph.num_arcs  # a byte for each new row and arc

@@ -8,6 +8,7 @@ import torch
 
 import k2grad
 from k2grad.autograd import readings
+from k2grad.backend.real_k2 import RealK2
 from support import NAN, close, grads, k2, log_probs, segments_of
 
 pytestmark = pytest.mark.usefixtures("patched")
@@ -62,6 +63,28 @@ def test_an_edit_between_two_searches_counts(edit, origin):
             EDITS[edit](graph)
     found, expected = search(used), search(fresh)
     assert str(found) == str(expected) != str(before)
+
+
+@pytest.mark.parametrize("stride", [None, 1, 3])
+def test_a_traceless_edit_of_an_arc_outside_the_lattice_counts(stride):
+    graph = large_graph()
+    if stride:
+        graph.scores = torch.zeros(graph.num_arcs, stride)[:, 0]
+    graph.scores[graph.labels == 7] = -100
+    assert 7 not in search(graph).labels
+    graph.scores.numpy()[graph.labels == 7] = 100
+    assert search(graph).labels.unique().tolist() == [-1, 7]
+
+
+@pytest.mark.real_k2
+def test_k2s_own_search_as_on_a_gpu_notices_a_stale_score_in_the_lattice(monkeypatch):
+    graph = large_graph()
+    graph.scores = noise(graph)
+    expected = search(graph)
+    monkeypatch.setattr(RealK2, "_might_crash_k2", lambda *_: False)
+    assert str(search(graph)) == str(expected)
+    graph.scores.data.sub_(1)
+    close(search(graph).scores, expected.scores - 1, 1e-4)
 
 
 def test_a_graph_that_has_not_changed_is_not_read_again(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import k2grad
+from k2grad.patching import mends
 from support import INF, close, grads, ints, k2, log_probs, segments_of, transducer
 
 pytestmark = pytest.mark.usefixtures("patched")
@@ -63,6 +64,19 @@ def test_a_graph_of_an_empty_vector_has_a_closure(make):
     assert k2.determinize(fsas).shape[0] == fsas.shape[0]
 
 
+def test_an_empty_batch_intersects_and_loses_its_epsilons():
+    none = k2.index_fsa(k2.ctc_graph([[1]]), ints([]))
+    acceptors, one = k2.create_fsa_vec([]), k2.linear_fsa([[1]])
+    results = [
+        k2.remove_epsilon(none),
+        k2.compose(none, one),
+        k2.intersect(a_fsa=none, b_fsa=acceptors, ret_arc_maps=True)[0],
+        k2.intersect_device(none, acceptors, ints([])),
+    ]
+    assert [each.shape[0] for each in results] == [0] * 4
+    assert all(hasattr(each, "aux_labels") for each in results)
+
+
 def test_each_graph_of_a_vector_is_determinized():
     texts = "0 1 1 1 -1\n0 2 1 1 -2\n1 3 -1 -1 0\n2 3 -1 -1 3\n3", "", "0 1 -1 -1 0.5\n1"
     graphs = k2.create_fsa_vec(list(map(transducer, texts))).requires_grad_(True)
@@ -92,6 +106,25 @@ def test_huge_logits_give_the_loss_or_say_why_not(scale, seed):
         close(k2.ctc_loss(k2.ctc_graph(targets.tolist()), dense), expected)
     except ValueError as error:
         assert scale > 1e3 and "too large for the beam" in str(error) and len(str(error)) < 300
+
+
+@pytest.mark.parametrize(("scale", "mask"), [(1e5, 0), (1e7, 0), (1, -1e9)])
+def test_huge_scores_do_not_derail_a_beam_search(scale, mask):
+    values = log_probs(1, 300, 30, scale=scale).detach()
+    values[:, :, 5] += mask
+    graph, dense = k2.ctc_graph([[1, 5, 9] * 10]), k2.DenseFsaVec(values, segments_of([300]))
+    best = k2.intersect_dense_pruned(graph, dense, 1e15, 8, 1, 1000).get_tot_scores(True, False)
+    close(best / k2grad.intersect_tot_scores(graph, values, log_semiring=False), [1])
+
+
+@pytest.mark.parametrize("floor", [-50, -2])
+def test_clamped_dense_scores_count(floor):
+    graph, values, dense = k2.ctc_graph([[1, 2]] * 2), log_probs(2, 6, 4), dense_of(6, 4)
+    dense.scores = dense.scores.clamp(min=floor)
+    expected = k2grad.intersect_tot_scores(graph, values.clamp(min=floor), torch.tensor([6, 4]))
+    exact = k2.intersect_dense(graph, dense, 99.0)
+    for lattice in (exact, k2.intersect_dense_pruned(graph, dense, 99.0, 99.0, 1, 99)):
+        close(lattice.get_tot_scores(True, True), expected)
 
 
 @pytest.mark.parametrize(
@@ -133,38 +166,52 @@ def rescore(graph):
     return [torch.full((graph.num_arcs, 4), 10**8, dtype=torch.int32) for _ in range(50)]
 
 
-def decode_online(after_making):
+def decode_online(before_making, before_chunk):
     graph = k2.arc_sort(k2.create_fsa_vec([k2.ctc_topo(3)]))
+    before_making(graph)
     decoder = k2.OnlineDenseIntersecter(graph, 1, 20.0, 8.0, 1, 100)
-    after_making()
     states = [k2.DecodeStateInfo() if hasattr(decoder, "num_streams") else None]
-    for seed in range(2):
-        _litter = rescore(graph)
+    for seed in range(4):
+        _litter = before_chunk(graph)
         with torch.no_grad():
             lattice, states = decoder.decode(dense_of(5, seed=seed), states)
-    return lattice
+    return graph, lattice
 
 
-def decode_transducer(after_making):
+def decode_transducer(before_making, before_chunk):
     graph = k2.trivial_graph(3)
+    before_making(graph)
     config = k2.RnntDecodingConfig(4, 1, 8.0, 16, 4)
     streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(graph) for _ in range(2)], config)
-    after_making()
     for seed in range(4):
-        _litter = rescore(graph)
+        _litter = before_chunk(graph)
         streams.advance(log_probs(len(streams.get_contexts()[1]), 4, seed=seed).detach())
     streams.terminate_and_flush_to_streams()
-    return streams.format_output([4, 4])
+    return graph, streams.format_output([4, 4])
+
+
+def rescore_in_a_new_patch(graph):
+    k2grad.unpatch()
+    k2grad.patch()
+    return rescore(graph)
 
 
 @pytest.mark.real_k2
-@pytest.mark.parametrize("made_before_the_patch", [False, True])
+@pytest.mark.parametrize("made", ["patched", "before the patch", "between patches"])
 @pytest.mark.parametrize("decode", [decode_online, decode_transducer])
-def test_a_streaming_decoder_follows_its_graphs_scores(decode, made_before_the_patch):
+def test_a_streaming_decoder_follows_its_graphs_scores(decode, made, monkeypatch):
+    def before_making(graph):
+        if made == "before the patch":
+            rescore(graph)
+        else:
+            rescore_in_a_new_patch(graph)
+        if made == "between patches":
+            k2grad.unpatch()
+
+    monkeypatch.setattr(mends, "_MAX_OUTGROWN_ARCS", 0)  # look for decoders as early as may be
     k2grad.unpatch()
-    expected = decode(lambda: None)
-    if not made_before_the_patch:
-        k2grad.patch()
-    found = decode(k2grad.patch)
+    _, expected = decode(rescore, rescore)
+    graph, found = decode(before_making, rescore_in_a_new_patch)
     assert found.arcs.values()[:, :3].tolist() == expected.arcs.values()[:, :3].tolist() != []
     close(found.scores, expected.scores)
+    assert len(vars(graph)[mends.OUTGROWN]) <= 2

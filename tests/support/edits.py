@@ -29,8 +29,8 @@ def unary(name):
     return lambda fsas: getattr(k2, name)(fsas)
 
 
-UNARY = """add_epsilon_self_loops connect determinize remove_epsilon remove_epsilon_self_loops
-    reverse top_sort union"""
+UNARY = """add_epsilon_self_loops connect determinize invert linear_fsa_with_self_loops
+    linear_fst_with_self_loops remove_epsilon remove_epsilon_self_loops reverse top_sort union"""
 ON_FRAMES = {
     "intersect_dense": lambda fsas, frames=dense: k2.intersect_dense(fsas, frames(), 9.0),
     "intersect_dense_pruned": lambda fsas, frames=dense: k2.intersect_dense_pruned(
@@ -61,8 +61,28 @@ def outcome(call, *arguments):
     return "returned"
 
 
+def large_graph():
+    """One that is not checked anew at each search."""
+    return k2.create_fsa_vec([k2.ctc_topo(130)])
+
+
+def search(fsas):
+    frames = k2.DenseFsaVec(torch.zeros(1, 2, 131), segments_of([2]))
+    return k2grad.intersect_dense_pruned(fsas, frames, 9.0, 9.0, 1, 99)
+
+
+def edit_large_graphs():
+    for shared in (lambda arcs: arcs.values()[:9, 1], lambda arcs: arcs.row_splits(2)[1:2]):
+        early = shared((fsas := large_graph()).arcs)
+        search(fsas)
+        early.fill_(10**8)
+        print(f"a large graph: {outcome(search, fsas)}", flush=True)
+
+
 if __name__ == "__main__":
+    edit_large_graphs()
     k2grad.patch()
+    edit_large_graphs()
     for edit_name, edit in EDITS.items():
         for name, call in CALLS.items():
             call(fsas := graphs())  # whatever this leaves behind must not vouch for the edit

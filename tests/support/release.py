@@ -55,7 +55,7 @@ def parameters(function):
     ]
 
 
-def _is_ours(value):
+def is_ours(value):
     return getattr(value, "__module__", "").startswith("k2grad")
 
 
@@ -66,7 +66,7 @@ def _signatures(path, value):
             if name[0] != "_" or (name.endswith("__") and inspect.isfunction(member)):
                 yield from _signatures(f"{path}.{name}", getattr(value, name))
     else:
-        yield path, parameters(value) if inspect.isroutine(value) and _is_ours(value) else None
+        yield path, parameters(value) if inspect.isroutine(value) and is_ours(value) else None
 
 
 def signatures():

@@ -1,7 +1,6 @@
 """Totals and gradients of graphs over segments: chooses rings and lanes, and runs the sweeps."""
 
 import threading
-from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -66,21 +65,26 @@ def graph_sums(problem: Problem, sums: Sums, direction: Direction | None) -> Non
 
 def sum_weighted_counts(problem: Problem, sums: Sums) -> None:
     """Add up one graph's counts. Each job has its own sum, and those are added in their order."""
-    jobs, total, lock = _plan(problem, dual=False), sums.counts, threading.Lock()
-    unadded, finished, spare = deque(range(len(jobs))), dict[int, Array](), list[Array]()
+    jobs, total, spare = _plan(problem, dual=False), sums.counts, list[Array]()
+    added = [threading.Event() for _ in jobs]
 
     def count(number: int) -> None:
-        with lock:
-            part = spare.pop() if spare else np.empty_like(total)
-        part[:] = 0.0
-        _run(problem, jobs[number], sums._replace(counts=part), _no_direction(sums))
-        with lock, np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
-            finished[number] = part
-            while unadded and unadded[0] in finished:
-                spare.append(finished.pop(unadded.popleft()))
-                np.add(total, spare[-1], out=total)
+        try:
+            try:
+                part = spare.pop()
+            except IndexError:
+                part = np.empty_like(total)
+            part[:] = 0.0
+            _run(problem, jobs[number], sums._replace(counts=part), _no_direction(sums))
+            if number:  # so there are no more parts than threads; the longest jobs come first
+                added[number - 1].wait()
+            with np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
+                np.add(total, part, out=total)
+            spare.append(part)
+        finally:
+            added[number].set()
 
-    run_jobs(count, range(len(jobs)), _work_of(problem), spare_main=True)  # for the lock's sake
+    run_jobs(count, range(len(jobs)), _work_of(problem), spare_main=True)  # for the events' sake
 
 
 def _no_direction(sums: Sums) -> Direction:

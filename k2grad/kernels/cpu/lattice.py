@@ -17,7 +17,8 @@ _WINDOW, _WINDOW_SHIFT = 30, 20
 
 class Task(NamedTuple):
     arcs: Array  # (arcs, 4) int32, of all graphs
-    scores: Array  # (arcs,) float32
+    scores: Array  # float32; that of an arc is at its number times `stride`
+    stride: int
     arc_splits: Array  # of this graph's states
     frames: Array  # (frames + 1, classes + 1) float32
     allow_partial: bool
@@ -50,13 +51,18 @@ def _frame(splits: Array, time: int) -> Any:
 
 
 @inlined
+def _score(task: Task, arc: int) -> Any:
+    return task.scores[np.uint64(arc) * np.uint64(task.stride)]
+
+
+@inlined
 def _step(task: Task, time: int, arc: int, ends_anyway: bool) -> tuple[Any, int, Any]:
     """An arc's destination, label and score at a frame."""
     if ends_anyway:
-        return np.uint32(len(task.arc_splits) - 2), -1, task.scores[arc]
+        return np.uint32(len(task.arc_splits) - 2), -1, _score(task, arc)
     label = task.arcs[arc, 2]
     emission = task.frames[np.uint64(time), np.uint32(label + 1)]
-    return np.uint32(task.arcs[arc, 1]), label, emission + task.scores[arc]
+    return np.uint32(task.arcs[arc, 1]), label, emission + _score(task, arc)
 
 
 @helper
@@ -83,7 +89,7 @@ def _has_sound_splits(task: Task, states: Array) -> bool:
 def _is_sound(task: Task, arc: int) -> Any:
     dest, label, final = task.arcs[arc, 1], task.arcs[arc, 2], len(task.arc_splits) - 2
     is_in_range = (np.uint32(dest) <= final) & (np.uint32(label + 1) < task.frames.shape[1])
-    return is_in_range & ((label == -1) == (dest == final)) & (task.scores[arc] < np.inf)
+    return is_in_range & ((label == -1) == (dest == final)) & (_score(task, arc) < np.inf)
 
 
 @kernel
