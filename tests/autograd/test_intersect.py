@@ -231,7 +231,7 @@ def test_a_limit_that_no_beam_meets_is_an_error(limit, scale):
 
 
 def test_a_path_lost_to_rounding_is_an_error():
-    values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e30)
+    values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e20)
     with pytest.raises(ValueError, match="row 0 has a path"):
         k2grad.intersect_dense(k2.ctc_graph([[1, 2]]), k2.DenseFsaVec(values, segments_of([6])), 10)
 
