@@ -100,8 +100,9 @@ def eager(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Not `is_compiling`: after a break this frame runs as it is, and the next is traced again.
-        if not (HAS_COMPILE and "torch._dynamo" in sys.modules):
+        # `is_compiling` is not enough: after a break this frame runs as it is, and the next is
+        # traced again. It keeps the compiler from sys.modules, which it would trace key by key.
+        if not (HAS_COMPILE and (is_compiling() or "torch._dynamo" in sys.modules)):
             return function(*args, **kwargs)
         if not disabled:  # not at import, where it would load the whole compiler
             disabled.append(torch._dynamo.disable(function))

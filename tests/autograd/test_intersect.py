@@ -230,10 +230,14 @@ def test_a_limit_that_no_beam_meets_is_an_error(limit, scale):
         k2grad.intersect_dense(k2.ctc_topo(3), dense, 10, **{limit: 20})
 
 
-def test_a_path_lost_to_rounding_is_an_error():
-    values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e20)
-    with pytest.raises(ValueError, match="row 0 has a path"):
-        k2grad.intersect_dense(k2.ctc_graph([[1, 2]]), k2.DenseFsaVec(values, segments_of([6])), 10)
+def test_a_path_that_float32_would_lose_is_kept_or_is_an_error():
+    values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e9)
+    arguments = k2.ctc_graph([[1, 2]]), k2.DenseFsaVec(values, segments_of([6])), 10
+    if k2.__name__ == "k2":
+        with pytest.raises(ValueError, match="row 0 has a path"):
+            k2grad.intersect_dense(*arguments)
+    else:
+        close(totals(k2grad.intersect_dense(*arguments)), [-1e9])
 
 
 def test_nan_survives_a_narrow_search():
