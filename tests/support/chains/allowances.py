@@ -128,3 +128,16 @@ def _edited_before_backward(d):
 @allows("`index_fsa` takes a single Fsa as a vector of one")
 def _indexed_single(d):
     return d.side == "fallback" and d.is_in("index_fsa") and len(d.before["shape"]) == 2
+
+
+@allows('`reduction="mean"` with an empty target')
+def _empty_target(d):
+    return d.is_in("ctc_loss") and d.has("'mean'") and d.is_number() and math.isinf(d.plain)
+
+
+@allows("it can keep two states where k2 keeps none")
+def _no_arcs(d):
+    if d.side != "fallback" or not d.is_in("remove_epsilon") or len(d.before["shape"]) == 2:
+        return False
+    state_splits, arc_splits = d.before["rows"]
+    return len({arc_splits[state] for state in state_splits}) < len(state_splits)

@@ -66,7 +66,7 @@ def describe(k2, value):
     if isinstance(value, list | tuple):
         return [describe(k2, item) for item in value]
     if isinstance(value, str):  # which Function made a tensor is no part of its value
-        return re.sub(r"\s+grad_fn=<\w+>+", "", value)
+        return re.sub(r",?\s+(grad_fn=<\w+>+|requires_grad=True)", "", value)
     return value
 
 
