@@ -158,15 +158,13 @@ def _poison(lattice: Lattice, poisoned: Tensor) -> None:
         raise ValueError(f"row {row} has NaN on a path, and the search found no path to carry it")
 
 
-def _search(request: Request, search: _Search, segments: Tensor | None = None) -> Lattice:
-    """With no `segments`, each has a lattice of its own."""
-    if not (request.num_segments if segments is None else len(segments)):
-        nothing, no_arcs = flat.select_graphs(request.graphs, torch.arange(0))
+def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
+    if not len(segments):
+        nothing, no_arcs = flat.select_graphs(request.graphs, segments)
         return Lattice(nothing, no_arcs, no_arcs)
     reading, dense = request.reading, with_borders(request.dense)
     if not (reading.has_poison or has_poison(dense.scores)):
         return search(reading, dense)
-    segments = torch.arange(request.num_segments) if segments is None else segments
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
     if reading.has_poison:
@@ -229,7 +227,7 @@ def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fs
         lattice = request.backend.intersect_dense(copies, dense, segments, limits)
         return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
 
-    result = _as_fsa(request, _search(request, search, segments))
+    result = _as_fsa(request, _search(request, segments, search))
     _check_paths_kept(request, segments, result)
     return result
 
@@ -288,10 +286,11 @@ def intersect_dense_pruned(
     def search(reading: Reading, dense: Dense) -> Lattice:
         return request.backend.intersect_dense_pruned(reading.loaded, dense, limits)
 
+    segments = torch.arange(request.num_segments)
     try:
-        lattice = _search(request, search)
+        lattice = _search(request, segments, search)
     except StaleGraphs:
         forget(a_fsas)
         request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
-        lattice = _search(request, search)
+        lattice = _search(request, segments, search)
     return _as_fsa(request, lattice, limits.allow_partial)

@@ -64,8 +64,9 @@ def join_splits(parts: Sequence[Tensor]) -> Tensor:
     return splits_from_sizes(torch.cat([part.diff() for part in parts]))
 
 
-def no_graphs() -> Arcs:
-    return arcs_from_sizes(np.empty((0, 4), np.int32), *np.empty((2, 0), np.int64))
+def stateless_graphs(count: int) -> Arcs:
+    sizes = np.zeros(count, np.int64)
+    return arcs_from_sizes(np.empty((0, 4), np.int32), sizes, sizes)
 
 
 def join_graphs(parts: Sequence[Arcs]) -> Arcs:

@@ -118,7 +118,9 @@ class RealK2(Backend):
 
     def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
         scores, fields = self.read_scores(fsa), fsa.__dict__
-        if not has_numba() if scores.is_cpu else scores.is_inference():
+        # Our search on the CPU reads the graph's own memory. Any other needs the scores' version.
+        sees_edits = has_numba() if scores.is_cpu else not scores.is_inference()
+        if not sees_edits:
             return None
         # k2 drops the properties when labels are assigned, and so do pipelines that edit arcs.
         if type(fields["_properties"]) is not _Properties:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
-from k2grad.backend.arcs import MAX_INT32, no_graphs, score_column
+from k2grad.backend.arcs import MAX_INT32, score_column, stateless_graphs
 from k2grad.backend.checks import check_arcs, checked_arrays
 from k2grad.fallback import drawing, fsa_properties, ragged_arc, read_text, write_text
 from k2grad.fallback.ragged import RaggedTensor
@@ -346,5 +346,7 @@ def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
     for i, fsa in enumerate(graphs):
         if not isinstance(fsa, Fsa) or len(fsa.shape) != 2:
             raise TypeError(f"graph {i} must be a single Fsa of the fallback")
-    vector: Fsa = join(graphs) if graphs else adopt(ragged_arc.unflatten(no_graphs(), False))
+    vector: Fsa = (
+        join(graphs) if graphs else adopt(ragged_arc.unflatten(stateless_graphs(0), False))
+    )
     return vector

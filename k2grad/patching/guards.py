@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join
-from k2grad.backend.arcs import arcs_from_sizes, no_graphs
+from k2grad.backend.arcs import arcs_from_sizes, stateless_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import MIN_KEPT_ARCS, Fsa
@@ -61,7 +61,9 @@ def vector_of_any(original: _Function) -> _Function:
     def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
         if graphs := list(fsas):
             return original(graphs)
-        return backend_of("fsas", real_k2().linear_fsa([])).make_fsa(no_graphs(), single=False)
+        return backend_of("fsas", real_k2().linear_fsa([])).make_fsa(
+            stateless_graphs(0), single=False
+        )
 
     return with_checked_arcs(create_fsa_vec)
 
@@ -74,9 +76,7 @@ def _graph_counts(*values: Any) -> list[int]:
 
 def _empty_graphs(like: Fsa, count: int) -> Fsa:
     """A vector of graphs with no states, and with the attributes of `like`."""
-    sizes = np.zeros(count, np.int64)
-    arcs = arcs_from_sizes(np.empty((0, 4), np.int32), sizes, sizes)
-    return derive(like, arcs, torch.arange(0), single=False)
+    return derive(like, stateless_graphs(count), torch.arange(0), single=False)
 
 
 def with_empty_batches(original: _Function) -> _Function:
