@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.autograd.phantom import Source, attach
-from k2grad.backend.arcs import join_graphs, score_column
+from k2grad.backend.arcs import arcs_from_sizes, join_graphs, score_column
+from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs, Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index import gather
@@ -44,6 +46,23 @@ def derive(src: Fsa, arcs: Arcs, arc_map: Tensor, single: bool) -> Fsa:
     carry_attributes(src, dest, arc_map)
     attach(dest, [Source(src.scores, arc_map)])
     return dest
+
+
+def with_final_arcs(fsas: Fsa) -> Fsa:
+    """`fsas`, where each graph with no arcs has become the empty sequence: one final arc."""
+    arcs = backend_of("fsas", fsas).read_arcs(fsas)
+    if not arcs.values.is_cpu and arcs.arc_splits[arcs.state_splits.long()].diff().all():
+        return fsas  # without fetching the arcs
+    values, state_splits, arc_splits = checked_arrays(arcs)
+    firsts = arc_splits[state_splits]
+    is_empty = firsts[:-1] == firsts[1:]
+    if not is_empty.any():
+        return fsas
+    places, states = firsts[:-1][is_empty], np.where(is_empty, 2, np.diff(state_splits))
+    values = np.insert(values, places, [0, 1, -1, 0], axis=0)
+    arc_map = torch.from_numpy(np.insert(np.arange(firsts[-1]), places, -1))
+    filled = arcs_from_sizes(values, states, np.diff(firsts) + is_empty)
+    return derive(fsas, filled, arc_map, single=len(fsas.shape) == 2)
 
 
 def join(fsas: Sequence[Fsa]) -> Fsa:

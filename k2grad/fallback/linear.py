@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.autograd.attributes import with_final_arcs
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.fallback import builders
 from k2grad.fallback.algorithms import add_epsilon_self_loops, remove_epsilon_self_loops
@@ -13,7 +14,7 @@ from k2grad.fallback.composition import intersect_device
 from k2grad.fallback.fsa import Fsa
 from k2grad.fallback.ragged import RaggedTensor
 from k2grad.fallback.shape import shape_from_sizes
-from k2grad.fallback.wiring import Wiring
+from k2grad.fallback.wiring import Wiring, arcs_of
 
 _OFFSETS = "__ins_del_score_offset_internal_attr_"
 
@@ -46,10 +47,12 @@ def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
 
 def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
     """The same for transducers. An epsilon arc's score and outputs move to the next arc."""
+    arcs_of("fsts", fsts)
+    fsts = with_final_arcs(fsts)
     old = Wiring(fsts, "fsts")
     outputs = getattr(fsts, "aux_labels", None)
-    if not isinstance(outputs, Tensor) or (old.sizes == 0).any():
-        raise ValueError("fsts must be linear graphs with a path, and a plain tensor of aux_labels")
+    if not isinstance(outputs, Tensor):
+        raise ValueError("fsts must be linear graphs with a plain tensor of aux_labels")
     runs = shape_from_sizes(np.diff(np.flatnonzero(old.labels), prepend=-1)).to(fsts.device)
     result = _without_epsilons(old)
     result.aux_labels = RaggedTensor(runs, outputs).remove_values_leq(0)

@@ -27,6 +27,11 @@ def _write_through(graph: Fsa, held: Iterable[Any]) -> None:
             arcs.values().copy_(present.values())
 
 
+def _has_no_version(graph: Fsa) -> bool:
+    """Then an edit of its scores in place leaves no trace, and k2's C++ reads only the arcs."""
+    return bool(graph.scores.is_inference())
+
+
 def _count_states(name: str, graph: Fsa) -> int:
     arcs = backend_of(name, graph).read_arcs(graph)
     if len(arcs.arc_splits) < 2:  # k2 would crash
@@ -67,7 +72,7 @@ def decoding_present_graph(original: _Function) -> _Function:
         backend = backend_of("decoding_graph", graph)
         classes = read_dense(backend, "dense_fsas", dense_fsas).scores.shape[1] - 1
         reading = kept_reading(backend, graph, classes)
-        if reading is not getattr(self, "_k2grad_reading", None):
+        if _has_no_version(graph) or reading is not getattr(self, "_k2grad_reading", None):
             if not hasattr(self, "_k2grad_arcs"):  # made before the patch
                 _write_through(graph, outgrown_arcs(self, graph))
             elif (arcs := present_arcs(graph)) is not self._k2grad_arcs:
@@ -102,7 +107,8 @@ def advancing_present_graphs(original: _Function) -> _Function:
             graph, held = stream.fsa, getattr(stream, "_k2grad_arcs", None)
             if (key := (id(graph), id(held), id(vars(stream).get(OUTGROWN)))) not in stamps:
                 stamps[key] = Stamp(backend_of("fsa", graph), graph)
-                if not stamps[key].matches(getattr(stream, "_k2grad_stamp", None)):
+                old = getattr(stream, "_k2grad_stamp", None)
+                if _has_no_version(graph) or not stamps[key].matches(old):
                     _write_through(graph, outgrown_arcs(stream, graph) if held is None else [held])
             stream._k2grad_stamp = stamps[key]
         return original(self, *args, **kwargs)

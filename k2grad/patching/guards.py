@@ -1,6 +1,7 @@
 """Stands before those of k2's algorithms that end the process on some inputs."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.autograd.attributes import check_determinize_gradient, derive, join
+from k2grad.autograd.attributes import check_determinize_gradient, derive, join, with_final_arcs
 from k2grad.backend.arcs import arcs_from_sizes, stateless_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.forking import is_forked
@@ -108,6 +109,22 @@ def intersect_any_on_device(original: _Function) -> _Function:
         return original(a_fsas, b_fsas, *args, **kwargs)
 
     return with_checked_arcs(intersect_device)
+
+
+def with_short_paths(original: _Function) -> _Function:
+    """k2's two `linear_..._with_self_loops` fail on one arc in all, and one of them on none."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        (given,) = signature.bind(*args, **kwargs).args
+        paths = with_final_arcs(given)
+        if paths.num_arcs != 1:
+            return original(paths)
+        first = original(join([paths, paths]))[0]
+        return first if len(paths.shape) == 2 else join([first])
+
+    return call
 
 
 def connect_in_any_process(original: _Function) -> _Function:

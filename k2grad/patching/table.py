@@ -49,15 +49,17 @@ _FUSED: dict[str, Any] = {
 
 _TRUSTS_ARCS = """
     Fsa.as_dict Fsa.invert add_epsilon_self_loops arc_sort cat expand_ragged_attributes
-    get_aux_labels invert is_rand_equivalent linear_fsa_with_self_loops linear_fst_with_self_loops
-    prune_on_arc_post random_paths remove_epsilon_and_add_self_loops remove_epsilon_self_loops
-    replace_fsa reverse to_tensor top_sort
+    get_aux_labels invert is_rand_equivalent prune_on_arc_post random_paths
+    remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse to_tensor
+    top_sort
 """
 # Wrapped only where this version of k2 has them.
 _IF_PRESENT: dict[str, Replace] = {
     **dict.fromkeys(_TRUSTS_ARCS.split(), guards.with_checked_arcs),
     **dict.fromkeys(["compose", "intersect", "remove_epsilon"], guards.with_empty_batches),
     "connect": guards.connect_in_any_process,
+    "linear_fsa_with_self_loops": guards.with_short_paths,
+    "linear_fst_with_self_loops": guards.with_short_paths,
     "intersect_device": guards.intersect_any_on_device,
     "OnlineDenseIntersecter.__init__": decoders.holding_intersecter,
     "OnlineDenseIntersecter.decode": decoders.decoding_present_graph,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import k2grad
+from k2grad.autograd import readings
 from k2grad.patching import mends
 from support import INF, close, grads, ints, k2, log_probs, segments_of, transducer
 
@@ -62,6 +63,20 @@ def test_a_graph_of_an_empty_vector_has_a_closure(make):
         closed = k2.closure(fsas[row])
         assert closed.labels.tolist() == [-1] * (fsas[row].shape[0] > 1)
     assert k2.determinize(fsas).shape[0] == fsas.shape[0]
+
+
+def test_a_row_with_no_path_is_an_empty_linear_transducer():
+    texts = "", "0 1 0 7 -1\n1 2 3 0 -2\n2 3 -1 -1 0\n3", "1"
+    paths = k2.create_fsa_vec(list(map(transducer, texts))).requires_grad_(True)
+    result = k2.linear_fst_with_self_loops(paths)
+    assert result.labels.tolist() == [0, -1, 0, 3, 0, -1, 0, -1]
+    assert result.labels.tolist() == k2.linear_fsa_with_self_loops(paths).labels.tolist()
+    assert result.aux_labels.tolist() == [[], [], [], [7], [], [], [], []]
+    close(result.scores, [0, 0, 0, -3, 0, 0, 0, 0])
+    close(grads(result.scores, [paths.scores])[0], [1, 1, 1])
+    for short in (paths[0], k2.create_fsa_vec([transducer("0 1 -1 -1 0\n1")])):
+        for looped in (k2.linear_fsa_with_self_loops(short), k2.linear_fst_with_self_loops(short)):
+            assert looped.labels.tolist() == [0, -1] and len(looped.shape) == len(short.shape)
 
 
 def test_an_empty_batch_intersects_and_loses_its_epsilons():
@@ -215,3 +230,17 @@ def test_a_streaming_decoder_follows_its_graphs_scores(decode, made, monkeypatch
     assert found.arcs.values()[:, :3].tolist() == expected.arcs.values()[:, :3].tolist() != []
     close(found.scores, expected.scores)
     assert len(vars(graph)[mends.OUTGROWN]) <= 2
+
+
+@pytest.mark.real_k2
+@pytest.mark.parametrize("decode", [decode_online, decode_transducer])
+def test_a_streaming_decoder_follows_scores_made_in_inference_mode(decode, monkeypatch):
+    def midway(edit):
+        chunks = iter(range(4))
+        return lambda graph: next(chunks) == 2 and edit(graph)
+
+    monkeypatch.setattr(readings, "MIN_KEPT_ARCS", 0)
+    _, expected = decode(rescore, midway(rescore))
+    with torch.inference_mode():
+        _, found = decode(rescore, midway(lambda graph: graph.scores.add_(1)))
+    close(found.scores, expected.scores)
