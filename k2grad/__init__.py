@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from k2grad import _old_compiler
 from k2grad.backend import forking as _forking  # noqa: F401 - notes the process that imports
+from k2grad.runtime import old_compiler as _old_compiler
 
 __version__ = "0.1.0"
 
@@ -18,7 +18,7 @@ _NAMES = {
         "phantom_index_select_scores",
         "phantom_set_scores_to",
     ),
-    "autograd.prepared": ("prepare_graphs",),
+    "autograd.prepared": ("PreparedGraphs", "prepare_graphs"),
     "autograd.scores": (
         "get_arc_post",
         "get_backward_scores",
@@ -27,8 +27,8 @@ _NAMES = {
     ),
     "autograd.union": ("union",),
     "grad_utils": ("GradExpNormalize", "GradInsert", "make_non_pad_mask"),
-    "ops.align": ("ctc_min_frames", "forced_align"),
-    "ops.index": ("index_add", "index_and_sum", "index_select"),
+    "ops.ctc.align": ("ctc_min_frames", "forced_align"),
+    "ops.index.functions": ("index_add", "index_and_sum", "index_select"),
     "partial_grad": ("PartialGrad",),
     "patching.switch": ("patch", "unpatch"),
     "selection": ("get_backend",),
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from k2grad.autograd.phantom import phantom_index_and_sum_scores as phantom_index_and_sum_scores
     from k2grad.autograd.phantom import phantom_index_select_scores as phantom_index_select_scores
     from k2grad.autograd.phantom import phantom_set_scores_to as phantom_set_scores_to
+    from k2grad.autograd.prepared import PreparedGraphs as PreparedGraphs
     from k2grad.autograd.prepared import prepare_graphs as prepare_graphs
     from k2grad.autograd.scores import get_arc_post as get_arc_post
     from k2grad.autograd.scores import get_backward_scores as get_backward_scores
@@ -56,11 +57,11 @@ if TYPE_CHECKING:
     from k2grad.grad_utils import GradExpNormalize as GradExpNormalize
     from k2grad.grad_utils import GradInsert as GradInsert
     from k2grad.grad_utils import make_non_pad_mask as make_non_pad_mask
-    from k2grad.ops.align import ctc_min_frames as ctc_min_frames
-    from k2grad.ops.align import forced_align as forced_align
-    from k2grad.ops.index import index_add as index_add
-    from k2grad.ops.index import index_and_sum as index_and_sum
-    from k2grad.ops.index import index_select as index_select
+    from k2grad.ops.ctc.align import ctc_min_frames as ctc_min_frames
+    from k2grad.ops.ctc.align import forced_align as forced_align
+    from k2grad.ops.index.functions import index_add as index_add
+    from k2grad.ops.index.functions import index_and_sum as index_and_sum
+    from k2grad.ops.index.functions import index_select as index_select
     from k2grad.partial_grad import PartialGrad as PartialGrad
     from k2grad.patching.switch import patch as patch
     from k2grad.patching.switch import unpatch as unpatch

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.ops.checks import (
+from k2grad.runtime.checks import (
     as_int,
     as_integers,
     check_floats,
@@ -13,7 +13,8 @@ from k2grad.ops.checks import (
     check_reduction,
     check_tensor,
 )
-from k2grad.ops.function import eager_on_old_torch, refuse_derivative, times
+from k2grad.runtime.function import refuse_derivative, times
+from k2grad.runtime.versions import eager_on_old_torch
 
 
 @eager_on_old_torch
@@ -53,7 +54,10 @@ class GradExpNormalize(torch.autograd.Function):
                 f"input_lengths has {len(mask)} entries, but log_probs has {rows} rows"
             )
         check_lengths(
-            "input_lengths", torch.as_tensor(input_lengths), frames, "log_probs has {} frames"
+            "input_lengths",
+            torch.as_tensor(input_lengths).tolist(),
+            frames,
+            "log_probs has {} frames",
         )
         ctx.save_for_backward(log_probs, mask.to(log_probs.device))
         ctx.reduction = reduction

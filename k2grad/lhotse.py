@@ -16,10 +16,9 @@ from torch import Tensor
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.checks import as_int, as_integers, check_floats
-from k2grad.ops.function import eager_on_old_torch
-from k2grad.ops.fused import Integers, one_per_row
-from k2grad.ops.index import ragged_parts
+from k2grad.ops.index.functions import ragged_parts
+from k2grad.runtime.checks import Integers, as_int, as_integers, check_floats, one_per_row
+from k2grad.runtime.versions import eager_on_old_torch
 
 if TYPE_CHECKING:
     from lhotse import SupervisionSegment, SupervisionSet

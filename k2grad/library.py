@@ -9,14 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from k2grad.ops import nesting
-from k2grad.ops.function import (
-    as_function,
-    eager,
-    eager_on_old_torch,
-    needs_autograd,
-    refuse_derivative,
-)
+from k2grad.runtime import nesting
+from k2grad.runtime.function import as_function, needs_autograd, refuse_derivative
+from k2grad.runtime.versions import eager, eager_on_old_torch
 
 __all__ = ["make_function", "supports_tensorlist"]
 

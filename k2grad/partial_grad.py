@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.grad_utils import checked_mask, scale_rows
-from k2grad.ops.checks import as_int, check_floats
-from k2grad.ops.function import eager, eager_on_old_torch
+from k2grad.runtime.checks import as_int, check_floats
+from k2grad.runtime.versions import eager, eager_on_old_torch
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
 _NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import k2grad
-from k2grad.ops import index_routes
+from k2grad.ops.index import routes as index_routes
 from support import route
 
 HAS_GPU = torch.cuda.is_available()

@@ -12,7 +12,7 @@ import torch
 import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
-from k2grad.ops import index_routes
+from k2grad.ops.index import routes as index_routes
 from support import backend_free, run_python
 
 BOTH_CHOICES = """

@@ -12,7 +12,7 @@ from k2grad.backend.arcs import arcs_from_sizes, join_graphs, score_column
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs, Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.index import gather
+from k2grad.ops.index.functions import gather
 
 
 def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:

@@ -13,10 +13,11 @@ from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend.arcs import graph_of_arcs, row_ids
 from k2grad.backend.interface import Dense, DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of, backend_of_dense
-from k2grad.kernels.transfer import move
-from k2grad.ops.checks import check_reduction, check_tensor
-from k2grad.ops.function import eager
-from k2grad.ops.kernel_choice import is_worth_fusing
+from k2grad.ops.ctc.totals import ctc_reduction
+from k2grad.ops.graph.totals import is_worth_fusing
+from k2grad.runtime.checks import check_reduction, check_tensor
+from k2grad.runtime.devices import move
+from k2grad.runtime.versions import eager
 
 
 def starts_token(graph: Fsa) -> Tensor:
@@ -56,15 +57,17 @@ def check_loss_arguments(reduction: str, target_lengths: Tensor | None) -> None:
         check_tensor("target_lengths", target_lengths)
 
 
-def reduce_losses(losses: Tensor, reduction: str, target_lengths: Tensor | None) -> Tensor:
+def _loss_of(
+    totals: Tensor, reduction: str, target_lengths: Tensor | None, dense: DenseFsaVec
+) -> Tensor:
     if reduction == "mean" and target_lengths is not None:
-        if target_lengths.numel() not in (1, len(losses)) or (target_lengths < 0).any():
+        if target_lengths.numel() not in (1, len(totals)) or (target_lengths < 0).any():
             raise ValueError(
-                f"target_lengths must have a length of 0 or more for each of the {len(losses)} "
+                f"target_lengths must have a length of 0 or more for each of the {len(totals)} "
                 f"segments, but is {target_lengths.tolist()}"
             )
-        losses = (losses / move(target_lengths.reshape(-1).clamp(min=1), losses.device)).mean()
-    return (losses.sum() if reduction == "sum" else losses).float()
+        target_lengths = target_lengths.reshape(-1)
+    return ctc_reduction(reduction, target_lengths, False, dense.scores).loss(totals)
 
 
 @eager
@@ -99,7 +102,7 @@ def ctc_loss(
     if delay_penalty > 0.0:
         graphs, log_probs = _delayed(graphs, starts, dense, delay_penalty)
     totals = prepared_totals(graphs, log_probs, spans, log_semiring=True)
-    return reduce_losses(-with_final_scores(totals, dense, slice(None)), reduction, sizes)
+    return _loss_of(with_final_scores(totals, dense, slice(None)), reduction, sizes, dense_fsa_vec)
 
 
 @eager
@@ -121,7 +124,7 @@ def lattice_ctc_loss(
         lead = (dense_fsa_vec.duration >> 1).to(rows.device)[rows] - getattr(lattice, frame_name)
         lattice.scores = lattice.scores + delay_penalty * lead * starts_token(lattice)
     totals = get_tot_scores(lattice, self.use_double_scores, log_semiring=True)
-    return reduce_losses(-totals, self.reduction, target_lengths)
+    return _loss_of(totals, self.reduction, target_lengths, dense_fsa_vec)
 
 
 @eager

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from k2grad.backend.arcs import splits_from_sizes
 from k2grad.backend.interface import Dense, DenseFsaVec
-from k2grad.kernels.transfer import upload
-from k2grad.ops.checks import as_int, check_floats
-from k2grad.ops.function import eager_on_old_torch
-from k2grad.ops.fused import spans_of
-from k2grad.ops.fused_inputs import int64_array, segments_of
-from k2grad.ops.index import gather
+from k2grad.ops.index.functions import gather
+from k2grad.runtime.checks import as_int, check_floats, segments_of, spans_of
+from k2grad.runtime.devices import upload
+from k2grad.runtime.versions import eager_on_old_torch
 
 
 @eager_on_old_torch
@@ -25,7 +23,7 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     if supervision_segments is None:
         raise TypeError("supervision_segments must be a tensor of shape (S, 3), not None")
     rows, num_frames, classes = log_probs.shape
-    spans = int64_array(spans_of(log_probs, None, supervision_segments).cpu())
+    spans = spans_of(log_probs, None, supervision_segments).cpu().numpy().astype(np.int64)
     excess = spans[:, 1] + spans[:, 2] - num_frames
     spans[:, 2] -= excess * (
         (excess > 0) & (excess <= allow_truncate) & (spans[:, 1] <= num_frames)

@@ -5,13 +5,14 @@ import math
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Arcs, Dense, Fsa, check_score_count
+from k2grad.backend.interface import Arcs, Dense, Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.kernels.transfer import move, to_host
-from k2grad.ops.checks import check_floats
-from k2grad.ops.function import eager, eager_on_old_torch, is_transformed, untransformed
-from k2grad.ops.fused import Integers, graph_totals, spans_of
-from k2grad.ops.kernel_choice import kernels_name
+from k2grad.ops.ctc.graphs import ctc_graph_totals
+from k2grad.ops.graph.totals import graph_totals, kernels
+from k2grad.runtime.checks import Integers, check_floats, spans_of
+from k2grad.runtime.devices import move, to_host
+from k2grad.runtime.function import untransformed
+from k2grad.runtime.versions import eager, eager_on_old_torch, is_transformed
 
 
 @eager
@@ -20,7 +21,7 @@ def _read_graphs(
 ) -> tuple[list[Tensor], dict[str, PreparedGraphs]]:
     # Anew at every call: that costs about as much as checking a cached layout would.
     backends = {name: backend_of(name, fsa) for name, fsa in graphs.items()}
-    options = log_probs.shape[2], kernels_name(log_probs.device) == "numba"
+    options = log_probs.shape[2], kernels.name(log_probs.device) == "numba"
     # torch.func may hide the integers' memory, so then they wait their turn.
     along = [] if is_transformed() else integers
 
@@ -50,9 +51,9 @@ def fetch_inputs(
 def prepared_totals(
     graphs: PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
 ) -> Tensor:
-    check_score_count(graphs.scores, graphs._arcs.values.shape[0])
-    topology = (graphs._arcs.values, graphs._sizes, graphs._slots)
-    return graph_totals(log_probs, graphs.scores, *topology, spans, bool(log_semiring))
+    arguments = graphs._scores, graphs._arcs.values, graphs._sizes, graphs._slots
+    operation = ctc_graph_totals if graphs._is_ctc else graph_totals
+    return operation(log_probs, *arguments, spans, bool(log_semiring))
 
 
 def totals_over(

@@ -25,12 +25,13 @@ from k2grad.backend.interface import (
     ExactSearch,
     Fsa,
     Lattice,
-    StaleGraphs,
 )
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.checks import as_int, as_integers, check_same_device
-from k2grad.ops.function import eager, needs_autograd
-from k2grad.ops.index import gather
+from k2grad.ops.index.functions import gather
+from k2grad.ops.search.errors import StaleGraphs
+from k2grad.runtime.checks import as_int, as_integers, check_same_device
+from k2grad.runtime.function import needs_autograd
+from k2grad.runtime.versions import eager
 
 # The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
 # path, and elsewhere too low to push other paths out of the beam.

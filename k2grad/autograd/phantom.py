@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from k2grad.autograd.phantom_cpu import try_to_attach
 from k2grad.backend.interface import Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.checks import check_floats, check_same_device
-from k2grad.ops.function import eager, eager_on_old_torch
-from k2grad.ops.index import check_index, gather, ragged_parts, scatter
-from k2grad.ops.index_routes import checked_copy, sum_rows
+from k2grad.ops.index.functions import check_index, gather, ragged_parts, scatter
+from k2grad.ops.index.routes import checked_copy, sum_rows
+from k2grad.runtime.checks import check_floats, check_same_device
+from k2grad.runtime.versions import eager, eager_on_old_torch
 
 
 class Source(NamedTuple):
@@ -100,33 +99,21 @@ def _verify(actual: Tensor, source: Source) -> None:
 
 
 @eager
-def _set_scores(fsa: Fsa, scores_value: Tensor, verify: bool) -> None:
+def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
+    """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
     check_floats("scores_value", scores_value, 1)
     _declare(fsa, Source(scores_value), len(scores_value), "scores_value has {} entries", verify)
 
 
 @eager
-def _select_scores(fsa: Fsa, scores_value: Tensor, arc_map: Tensor, verify: bool) -> None:
-    check_floats("scores_value", scores_value, 1)
-    check_index("arc_map", arc_map, "scores_value", scores_value)
-    source = Source(scores_value, checked_copy("arc_map", arc_map, scores_value.shape[0]))
-    _declare(fsa, source, arc_map.shape[0], "arc_map has {} entries", verify)
-
-
-@eager_on_old_torch
-def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
-    """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
-    if verify or not try_to_attach(fsa, scores_value, None):
-        _set_scores(fsa, scores_value, verify)
-
-
-@eager_on_old_torch
 def phantom_index_select_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: Tensor, *, verify: bool = False
 ) -> None:
     """Declare that fsa.scores[i] is scores_value[arc_map[i]], or 0 where that index is -1."""
-    if verify or arc_map is None or not try_to_attach(fsa, scores_value, arc_map):
-        _select_scores(fsa, scores_value, arc_map, verify)
+    check_floats("scores_value", scores_value, 1)
+    check_index("arc_map", arc_map, "scores_value", scores_value)
+    source = Source(scores_value, checked_copy("arc_map", arc_map, scores_value.shape[0]))
+    _declare(fsa, source, arc_map.shape[0], "arc_map has {} entries", verify)
 
 
 @eager

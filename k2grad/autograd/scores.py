@@ -13,10 +13,11 @@ from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.kernels.interface import Array
-from k2grad.ops.function import eager, untransformed
-from k2grad.ops.index import gather
-from k2grad.ops.sweep import Dag, make_dag, sweep
+from k2grad.ops.dag.sweep import Dag, make_dag, sweep
+from k2grad.ops.index.functions import gather
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.function import untransformed
+from k2grad.runtime.versions import eager
 
 
 class _Scorer(NamedTuple):

@@ -10,7 +10,7 @@ from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.function import eager
+from k2grad.runtime.versions import eager
 
 
 @eager

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs
-from k2grad.kernels.interface import Array
-from k2grad.kernels.transfer import upload
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.devices import upload
 
 MAX_INT32 = 2**31 - 1
 
@@ -20,8 +20,7 @@ def _check_total(total: int) -> None:
 
 
 def _array_splits(sizes: Any) -> Array:
-    splits = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=splits[1:], dtype=np.int64)
+    splits = splits_of(sizes)
     _check_total(splits[-1])
     return splits.astype(np.int32)
 
@@ -113,12 +112,6 @@ def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     sources = values[:, 0] + np.repeat(state_splits[:-1], arc_counts)
     arc_splits = _array_splits(np.bincount(sources, minlength=state_splits[-1]))
     return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
-
-
-def states_of(state_splits: Array, arc_splits: Array, graph: int) -> Array:
-    """The arc splits of one graph. A vector of one graph serves every index."""
-    graph %= len(state_splits) - 1
-    return arc_splits[state_splits[graph] : state_splits[graph + 1] + 1]
 
 
 def stack_results(

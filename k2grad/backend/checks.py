@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs, Dense
-from k2grad.kernels.interface import Array
-from k2grad.ops.checks import check_tensor
-from k2grad.ops.fused_passes import label_error
-from k2grad.ops.kernel_choice import has_numba
+from k2grad.ops.graph.topology import label_error
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.checks import check_tensor
+from k2grad.runtime.devices import has_numba
 
 _HINT = "were they edited in place?"
 _ANY_LABELS = -1
@@ -19,7 +19,7 @@ _ANY_LABELS = -1
 
 @functools.cache
 def _quick_check() -> Callable[[Array, Array, Array, int], bool]:
-    from k2grad.kernels.cpu.validity import are_valid  # late, as the CUDA path needs no Numba
+    from k2grad.backend.numba_checks import are_valid  # late, as the CUDA path needs no Numba
 
     return are_valid
 

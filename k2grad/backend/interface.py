@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from k2grad.runtime.checks import check_score_count
+
 Fsa: TypeAlias = Any
 DenseFsaVec: TypeAlias = Any
 RaggedTensor: TypeAlias = Any
@@ -34,12 +36,6 @@ class Arcs(NamedTuple):
         if self.values.is_cpu and str(device) == "cpu":
             return self
         return Arcs(*(part.to(device) for part in self))
-
-
-def check_score_count(scores: Tensor, num_arcs: int) -> None:
-    """A tensor can be resized after it was assigned, and the kernels do not check bounds."""
-    if scores.shape != (num_arcs,):
-        raise ValueError(f"scores has shape {tuple(scores.shape)}, but there are {num_arcs} arcs")
 
 
 class Dense(NamedTuple):
@@ -78,10 +74,6 @@ class BeamSearch(NamedTuple):
     min_active_states: int
     max_active_states: int
     allow_partial: bool
-
-
-class StaleGraphs(RuntimeError):
-    """A search met an edit that was made after its graphs were checked."""
 
 
 class Backend(ABC):

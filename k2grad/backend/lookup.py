@@ -5,15 +5,15 @@ import sys
 from k2grad.backend.interface import Backend
 from k2grad.backend.real_k2 import RealK2
 
-BY_FSA_TYPE: dict[type, Backend] = {}
+_BY_FSA_TYPE: dict[type, Backend] = {}
 
 
 def register(backend: Backend) -> Backend:
-    return BY_FSA_TYPE.setdefault(backend.fsa_type, backend)
+    return _BY_FSA_TYPE.setdefault(backend.fsa_type, backend)
 
 
 def _find(value: object, is_dense: bool) -> Backend | None:
-    for backend in list(BY_FSA_TYPE.values()):
+    for backend in list(_BY_FSA_TYPE.values()):
         if isinstance(value, backend.dense_type if is_dense else backend.fsa_type):
             return backend
     k2 = sys.modules.get("k2")  # whoever holds one of k2's objects has imported it
@@ -23,7 +23,7 @@ def _find(value: object, is_dense: bool) -> Backend | None:
 
 
 def backend_of(name: str, fsa: object) -> Backend:
-    backend = BY_FSA_TYPE.get(type(fsa)) or _find(fsa, is_dense=False)
+    backend = _BY_FSA_TYPE.get(type(fsa)) or _find(fsa, is_dense=False)
     if backend is None:
         hint = "; create_fsa_vec joins a list of them" if isinstance(fsa, list | tuple) else ""
         raise TypeError(f"{name} must be an Fsa, not {type(fsa).__name__}{hint}")

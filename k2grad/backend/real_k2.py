@@ -32,12 +32,12 @@ from k2grad.backend.interface import (
     Fsa,
     Lattice,
     RaggedTensor,
-    StaleGraphs,
 )
 from k2grad.backend.partial import with_made_up_sources
-from k2grad.backend.rounding import largest_finite, outgrows_float32
-from k2grad.ops.index import gather
-from k2grad.ops.kernel_choice import has_numba
+from k2grad.ops.index.functions import gather
+from k2grad.ops.search.errors import StaleGraphs
+from k2grad.ops.search.rounding import largest_finite, outgrows_float32
+from k2grad.runtime.devices import has_numba
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
 _MAX_16_BIT = 2**16 - 2

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 
 import k2grad
-from k2grad.ops.kernel_choice import kernels_name
+from k2grad.ops.ctc import totals as ctc
+from k2grad.ops.graph import totals as graph
 
 _Tell = Callable[[str, str], None]
 
@@ -35,10 +36,17 @@ def _served_devices(tell: _Tell) -> dict[str, torch.device]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", "k2grad")  # why a faster route was passed over
-        tell("kernels", ", ".join(f"{kernels_name(d)} on {name}" for name, d in devices.items()))
+        tell("kernels", ", ".join(f"{_kernels_on(d)} on {name}" for name, d in devices.items()))
     if caught:
         tell("  note", " ".join(" ".join(str(warning.message) for warning in caught).split()))
     return devices
+
+
+def _kernels_on(device: torch.device) -> str:
+    names = {"CTC": ctc.kernels.name(device), "graphs": graph.kernels.name(device)}
+    if len(set(names.values())) == 1:
+        return names["CTC"]
+    return " and ".join(f"{name} for {operation}" for operation, name in names.items())
 
 
 def _gradient_error(device: torch.device) -> float:

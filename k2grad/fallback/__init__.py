@@ -7,20 +7,28 @@ from k2grad.autograd.intersect import intersect_dense, intersect_dense_pruned
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.backend import lookup as _lookup
-from k2grad.fallback import (
-    adapter,
-    autograd_utils,
-    fsa_properties,
-    installing,
-    missing,
-    ops,
-    ragged,
-    sparse,
-    uncompiled,
-    utils,
-    version,
+from k2grad.fallback import adapter, installing, missing, short_names, uncompiled, version
+from k2grad.fallback.algorithms import autograd_utils, ops, utils
+from k2grad.fallback.algorithms.builders import (
+    convert_dense_to_fsa_vec,
+    ctc_graph,
+    ctc_topo,
+    linear_fsa,
+    trivial_graph,
 )
-from k2grad.fallback.algorithms import (
+from k2grad.fallback.algorithms.composition import compose, intersect, intersect_device
+from k2grad.fallback.algorithms.determinization import DeterminizeWeightPushingType, determinize
+from k2grad.fallback.algorithms.epsilons import remove_epsilon, remove_epsilon_and_add_self_loops
+from k2grad.fallback.algorithms.expansion import expand_ragged_attributes, invert, replace_fsa
+from k2grad.fallback.algorithms.linear import (
+    levenshtein_alignment,
+    levenshtein_graph,
+    linear_fsa_with_self_loops,
+    linear_fst,
+    linear_fst_with_self_loops,
+)
+from k2grad.fallback.algorithms.ops import cat, index_fsa
+from k2grad.fallback.algorithms.unary import (
     add_epsilon_self_loops,
     arc_sort,
     closure,
@@ -31,45 +39,29 @@ from k2grad.fallback.algorithms import (
     reverse,
     top_sort,
 )
-from k2grad.fallback.builders import (
-    convert_dense_to_fsa_vec,
-    ctc_graph,
-    ctc_topo,
-    linear_fsa,
-    trivial_graph,
-)
-from k2grad.fallback.composition import compose, intersect, intersect_device
-from k2grad.fallback.decode import get_aux_labels, get_lattice, one_best_decoding
-from k2grad.fallback.dense_fsa_vec import DenseFsaVec
-from k2grad.fallback.determinization import DeterminizeWeightPushingType, determinize
-from k2grad.fallback.epsilons import remove_epsilon, remove_epsilon_and_add_self_loops
-from k2grad.fallback.expansion import expand_ragged_attributes, invert, replace_fsa
-from k2grad.fallback.fsa import Fsa
-from k2grad.fallback.installing import install, uninstall
-from k2grad.fallback.linear import (
-    levenshtein_alignment,
-    levenshtein_graph,
-    linear_fsa_with_self_loops,
-    linear_fst,
-    linear_fst_with_self_loops,
-)
-from k2grad.fallback.losses import CtcLoss, MWERLoss, ctc_loss, mwer_loss
-from k2grad.fallback.nbest import Nbest
-from k2grad.fallback.ops import cat, compose_arc_maps, index_add, index_fsa, index_select
-from k2grad.fallback.ragged import RaggedShape, RaggedTensor, simple_ragged_index_select
-from k2grad.fallback.symbol_table import SymbolTable
-from k2grad.fallback.utils import (
-    create_fsa_vec,
+from k2grad.fallback.algorithms.utils import (
     create_sparse,
     is_rand_equivalent,
     random_fsa,
     random_fsa_vec,
-    to_dot,
     to_str,
-    to_str_simple,
     to_tensor,
 )
+from k2grad.fallback.graphs import fsa_properties
+from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
+from k2grad.fallback.graphs.drawing import to_dot
+from k2grad.fallback.graphs.fsa import Fsa, create_fsa_vec
+from k2grad.fallback.graphs.symbol_table import SymbolTable
+from k2grad.fallback.graphs.write_text import to_str_simple
+from k2grad.fallback.installing import install, uninstall
+from k2grad.fallback.speech.decode import get_aux_labels, get_lattice, one_best_decoding
+from k2grad.fallback.speech.losses import CtcLoss, MWERLoss, ctc_loss, mwer_loss
+from k2grad.fallback.speech.nbest import Nbest
+from k2grad.fallback.tensors import ragged, sparse
+from k2grad.fallback.tensors.ragged import RaggedTensor, simple_ragged_index_select
+from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.fallback.version import with_cuda
+from k2grad.ops.index.functions import compose_arc_maps, index_add, index_select
 
 __all__ = [
     "CtcLoss",
@@ -151,6 +143,7 @@ properties_to_str = fsa_properties.to_str
 # k2 defines the algorithms in these two modules.
 autograd = fsa_algo = sys.modules[__name__]
 
+short_names.add_short_names()
 _lookup.register(adapter.Fallback())
 installing.allow_loading_without_k2()
 uncompiled.keep_compiler_out([globals()[name] for name in __all__])

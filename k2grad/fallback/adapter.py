@@ -7,10 +7,10 @@ import numpy as np
 
 from k2grad.backend import search
 from k2grad.backend.interface import Arcs, Backend, Dense
-from k2grad.fallback import ragged
-from k2grad.fallback.dense_fsa_vec import DenseFsaVec
-from k2grad.fallback.fsa import Fsa, adopt
-from k2grad.fallback.ragged_arc import flatten, unflatten
+from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
+from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.tensors import ragged
+from k2grad.fallback.tensors.ragged_arc import flatten, unflatten
 
 
 class Fallback(Backend):

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from k2grad.fallback import ragged, version
-from k2grad.fallback.determinization import DeterminizeWeightPushingType
-from k2grad.fallback.fsa import Fsa
+from k2grad.fallback import version
+from k2grad.fallback.algorithms.determinization import DeterminizeWeightPushingType
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.symbol_table import SymbolTable
 from k2grad.fallback.missing import refuse
-from k2grad.fallback.ragged_arc import RaggedArc
-from k2grad.fallback.symbol_table import SymbolTable
-from k2grad.ops.index import index_add, index_select
+from k2grad.fallback.tensors import ragged
+from k2grad.fallback.tensors.ragged_arc import RaggedArc
+from k2grad.ops.index.functions import index_add, index_select
 
 _PACKAGE = "k2grad.fallback"
 _SAME_NAME = """
@@ -28,9 +29,9 @@ _HOMES: dict[type, str] = {
     Fsa: "k2.fsa",
     SymbolTable: "k2.symbol_table",
 }
-_OWN_HOMES = {kind: kind.__module__ for kind in _HOMES}
 _STORED = (ragged.RaggedTensor, SymbolTable)
 _installed: dict[str, ModuleType] = {}
+_own_homes: dict[type, str] = {}
 
 
 def _native_module() -> ModuleType:
@@ -95,7 +96,7 @@ def install() -> _Uninstaller:
     _installed.update({"_k2": _native_module(), "_k2.ragged": ragged, "_k2.version": version})
     sys.modules.update(_installed)
     for kind, home in _HOMES.items():
-        kind.__module__ = home
+        _own_homes[kind], kind.__module__ = kind.__module__, home
     allow_loading()
     return undo
 
@@ -106,5 +107,6 @@ def uninstall() -> None:
         name, module = _installed.popitem()
         if sys.modules.get(name) is module:
             del sys.modules[name]
-    for kind, home in _OWN_HOMES.items():
+    while _own_homes:
+        kind, home = _own_homes.popitem()
         kind.__module__ = home

@@ -8,7 +8,7 @@ import inspect
 import sys
 from typing import Any
 
-from k2grad.ops.function import HAS_COMPILE, eager
+from k2grad.runtime.versions import HAS_COMPILE, eager
 
 _PACKAGE = "k2grad.fallback"
 # Like the properties, these are too simple to go wrong, and too often called to wrap.

@@ -8,12 +8,17 @@ from torch import Tensor
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.backend.interface import Fsa
-from k2grad.kernels.transfer import move
-from k2grad.ops.checks import as_integers, check_floats, check_reduction
-from k2grad.ops.function import eager_on_old_torch, is_compiling
-from k2grad.ops.fused import Integers, ctc_totals, spans_of
-from k2grad.ops.gpu_ctc import gpu_ctc_loss, has_gpu_shortcut
-from k2grad.ops.short_ctc import short_ctc_loss
+from k2grad.ops.ctc.targets import ctc_arguments
+from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
+from k2grad.runtime.checks import (
+    Integers,
+    as_integers,
+    check_floats,
+    check_reduction,
+    kernel_input,
+    spans_of,
+)
+from k2grad.runtime.versions import eager_on_old_torch
 
 __all__ = ["ctc_loss", "lfmmi_loss"]
 
@@ -44,30 +49,6 @@ def ctc_loss(
     once it has passed through a log_softmax. A row with no path has loss +inf and gradient 0.
     """
     check_reduction(reduction)
-    options = (blank, reduction, zero_infinity)
-    if is_compiling():
-        return _ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
-    loss = short_ctc_loss(
-        _ctc_loss, log_probs, targets, input_lengths, target_lengths, blank, reduction
-    )
-    if loss is not None:
-        return loss
-    if has_gpu_shortcut(log_probs):
-        frames = _flat("input_lengths", input_lengths)
-        sizes = _flat("target_lengths", target_lengths)
-        return gpu_ctc_loss(_ctc_loss, log_probs, targets, frames, sizes, *options)
-    return _ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
-
-
-def _ctc_loss(
-    log_probs: Tensor,
-    targets: Tensor,
-    input_lengths: Integers,
-    target_lengths: Integers,
-    blank: int,
-    reduction: str,
-    zero_infinity: bool = False,
-) -> Tensor:
     check_floats("log_probs", log_probs)
     if log_probs.dim() not in (2, 3):
         raise ValueError(
@@ -75,20 +56,18 @@ def _ctc_loss(
         )
     is_batched = log_probs.dim() == 3
     tokens, sizes = as_integers("targets", targets), _flat("target_lengths", target_lengths)
-    totals = ctc_totals(
-        log_probs.transpose(0, 1) if is_batched else log_probs[None],
+    values = kernel_input(log_probs if is_batched else log_probs[:, None], time_axis=0)
+    arguments = ctc_arguments(
+        values.shape[1],
         tokens if is_batched or tokens.dim() != 1 else tokens[None],
         _flat("input_lengths", input_lengths),
         sizes,
         blank,
     )
-    if zero_infinity:
-        totals = totals.masked_fill(totals == -math.inf, 0.0)
-    if reduction == "mean":
-        loss = (totals / move(sizes.long().clamp(min=1).neg(), totals.device)).mean()
-    else:
-        loss = -totals if reduction == "none" and is_batched else -totals.sum()
-    return _in_loss_dtype(loss, log_probs)
+    kind = "sum" if reduction == "none" and not is_batched else reduction
+    return ctc_totals(
+        values, *arguments, reduction=ctc_reduction(kind, sizes, zero_infinity, values)
+    )
 
 
 @eager_on_old_torch

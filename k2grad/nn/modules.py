@@ -6,8 +6,7 @@ from torch import Tensor
 from k2grad.autograd.prepared import PreparedGraphs, prepare_graphs
 from k2grad.backend.interface import Fsa
 from k2grad.nn.functional import ctc_loss, lfmmi_loss
-from k2grad.ops.checks import check_reduction
-from k2grad.ops.fused import Integers
+from k2grad.runtime.checks import Integers, check_reduction
 
 
 class CTCLoss(torch.nn.Module):

@@ -1,1 +1,1 @@
-"""Operations on tensors, with their gradients. They know nothing of Fsa objects."""
+"""Operations on tensors, a folder each. They know nothing of Fsa objects."""

@@ -16,10 +16,10 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import MIN_KEPT_ARCS, Fsa
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.index import check_index
-from k2grad.ops.index_routes import checked_copy
-from k2grad.ops.kernel_choice import has_numba
+from k2grad.ops.index.functions import check_index
+from k2grad.ops.index.routes import checked_copy
 from k2grad.patching.mends import IS_CHECKED, real_k2
+from k2grad.runtime.devices import has_numba
 
 _Function = Callable[..., Any]
 

@@ -11,8 +11,8 @@ from k2grad.autograd import intersect, scores
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
-from k2grad.ops.function import eager
-from k2grad.ops.kernel_choice import is_worth_fusing
+from k2grad.ops.graph.totals import is_worth_fusing
+from k2grad.runtime.versions import eager
 
 
 class _AsBuilt(NamedTuple):

@@ -24,8 +24,8 @@ from k2grad.backend.checks import check_dense_scores
 from k2grad.backend.interface import MIN_KEPT_ARCS, DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
-from k2grad.ops.checks import as_int, check_same_device, check_tensor
-from k2grad.ops.ragged_rows import Rows
+from k2grad.ops.index.rows import Rows
+from k2grad.runtime.checks import as_int, check_same_device, check_tensor
 
 _Function = Callable[..., Any]
 

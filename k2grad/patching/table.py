@@ -9,7 +9,7 @@ from k2grad.autograd import ctc, intersect, phantom, scores
 from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
-from k2grad.ops import index
+from k2grad.ops.index import functions as index
 from k2grad.patching import decoders, guards, lazy_lattice, mends
 
 Replace = Callable[[Any], Any]

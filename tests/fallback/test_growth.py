@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import k2grad.fallback as k2
-from k2grad.fallback import wiring
+from k2grad.fallback.algorithms import wiring
 from support import close, grads
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import k2grad
-from k2grad.ops.function import HAS_OPERATORS
+from k2grad.runtime.versions import HAS_OPERATORS
 from support import close, ints, k2, log_probs, run_python, segments_of
 
 pytestmark = pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs torch 2")

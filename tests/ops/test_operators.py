@@ -13,22 +13,28 @@ TARGETS = torch.tensor([[1, 2, 2], [3, 1, 0]])
 
 def operator_cases():
     x, lengths, sizes = log_probs(2, 6, 4), torch.tensor([6, 4]), torch.tensor([3, 2])
+    by_time = log_probs(6, 2, 4)
     cases = {
         "index_select": (torch.randn(3, 2, requires_grad=True), ints([2, -1, 2])),
         "index_add": (ints([1, -1]), *(torch.randn(2, requires_grad=True) for _ in "ab")),
-        "ctc_totals": (x, TARGETS, lengths, sizes, 0),
-        "_ctc_pass": ([True, False], x.detach(), None, TARGETS, lengths, sizes, 0),
+        "ctc_totals": (by_time, TARGETS, lengths, sizes, 0),
+        "_ctc_pass": ([True], by_time.detach(), TARGETS, lengths, sizes, 0),
     }
     graph = k2grad.prepare_graphs(k2.ctc_topo(3))
     rest = (graph._arcs.values, graph._sizes, graph._slots, lengths, True)
     cases["graph_totals"] = (x, graph.scores.clone().requires_grad_(), *rest)
     cases["_graph_pass"] = ([True, True], x.detach(), graph.scores.double(), *rest)
+    graph = k2grad.prepare_graphs(k2.ctc_graph([[1, 2]]))
+    rest = (graph._arcs.values, graph._sizes, graph._slots, lengths, True)
+    cases["ctc_graph_totals"] = (x, graph.scores, *rest)
+    cases["_ctc_graph_pass"] = ([True, False], x.detach(), graph.scores.double(), *rest)
     return cases
 
 
-@pytest.mark.parametrize(
-    "name", ["index_select", "index_add", "ctc_totals", "graph_totals", "_ctc_pass", "_graph_pass"]
-)
+OPERATORS = "index_select index_add ctc_totals graph_totals ctc_graph_totals"
+
+
+@pytest.mark.parametrize("name", f"{OPERATORS} _ctc_pass _graph_pass _ctc_graph_pass".split())
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(torch.ops.k2grad, name).default, operator_cases()[name])
     assert set(results.values()) == {"SUCCESS"}

@@ -14,8 +14,8 @@ import torch
 from hypothesis import strategies as st
 
 import k2grad
-from k2grad.kernels.cpu import frames
-from k2grad.kernels.device import blocks
+from k2grad.runtime import blocks
+from k2grad.runtime.numba import frames
 
 k2 = k2grad.get_backend()
 ROOT = Path(__file__).resolve().parents[2]

@@ -15,7 +15,7 @@ import torch
 
 import k2grad
 import k2grad.fallback as k2
-from k2grad.kernels.cpu import workers
+from k2grad.runtime.numba import threads as workers
 from support import segments_of
 
 # Only a guard against work that ignores the signal: the first three would run for minutes.

@@ -1,0 +1,1 @@
+"""What builds a graph, or makes one from others."""

@@ -1,0 +1,74 @@
+"""k2.determinize."""
+
+import enum
+from functools import partial
+
+import numpy as np
+import torch
+
+from k2grad.autograd.attributes import check_determinize_gradient
+from k2grad.fallback.algorithms.ragged_maps import derive_sums, ragged_map
+from k2grad.fallback.algorithms.wiring import Wiring, assemble
+from k2grad.fallback.graphs import fsa_properties
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.kernels import determinize as kernel
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.numba.threads import off_main, stoppably
+from k2grad.runtime.versions import eager
+
+# The working memory, in arcs and path ends: this many, and this many more for each input arc.
+_BUDGET, _BUDGET_PER_ARC = 20_000_000, 30
+
+
+class DeterminizeWeightPushingType(enum.Enum):
+    kTropicalWeightPushing = kernel.TROPICAL_PUSHING
+    kLogWeightPushing = kernel.LOG_PUSHING
+    kNoWeightPushing = kernel.NO_PUSHING
+
+
+_NO_PUSHING = DeterminizeWeightPushingType.kNoWeightPushing
+
+
+def _with_final_last(ends: Array, labels: Array, num_states: int) -> int:
+    """Move the final state to the end, or add one. Returns the number of states."""
+    if not (labels == -1).any():
+        return num_states + 1
+    final, last = ends[labels == -1, 1][0], num_states - 1
+    ends[:] = np.where(ends == final, last, ends - (ends > final))
+    return num_states
+
+
+@eager
+def determinize(
+    fsa: Fsa,
+    weight_pushing_type: DeterminizeWeightPushingType = _NO_PUSHING,
+) -> Fsa:
+    """A graph with one path for each label sequence, which has that sequence's best score.
+
+    Label 0 is a label like any other. With weight pushing there is no gradient.
+    """
+    old, pushing = Wiring(fsa), DeterminizeWeightPushingType(weight_pushing_type).value
+    if fsa.properties & fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
+        return fsa
+    check_determinize_gradient(fsa, pushing != kernel.NO_PUSHING)
+    ranked, scores = old.values.copy(), old.scores
+    distinct, ranked[:, 3] = np.unique(old.labels, return_inverse=True)
+    budget, sizes, parts = _BUDGET + _BUDGET_PER_ARC * len(ranked), np.zeros_like(old.sizes), []
+    for graph in np.flatnonzero(old.sizes):
+        splits = old.arc_splits[old.state_splits[graph] : old.state_splits[graph + 1] + 1]
+        arguments = ranked, scores, splits, len(distinct), pushing, budget
+        part = off_main(partial(stoppably, kernel.determinize, *arguments))
+        if part.num_states < 0:
+            raise ValueError(
+                f"determinizing graph {graph} passed the limit of {budget} arcs and path ends; it "
+                "may have no deterministic form, as when disambiguation symbols are missing"
+            )
+        sizes[graph] = _with_final_last(part.arcs[:, :2], part.arcs[:, 2], part.num_states)
+        part.arcs[:, :2] += sizes[:graph].sum()
+        parts.append(part)
+    rows, new_scores, sources = (np.concatenate([part[i] for part in parts]) for i in range(3))
+    arcs, order = assemble(rows[:, 0], rows[:, 1], rows[:, 2], splits_of(sizes))
+    result = derive_sums(fsa, arcs, ragged_map(rows[:, 3], sources)[torch.from_numpy(order)])
+    if pushing != kernel.NO_PUSHING:
+        result.scores = torch.from_numpy(new_scores[order]).to(fsa.device, torch.float32)
+    return result

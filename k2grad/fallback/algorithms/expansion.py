@@ -1,0 +1,108 @@
+"""Algorithms that turn an arc into several, with their new states right after its source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from k2grad.autograd.attributes import combine
+from k2grad.fallback.algorithms.unary import fix_final_outputs, unchanged
+from k2grad.fallback.algorithms.wiring import Wiring, arcs_of, assemble, expand
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.tensors.ragged import RaggedTensor
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.versions import eager
+
+
+def _make_room(old: Wiring, extra: Array) -> tuple[Array, Array, Array]:
+    """The old states' new numbers, each arc's first new state, and the new state splits."""
+    before = splits_of(extra)
+    numbers = np.arange(old.num_states + 1) + before[old.arc_splits]
+    return numbers, old.source + 1 + before[:-1], numbers[old.state_splits]
+
+
+def _lists_before_final(old: Wiring, lists: RaggedTensor) -> tuple[Array, Array, Array]:
+    """A ragged attribute's values, splits, and lengths without the -1 that ends a final arc's."""
+    values, splits = lists.values.cpu().numpy(), lists.shape.row_splits(1).cpu().numpy()
+    sizes = np.diff(splits)
+    is_ended = (old.labels == -1) & (sizes > 0) & (np.r_[0, values][splits[1:]] == -1)
+    return values, splits, sizes - is_ended
+
+
+@eager
+def expand_ragged_attributes(
+    fsas: Fsa, ret_arc_map: bool = False, ragged_attribute_names: Sequence[str] | None = None
+) -> Any:
+    """Make ragged attributes plain, by turning arcs into chains with a value an arc."""
+    old = Wiring(fsas, "fsas")
+    ragged = {name: v for name, v in fsas.named_tensor_attr() if isinstance(v, RaggedTensor)}
+    names = list(ragged if ragged_attribute_names is None else ragged_attribute_names)
+    for name in names:
+        if name not in ragged or ragged[name].num_axes != 2 or ragged[name].dtype != torch.int32:
+            raise ValueError(f"{name!r} is not a ragged int32 attribute with 2 axes")
+    if not names:
+        return unchanged(fsas, ret_arc_map)
+    lists, is_final = [_lists_before_final(old, ragged[name]) for name in names], old.labels == -1
+    lengths = np.maximum(np.max([sizes for _, _, sizes in lists], axis=0) + is_final, 1)
+    numbers, firsts, state_splits = _make_room(old, lengths - 1)
+    arc, step = expand(lengths)
+    is_last = step == lengths[arc] - 1
+    source = np.where(step == 0, numbers[old.source][arc], firsts[arc] + step - 1)
+    dest = np.where(is_last, numbers[old.dest][arc], firsts[arc] + step)
+    labels = np.where(np.where(is_final[arc], is_last, step == 0), old.labels[arc], 0)
+    result, arc_map = old.derive(source, dest, labels, np.where(step == 0, arc, -1), state_splits)
+
+    order = np.argsort(source, kind="stable")
+    for name, (values, splits, sizes) in zip(names, lists, strict=True):
+        plain, has_value = np.where(labels == -1, -1, 0).astype(np.int32), step < sizes[arc]
+        plain[has_value] = values[(splits[arc] + step)[has_value]]
+        setattr(result, name, torch.from_numpy(plain[order]).to(fsas.device))
+    fix_final_outputs(result)
+    return (result, arc_map) if ret_arc_map else result
+
+
+@eager
+def invert(fsa: Fsa, ret_arc_map: bool = False) -> Any:
+    """Swap labels and aux_labels. Ragged aux_labels are expanded first."""
+    arcs_of("fsa", fsa)
+    if not isinstance(getattr(fsa, "aux_labels", None), RaggedTensor):
+        return unchanged(fsa.invert(), ret_arc_map)
+    result, arc_map = expand_ragged_attributes(fsa, True, ["aux_labels"])
+    return (result.invert_(), arc_map) if ret_arc_map else result.invert_()
+
+
+@eager
+def replace_fsa(
+    src: Fsa, index: Fsa, symbol_begin_range: int = 1, ret_arc_map: bool = False
+) -> Any:
+    """Replace each arc of `index` that has label symbol_begin_range + i by graph i of `src`."""
+    parts, old = Wiring(src, "src"), Wiring(index, "index")
+    if symbol_begin_range < 0:
+        raise ValueError(f"symbol_begin_range cannot be negative, but is {symbol_begin_range}")
+    chosen = old.labels - symbol_begin_range
+    replaced = np.flatnonzero((chosen >= 0) & (chosen < len(parts.sizes)))
+    chosen = chosen[replaced]
+    if (parts.sizes[chosen] < 2).any():
+        raise ValueError(f"graph {chosen[parts.sizes[chosen] < 2][0]} of src is used, but is empty")
+    extra = np.zeros(len(old.arcs), np.int64)
+    extra[replaced] = parts.sizes[chosen] - 1
+    numbers, firsts, state_splits = _make_room(old, extra)
+
+    first_arcs = parts.arc_splits[parts.state_splits]
+    use, step = expand(parts.arc_splits[parts.state_splits[chosen + 1] - 1] - first_arcs[chosen])
+    inner, host = first_arcs[chosen][use] + step, replaced[use]
+    tails, heads, inner_labels = parts.values[inner, :3].T
+    arcs, order = assemble(
+        np.r_[numbers[old.source], firsts[host] + tails],
+        np.r_[
+            np.where(extra > 0, firsts, numbers[old.dest]),
+            np.where(inner_labels == -1, numbers[old.dest][host], firsts[host] + heads),
+        ],
+        np.r_[np.where(extra > 0, 0, old.labels), np.maximum(inner_labels, 0)],
+        state_splits,
+    )
+    maps = np.r_[np.full(len(extra), -1), inner], np.r_[old.arcs, np.full(len(inner), -1)]
+    src_map, index_map = (torch.from_numpy(m[order]).to(index.device, torch.int32) for m in maps)
+    result = combine(src, index, arcs.to(index.device), src_map, index_map, old.single)
+    return (result, index_map.clone(), src_map.clone()) if ret_arc_map else result

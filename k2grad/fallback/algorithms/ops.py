@@ -1,0 +1,50 @@
+"""k2.ops: indexing and joining graphs and arc maps."""
+
+import copy
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from k2grad.autograd.attributes import derive, join, plain_attributes
+from k2grad.backend.arcs import MAX_INT32, select_graphs
+from k2grad.backend.checks import check_arcs
+from k2grad.fallback.algorithms.wiring import arcs_of
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.ops.index.functions import check_index, compose_arc_maps, index_add, index_select
+from k2grad.ops.index.routes import checked_copy
+from k2grad.runtime.versions import eager
+
+__all__ = ["cat", "compose_arc_maps", "index_add", "index_fsa", "index_select"]
+
+
+@eager
+def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
+    """The FsaVec of these graphs of `src`, where -1 gives one with no states."""
+    arcs = arcs_of("src", src)
+    check_arcs(arcs, MAX_INT32)
+    check_index("indexes", indexes, "src", arcs.values)
+    selected = select_graphs(arcs, checked_copy("indexes", indexes, arcs.num_graphs))
+    result: Fsa = derive(src, *selected, single=False)
+    return result
+
+
+@eager
+def cat(srcs: Sequence[Fsa]) -> Fsa:
+    """Join FsaVecs. Tensor attributes stay if all have them; of other values, the first does."""
+    for i, src in enumerate(srcs):
+        arcs_of(f"graph {i}", src)
+    common = (
+        set.intersection(*({name for name, _ in src.named_tensor_attr()} for src in srcs))
+        if srcs
+        else set()
+    )
+    bare = [copy.copy(src) for src in srcs]
+    for graphs in bare:
+        for name in {*dict(graphs.named_tensor_attr()), *plain_attributes(graphs)} - common:
+            delattr(graphs, name)
+    result: Fsa = join(bare)
+    for src in srcs:
+        for name, value in plain_attributes(src).items():
+            if not hasattr(result, name):
+                setattr(result, name, value)
+    return result

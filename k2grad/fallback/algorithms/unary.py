@@ -1,0 +1,148 @@
+"""Algorithms on one Fsa or FsaVec in which each new arc has at most one source."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from k2grad.autograd.scores import get_arc_post, get_backward_scores
+from k2grad.fallback.algorithms.wiring import Wiring, label_order
+from k2grad.fallback.graphs import fsa_properties
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.kernels import paths
+from k2grad.fallback.kernels.connect import reachable
+from k2grad.fallback.tensors.ragged import RaggedTensor
+from k2grad.fallback.tensors.shape import shape_from_sizes
+from k2grad.runtime.arrays import splits_of
+from k2grad.runtime.checks import as_int
+from k2grad.runtime.numba.threads import off_main, stoppably
+from k2grad.runtime.versions import eager
+
+
+def unchanged(fsa: Fsa, ret_arc_map: bool) -> Any:
+    """As in k2, an algorithm with nothing to do returns its input itself."""
+    if ret_arc_map:
+        return fsa, torch.arange(fsa.num_arcs, dtype=torch.int32, device=fsa.device)
+    return fsa
+
+
+@eager
+def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
+    """Order each state's arcs by label, with -1 last, and then by destination."""
+    old = Wiring(fsa)
+    if fsa.properties & fsa_properties.ARC_SORTED:
+        return unchanged(fsa, ret_arc_map)
+    result = old.select(label_order(old.source, old.dest, old.labels))
+    return result if ret_arc_map else result[0]
+
+
+@eager
+def connect(fsa: Fsa) -> Fsa:
+    """Keep the states that lie on a path from the start to the final state, in their order."""
+    old = Wiring(fsa)
+    looks_connected = fsa_properties.ACCESSIBLE | fsa_properties.COACCESSIBLE
+    if fsa.properties & looks_connected == looks_connected:
+        return fsa
+    kept = reachable(old.source, old.dest, old.starts, old.num_states)
+    kept &= reachable(old.dest, old.source, old.finals, old.num_states)
+    return old.select(np.flatnonzero(kept[old.source] & kept[old.dest]), kept)[0]
+
+
+@eager
+def top_sort(fsa: Fsa) -> Fsa:
+    """Number the states so that no arc points back. Self-loops are allowed."""
+    old = Wiring(fsa)
+    order = np.empty(old.num_states, np.int32)
+    stuck = paths.sorted_states(old.dest, old.state_splits, old.arc_splits, order)
+    if stuck >= 0:
+        raise ValueError(
+            f"graph {stuck} has a cycle, or an arc into its start; it cannot be sorted"
+        )
+    numbers = np.empty_like(order)
+    numbers[order] = np.arange(len(order))
+    return old.derive(numbers[old.source], numbers[old.dest], old.labels, old.arcs)[0]
+
+
+@eager
+def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
+    """Give every state but the final one a self-loop with label 0, as its first arc."""
+    old = Wiring(fsa)
+    states = np.delete(np.arange(old.num_states), old.finals)
+    zeros = np.zeros_like(states)
+    columns = (states, old.source), (states, old.dest), (zeros, old.labels), (zeros - 1, old.arcs)
+    result = old.derive(*map(np.concatenate, columns))
+    return result if ret_arc_map else result[0]
+
+
+@eager
+def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
+    old = Wiring(fsa)
+    return old.select(np.flatnonzero((old.labels != 0) | (old.source != old.dest)))[0]
+
+
+@eager
+def closure(fsa: Fsa) -> Fsa:
+    """Any number of the graph's paths in a row, none included."""
+    old = Wiring(fsa)
+    starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
+    ends, added = old.labels == -1, np.full(len(starts), -1)
+    result, _ = old.derive(
+        np.r_[old.source, starts],
+        np.r_[np.where(ends, old.state_splits[old.graph], old.dest), finals],
+        np.r_[np.where(ends, 0, old.labels), added],
+        np.r_[old.arcs, added],
+    )
+    fix_final_outputs(result)
+    return result
+
+
+def fix_final_outputs(fsa: Fsa) -> None:
+    """Make plain aux_labels -1 on exactly the final arcs."""
+    outputs = getattr(fsa, "aux_labels", None)
+    if isinstance(outputs, torch.Tensor):
+        fsa.aux_labels = outputs.masked_fill(outputs == -1, 0).masked_fill(fsa.labels == -1, -1)
+
+
+@eager
+def reverse(fsa: Fsa) -> Fsa:
+    """The graph of the reversed paths. The start and the final state swap, and one is added."""
+    old = Wiring(fsa)
+    splits = splits_of(old.sizes + (old.sizes > 0))
+    numbers = np.arange(old.num_states) + np.repeat((splits - old.state_splits)[:-1], old.sizes)
+    numbers[old.starts], numbers[old.finals] = numbers[old.finals], numbers[old.starts]
+    lasts, added = numbers[old.starts], np.full(len(old.starts), -1)
+    source, dest = np.r_[numbers[old.dest], lasts], np.r_[numbers[old.source], lasts + 1]
+    labels = np.r_[np.maximum(old.labels, 0), added]
+    return old.derive(source, dest, labels, np.r_[old.arcs, added], splits)[0]
+
+
+@eager
+def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
+    """Drop the arcs whose posterior is below `threshold_prob`. All states stay."""
+    if not 0 < threshold_prob < 1:
+        raise ValueError(f"threshold_prob must be between 0 and 1, but is {threshold_prob}")
+    old = Wiring(fsas, "fsas")
+    with torch.no_grad():
+        unlikely = get_arc_post(fsas, use_double_scores, True) < math.log(threshold_prob)
+    return old.select(np.flatnonzero(~unlikely.cpu().numpy()))[0]
+
+
+@eager
+def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTensor:
+    """[graph][path][arc]: paths drawn by their probability; as in k2, at evenly spaced points."""
+    if as_int("num_paths", num_paths) < 1:
+        raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
+    old = Wiring(fsas, "fsas")
+    with torch.no_grad():
+        onward = get_backward_scores(fsas, True, True).cpu().numpy()
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(old.scores + onward[old.dest] - onward[old.source])
+    has_path = np.zeros(len(old.sizes), bool)
+    has_path[old.sizes > 0] = np.isfinite(onward[old.starts])
+    starts = old.state_splits[:-1][has_path]
+    arcs, lengths = off_main(
+        stoppably, paths.sample_paths, old.dest, old.arc_splits, shares, starts, int(num_paths)
+    )
+    shape = shape_from_sizes(has_path * num_paths).compose(shape_from_sizes(lengths))
+    return RaggedTensor(shape, torch.from_numpy(arcs)).to(fsas.device)

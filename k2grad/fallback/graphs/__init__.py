@@ -1,0 +1,1 @@
+"""Graphs and symbol tables, and their forms as text and as drawings."""

@@ -1,0 +1,61 @@
+"""Writes graphs in k2's and OpenFst's text formats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k2grad.backend.interface import Fsa
+from k2grad.fallback.tensors.shape import bracketed
+
+
+def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
+    if len(fsa.shape) != 2:
+        raise ValueError("only a single Fsa has a text form; index the FsaVec")
+    if not fsa.num_arcs:
+        return ""
+    scores = fsa.scores.detach().cpu().numpy() * (-1 if openfst else 1)
+    digits = (
+        [text.removesuffix(".0") for text in map(str, scores)]
+        if exact
+        else map("{:g}".format, scores)
+    )
+    columns = (*fsa.arcs.values().T[:3], *extras)
+    rows = zip(*(map(bracketed, column.tolist()) for column in columns), digits, strict=True)
+    if openfst:
+        return "".join(" ".join((r[0], r[-1]) if r[2] == "-1" else r) + "\n" for r in rows)
+    return "".join(" ".join(row) + "\n" for row in rows) + f"{fsa.shape[0] - 1}\n"
+
+
+def _label_attributes(fsa: Fsa) -> list[Any]:
+    values = [value for _, value in sorted(fsa.named_tensor_attr(include_scores=False))]
+    tensors = [v for v in values if isinstance(v, Tensor) and v.dtype == torch.int32]
+    return tensors + [v for v in values if not isinstance(v, Tensor)]
+
+
+def to_str(fsa: Fsa, openfst: bool = False) -> str:
+    """The arcs with all their integer attributes. The scores read back to the same bits."""
+    return _lines(fsa, openfst, _label_attributes(fsa), exact=True)
+
+
+def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
+    """The arcs with their aux_labels, and scores to six digits."""
+    outputs = getattr(fsa, "aux_labels", None)
+    return _lines(fsa, openfst, [outputs] if isinstance(outputs, Tensor) else [], exact=False)
+
+
+def describe(fsa: Fsa, openfst: bool) -> str:
+    def body(graph: Fsa) -> str:
+        return _lines(graph, openfst, _label_attributes(graph), exact=False)
+
+    if len(fsa.shape) == 2:
+        text = "k2.Fsa: " + body(fsa)
+    else:
+        text = "k2.FsaVec: \n" + "".join(
+            f"FsaVec[{i}]: {body(fsa[i])}" for i in range(fsa.shape[0])
+        )
+    attributes = [*fsa.named_tensor_attr(include_scores=False)]
+    attributes += [item for item in fsa.named_non_tensor_attr() if item[0] != "labels_sym"]
+    listed = "".join(f"\n{name}: {value}" for name, value in attributes)
+    return f"{text}properties_str = {fsa.properties_str}.{listed}"

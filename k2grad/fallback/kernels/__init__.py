@@ -1,0 +1,1 @@
+"""The Numba kernels that only the fallback needs."""

@@ -1,0 +1,1 @@
+"""Decoding, n-best lists and losses."""

@@ -1,0 +1,377 @@
+"""k2.ragged: tensors whose rows differ in length."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from k2grad.backend import arcs as flat
+from k2grad.fallback.missing import PartOfK2, refuse
+from k2grad.fallback.tensors import shape as shapes
+from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.ops.index.functions import gather, index_and_sum, index_select
+from k2grad.ops.index.rows import Rows
+from k2grad.runtime.checks import as_int, as_integers, check_same_device, check_tensor
+
+__all__ = [
+    "RaggedShape",
+    "RaggedTensor",
+    "cat",
+    "create_ragged_shape2",
+    "create_ragged_tensor",
+    "index",
+    "index_and_sum",
+    "random_ragged_shape",
+    "regular_ragged_shape",
+]
+
+
+def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tensor]:
+    is_text = isinstance(data, str)
+    shape, leaves = shapes.shape_of_lists(shapes.parse_lists(data) if is_text else data)
+    if is_text:
+        leaves = [int(leaf) if leaf.lstrip("+-").isdigit() else float(leaf) for leaf in leaves]
+    has_floats = any(isinstance(leaf, float) for leaf in leaves)
+    dtype = dtype or (torch.float32 if has_floats else torch.int32)
+    if has_floats and not dtype.is_floating_point:
+        raise TypeError(f"the values are not all integers, so they cannot be {dtype}")
+    try:
+        return shape, torch.tensor(leaves, dtype=dtype)
+    except RuntimeError as error:
+        raise ValueError(f"the values do not fit {dtype}: {error}") from None
+
+
+class RaggedTensor(PartOfK2):
+    """From nested lists, k2's bracketed text, a tensor, or a shape and its flat values."""
+
+    def __init__(
+        self,
+        data: Any = None,
+        dtype: Any = None,
+        device: torch.device | str | None = None,
+        *,
+        shape: RaggedShape | None = None,
+        value: Tensor | None = None,
+    ) -> None:
+        if isinstance(data, RaggedShape):
+            shape, value = data, dtype if value is None else value
+        if shape is not None:
+            if not isinstance(value, Tensor) or value.shape != (shape.numel(),):
+                found = tuple(value.shape) if isinstance(value, Tensor) else value
+                raise ValueError(
+                    f"the shape needs a 1-D tensor of {shape.numel()} values, not {found}"
+                )
+            check_same_device("value", value, "its shape", shape.row_splits(1))
+        elif isinstance(data, Tensor):
+            if data.dim() < 2:
+                raise ValueError("a ragged tensor needs at least 2 axes")
+            shape = regular_ragged_shape(*data.shape[:2])
+            for size in data.shape[2:]:
+                shape = shape.compose(regular_ragged_shape(shape.numel(), size))
+            shape, value = shape.to(data.device), data.reshape(-1)
+        elif isinstance(data, str | list | tuple):
+            shape, value = _from_lists(data, dtype)
+            shape, value = shape.to(device or "cpu"), value.to(device or "cpu")
+        else:
+            raise TypeError(f"a RaggedTensor cannot be made from {type(data).__name__}")
+        self._shape: RaggedShape = shape
+        self._values: Tensor = value
+
+    @property
+    def shape(self) -> RaggedShape:
+        return self._shape
+
+    @property
+    def values(self) -> Tensor:
+        return self._values
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._values.is_cuda
+
+    @property
+    def num_axes(self) -> int:
+        return self._shape.num_axes
+
+    @property
+    def dim0(self) -> int:
+        return self._shape.dim0
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._values.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self._values.requires_grad_(requires_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._values.grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> "RaggedTensor":
+        self._values.requires_grad_(requires_grad)
+        return self
+
+    def numel(self) -> int:
+        return len(self._values)
+
+    def tot_size(self, axis: int) -> int:
+        return self._shape.tot_size(axis)
+
+    def tolist(self) -> list[Any]:
+        return shapes.nest(self._shape, self._values.tolist())
+
+    def clone(self) -> "RaggedTensor":
+        return RaggedTensor(self._shape, self._values.clone())
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "RaggedTensor":
+        values = self._values.to(dtype or device)
+        return (
+            self if values is self._values else RaggedTensor(self._shape.to(values.device), values)
+        )
+
+    def remove_axis(self, axis: int) -> "RaggedTensor":
+        shapes.check_axis(axis, 0, self.num_axes - 1)
+        return RaggedTensor(self._shape.remove_axis(axis), self._values)
+
+    def remove_values_eq(self, target: float) -> "RaggedTensor":
+        return self._keep(self._values != target)
+
+    def remove_values_leq(self, cutoff: float) -> "RaggedTensor":
+        return self._keep(~(self._values <= cutoff))
+
+    def _keep(self, mask: Tensor) -> "RaggedTensor":
+        *outer, last = self._shape._splits
+        kept = flat.splits_from_sizes(mask)[last.long()]
+        return RaggedTensor(shapes.shape_from_splits([*outer, kept]), self._values[mask])
+
+    def _rows(self) -> Rows:
+        return Rows(self._shape, self._values)
+
+    def sum(self, initial_value: float = 0) -> Tensor:
+        """The sum of each innermost list. This and the next four reductions are differentiable."""
+        return self._rows().sum(self._values) + initial_value
+
+    def logsumexp(self, initial_value: float = -math.inf) -> Tensor:
+        return self._rows().logsumexp(initial_value)
+
+    def max(self, initial_value: float | None = None) -> Tensor:
+        return self._rows().best(True, initial_value)[0]
+
+    def min(self, initial_value: float | None = None) -> Tensor:
+        return self._rows().best(False, initial_value)[0]
+
+    def normalize(self, use_log: bool) -> "RaggedTensor":
+        """Make each innermost list sum to 1, as probabilities or as their logs."""
+        return RaggedTensor(self._shape, self._rows().normalized(use_log))
+
+    def argmax(self, initial_value: float | None = None) -> Tensor:
+        """Where in `values` each list's last maximum is; -1 if it is below `initial_value`."""
+        return self._rows().best(True, initial_value)[1]
+
+    def add(self, value: Tensor, alpha: float = 1) -> "RaggedTensor":
+        """Add alpha * value[i] to innermost list i."""
+        rows = self._rows()
+        if value.shape != (rows.count,):
+            raise ValueError(f"value must have shape ({rows.count},), but has {tuple(value.shape)}")
+        return RaggedTensor(
+            self._shape, self._values + (alpha * gather(value, rows.ids)).to(self.dtype)
+        )
+
+    def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
+        """Sort each innermost list in place. If asked, returns each value's old place."""
+        order = self._rows().order(descending)
+        if self.requires_grad:  # a copy, so that gradients follow the values
+            self._values = index_select(self._values, order)
+        else:
+            self._values.copy_(gather(self._values, order))
+        return order if need_new2old_indexes else None
+
+    def pad(self, mode: str, padding_value: float) -> Tensor:
+        """A 2-D tensor. "replicate" repeats a row's last value, and "constant" does not."""
+        if mode not in ("constant", "replicate") or self.num_axes != 2:
+            raise ValueError(
+                "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
+            )
+        return self._rows().padded(mode == "replicate", padding_value)
+
+    def unique(
+        self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
+    ) -> tuple[Any, Any, Any]:
+        """The distinct innermost lists within each outer one; if asked, their counts and places."""
+        if self.num_axes > 3 or self.dtype.is_floating_point:
+            raise ValueError("unique needs a ragged tensor of integers, with 2 or 3 axes")
+        groups = (
+            self._shape.get_layer(0) if self.num_axes == 3 else regular_ragged_shape(1, self.dim0)
+        )
+        hashes = RaggedTensor(groups.to(self.device), self._rows().hashes())
+        order, owners = hashes.sort_(need_new2old_indexes=True), hashes.shape.row_ids(1)
+        is_first = torch.ones_like(order, dtype=torch.bool)
+        is_first[1:] = (hashes.values.diff() != 0) | (owners.diff() != 0)
+        firsts = RaggedTensor(hashes.shape, torch.arange(len(order)).to(order))._keep(is_first)
+        counts = RaggedTensor(
+            firsts.shape, firsts.values.diff(append=order.new_tensor([len(order)]))
+        )
+        places = order[is_first]
+        result = self.index(places, self.num_axes - 2)[0]
+        return (
+            result,
+            counts if need_num_repeats else None,
+            places if need_new2old_indexes else None,
+        )
+
+    @staticmethod
+    def cat(srcs: Sequence["RaggedTensor"], axis: int) -> "RaggedTensor":
+        return cat(srcs, axis)
+
+    def arange(self, axis: int, begin: int, end: int) -> "RaggedTensor":
+        """Rows `begin` to `end` of an axis, which becomes the first. It shares the values."""
+        shapes.check_axis(axis, 0, self.num_axes - 1)
+        if not 0 <= begin <= end <= self.tot_size(axis):
+            raise IndexError(f"rows {begin} to {end} are not among {self.tot_size(axis)}")
+        inner = shapes.shape_from_splits(self._shape._splits[axis:])
+        shape, span = shapes.narrow(inner, begin, end)
+        return RaggedTensor(shape, self._values[span])
+
+    def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
+        """Items of an axis. On the first, -1 gives an empty row.
+
+        A tensor of indexes gives (rows, value indexes or None). A ragged one gives the rows,
+        nested as the indexes are.
+        """
+        if isinstance(indexes, RaggedTensor):
+            rows = self.index(indexes.values)[0]
+            return RaggedTensor(indexes.shape.compose(rows.shape), rows.values)
+        shape, sources = self._shape.index(axis, indexes)
+        values = index_select(self._values, sources)  # type: ignore[arg-type]
+        return RaggedTensor(shape, values), sources if need_value_indexes else None
+
+    def __getitem__(self, key: int | slice | Tensor) -> Any:
+        if isinstance(key, Tensor) and key.dim():
+            return self.index(key)[0]
+        if isinstance(key, slice):
+            begin, end, step = key.indices(self.dim0)
+            if step != 1:
+                raise ValueError("a slice of a ragged tensor must have step 1")
+            return self.arange(0, begin, end if end > begin else begin)
+        row = self.arange(0, as_int("the index", key), as_int("the index", key) + 1)
+        return row.values if self.num_axes == 2 else row.remove_axis(0)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, RaggedTensor)
+            and self._shape == other._shape
+            and torch.equal(self._values, other._values)
+        )
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return shapes.pickled_state(self._shape, self._values)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._shape, self._values = shapes.read_pickled_state(state)
+
+    def to_str_simple(self) -> str:
+        """The printed form on one line."""
+        return re.sub(r"\s+", " ", repr(self))
+
+    def __repr__(self) -> str:
+        def show(item: Any, indent: int) -> str:
+            if not isinstance(item, list):
+                return f"{item:g}" if isinstance(item, float) else str(item)
+            gap = ",\n" + " " * indent if item and isinstance(item[0], list) else ", "
+            return "[" + gap.join(show(part, indent + 1) for part in item) + "]"
+
+        device = "" if self._values.is_cpu else f"device='{self.device}', "
+        return f"RaggedTensor({show(self.tolist(), 14)}, {device}dtype={self.dtype})"
+
+
+create_ragged_tensor = RaggedTensor
+
+
+regular_ragged_shape = RaggedShape.regular_ragged_shape
+
+
+def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None) -> RaggedTensor:
+    """A 1-D tensor's entries, in the shape of `indexes`."""
+    return RaggedTensor(indexes.shape, index_select(src, indexes.values, default_value or 0))
+
+
+def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
+    """The one nonzero entry of `src` that each row of `indexes` picks, or 0."""
+    picked = index(src, indexes).remove_values_eq(0)
+    if picked.shape.max_size(1) > 1:
+        raise ValueError("a row of indexes picks more than one nonzero entry")
+    return picked.sum()
+
+
+def random_ragged_shape(
+    set_row_ids: bool = False,
+    min_num_axes: int = 2,
+    max_num_axes: int = 4,
+    min_num_elements: int = 0,
+    max_num_elements: int = 2000,
+) -> RaggedShape:
+    """`torch.manual_seed` fixes it."""
+    if not (2 <= min_num_axes <= max_num_axes and 0 <= min_num_elements <= max_num_elements):
+        raise ValueError("the bounds must be in order, with at least 2 axes and 0 elements")
+    size, layers = int(torch.randint(min_num_elements, max_num_elements + 1, ())), []
+    for _ in range(int(torch.randint(min_num_axes, max_num_axes + 1, ())) - 1):
+        rows = int(torch.randint(1, size // 2 + 2, ()))
+        layers.append(flat.splits_from_sizes(torch.randint(rows, (size,)).bincount(minlength=rows)))
+        size = rows
+    return shapes.shape_from_splits(layers[::-1])
+
+
+def create_ragged_shape2(
+    row_splits: Tensor | None = None, row_ids: Tensor | None = None, cached_tot_size: int = -1
+) -> RaggedShape:
+    """A shape of two axes, from its row splits or its row ids."""
+    name, given = ("row_ids", row_ids) if row_splits is None else ("row_splits", row_splits)
+    if given is None:
+        raise ValueError("give row_splits or row_ids")
+    check_tensor(name, given, 1)
+    given = as_integers(name, given)
+    if (given.diff() < 0).any() or (given < 0).any():
+        raise ValueError(f"{name} must not be negative or decrease")
+    if row_splits is not None and given[:1].tolist() != [0]:
+        raise ValueError("row_splits must start with 0")
+    sizes = torch.bincount(given) if row_splits is None else given.diff()
+    shape = shapes.shape_from_splits([flat.splits_from_sizes(sizes)])
+    if cached_tot_size not in (-1, shape.numel()):
+        raise ValueError(
+            f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
+        )
+    return shape
+
+
+def cat(srcs: Sequence[RaggedTensor], axis: int) -> RaggedTensor:
+    """Join the first axes, or with axis 1 the rows that have the same number."""
+    shapes.check_axis(axis, 0, 2)
+    if len({(src.num_axes, src.dtype) for src in srcs}) != 1:
+        raise ValueError("cat needs one or more ragged tensors, with the same axes and dtype")
+    layers = zip(*(src.shape._splits for src in srcs), strict=True)
+    shape = shapes.shape_from_splits([flat.join_splits(layer) for layer in layers])
+    joined = RaggedTensor(shape, torch.cat([src.values for src in srcs]))
+    if axis == 0:
+        return joined
+    if len({src.dim0 for src in srcs}) != 1:
+        raise ValueError("on axis 1, cat needs ragged tensors with equally many rows")
+    by_row = torch.arange(joined.dim0, device=joined.device).view(len(srcs), -1).T
+    side_by_side: RaggedTensor = joined.index(RaggedTensor(by_row))
+    return side_by_side.remove_axis(1)
+
+
+def __getattr__(name: str) -> NoReturn:
+    refuse("k2.ragged", name)

@@ -1,0 +1,153 @@
+"""What `Fsa.arcs` is, and k2's tensor form of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k2grad.backend import arcs as flat
+from k2grad.backend.interface import Arcs
+from k2grad.fallback.missing import PartOfK2
+from k2grad.fallback.tensors import shape as shapes
+from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.runtime.checks import check_tensor
+
+# With few arcs, a state number beyond this is a mistake, and would take gigabytes.
+MAX_UNUSED_STATES = 10_000_000
+
+
+class RaggedArc(PartOfK2):
+    """Arcs by state, or by graph and state."""
+
+    def __init__(self, shape: RaggedShape, values: Tensor) -> None:
+        if values.dtype != torch.int32 or values.shape != (shape.numel(), 4) or shape.num_axes > 3:
+            raise ValueError(
+                f"arcs need a shape of 2 or 3 axes, and int32 values ({shape.numel()}, 4)"
+            )
+        self._shape, self._values = shape, values.contiguous()
+
+    def shape(self) -> RaggedShape:
+        return self._shape
+
+    def values(self) -> Tensor:
+        """(arcs, 4) int32: source, destination, label, and the bits of the score."""
+        return self._values
+
+    def num_axes(self) -> int:
+        return self._shape.num_axes
+
+    def dim0(self) -> int:
+        return self._shape.dim0
+
+    def num_elements(self) -> int:
+        return len(self._values)
+
+    def tot_size(self, axis: int) -> int:
+        return self._shape.tot_size(axis)
+
+    def row_splits(self, axis: int) -> Tensor:
+        return self._shape.row_splits(axis)
+
+    def row_ids(self, axis: int) -> Tensor:
+        return self._shape.row_ids(axis)
+
+    def tot_sizes(self) -> list[int]:
+        return list(self._shape.tot_sizes())
+
+    def is_cpu(self) -> bool:
+        return self._values.is_cpu
+
+    def is_cuda(self) -> bool:
+        return self._values.is_cuda
+
+    def cpu(self) -> "RaggedArc":
+        return self.to("cpu")
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return shapes.pickled_state(self._shape, self._values)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        RaggedArc.__init__(self, *shapes.read_pickled_state(state))
+
+    def __repr__(self) -> str:
+        rows = zip(self._values.tolist(), flat.score_column(self._values).tolist(), strict=True)
+        arcs = [f"{source} {dest} {label} {score:g}" for (source, dest, label, _), score in rows]
+        return shapes.bracketed(shapes.nest(self._shape, arcs))
+
+    def clone(self) -> "RaggedArc":
+        return RaggedArc(self._shape, self._values.clone())
+
+    def to(self, device: torch.device | str) -> "RaggedArc":
+        return RaggedArc(self._shape.to(device), self._values.to(device))
+
+    def index(self, axis: int, i: int) -> tuple["RaggedArc", int]:
+        """Graph i of an FsaVec, and the number of its first arc."""
+        if axis != 0 or self.num_axes() != 3:
+            raise ValueError("only an FsaVec can be indexed, on axis 0; see create_fsa_vec")
+        if not 0 <= i < self.dim0():
+            raise IndexError(f"graph {i} is not among {self.dim0()}")
+        shape, span = shapes.narrow(self._shape, i, i + 1)
+        return RaggedArc(shape.remove_axis(0), self._values[span]), span.start
+
+
+def flatten(arcs: RaggedArc) -> Arcs:
+    values = arcs.values()
+    if arcs.num_axes() == 3:
+        return Arcs(values, arcs.row_splits(1), arcs.row_splits(2))
+    return flat.one_graph(values, arcs.row_splits(1))
+
+
+def unflatten(arcs: Arcs, single: bool) -> RaggedArc:
+    splits = [arcs.arc_splits] if single else [arcs.state_splits, arcs.arc_splits]
+    return RaggedArc(shapes.shape_from_splits(splits), arcs.values)
+
+
+def _checked(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
+    if state_counts.sum() > 2 * len(values) + MAX_UNUSED_STATES:
+        raise ValueError(
+            f"{int(state_counts.sum())} states are too many for {len(values)} arcs; "
+            f"at most {MAX_UNUSED_STATES} may be unused"
+        )
+    graph = torch.repeat_interleave(arc_counts.long())
+    sources = values[:, 0]
+    misplaced = (sources < 0) | (sources >= state_counts[graph])
+    misplaced[1:] |= (sources.diff() < 0) & (graph.diff() == 0)
+    if misplaced.any():
+        arc = int(misplaced.nonzero()[0])
+        raise ValueError(
+            f"arc {arc} leaves state {int(sources[arc])}; arcs must be ordered by source state, "
+            "and the final state must be the last"
+        )
+    arrays = (part.cpu().numpy() for part in (values, state_counts, arc_counts))
+    return flat.arcs_from_sizes(*arrays).to(values.device)
+
+
+def from_tensor(tensor: Tensor) -> RaggedArc:
+    """Read (arcs, 4) for an Fsa, or for an FsaVec 1-D: n, 0, state splits, arc splits, arcs."""
+    check_tensor("arcs", tensor)
+    if tensor.dtype != torch.int32:
+        raise TypeError(f"arcs must have dtype int32, not {tensor.dtype}")
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.dim() == 2 and tensor.shape[1] == 4:
+        num_states = int(tensor[:, :2].max()) + 1 if len(tensor) else 0
+        counts = torch.tensor([[num_states], [len(tensor)]], device=tensor.device)
+        return unflatten(_checked(tensor, *counts), single=True)
+    count = int(tensor[0]) if tensor.dim() == 1 and len(tensor) else -1
+    header = 2 * count + 4
+    if count < 0 or len(tensor) < header or len(tensor) != header + 4 * int(tensor[header - 1]):
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} is neither (arcs, 4) nor a whole FsaVec"
+        )
+    splits = tensor[2:header].view(2, -1).long()
+    if splits[:, 0].any() or (splits.diff() < 0).any():
+        raise ValueError("the FsaVec's row splits must start at 0 and never decrease")
+    return unflatten(_checked(tensor[header:].view(-1, 4), *splits.diff()), single=False)
+
+
+def to_tensor(arcs: RaggedArc) -> Tensor:
+    values = arcs.values()
+    if arcs.num_axes() == 2:
+        return values.clone()
+    states = arcs.row_splits(1)
+    header = [values.new_tensor([arcs.dim0(), 0]), states, arcs.row_splits(2)[states.long()]]
+    return torch.cat([*header, values.reshape(-1)])

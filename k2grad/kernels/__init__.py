@@ -1,1 +1,0 @@
-"""Compiled kernels on flat arrays. They know nothing of autograd or Fsa objects."""

@@ -1,1 +1,0 @@
-"""Numba kernels. None checks its bounds: callers validate first."""

@@ -1,1 +1,0 @@
-"""The fused sweeps in Triton."""

@@ -1,1 +1,0 @@
-"""The fused sweeps in plain torch operations, for any device."""

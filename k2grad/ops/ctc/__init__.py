@@ -1,0 +1,1 @@
+"""CTC totals and alignments."""

@@ -1,0 +1,114 @@
+"""Targets and lengths: their checks, and the form in which the kernels take them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.checks import (
+    Integers,
+    as_int,
+    as_integers,
+    check_lengths,
+    one_per_row,
+    segments_of,
+)
+from k2grad.runtime.devices import to_host
+
+MAX_CTC_CELLS = 2**36
+
+
+class Targets(NamedTuple):
+    """Segment i spells tokens[starts[i] : starts[i] + lengths[i]]. All arrays are int64."""
+
+    tokens: Array
+    starts: Array
+    lengths: Array
+    blank: int
+
+
+class CtcSums(NamedTuple):
+    totals: Tensor  # (S,), in the device's widest float
+    posteriors: Tensor
+    columns: Tensor
+    segments: Tensor
+
+
+def checked_targets(targets: Integers, rows: int) -> Tensor:
+    tokens = as_integers("targets", targets)
+    if tokens.dim() != 1 and (tokens.dim() != 2 or tokens.shape[0] != rows):
+        raise ValueError(
+            f"targets must have shape ({rows}, U) or be concatenated in 1-D, "
+            f"but has shape {tuple(tokens.shape)}"
+        )
+    return tokens
+
+
+def ctc_arguments(
+    rows: int, targets: Integers, input_lengths: Integers, target_lengths: Integers, blank: int
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The same four, with their types and shapes checked but not yet their values."""
+    return (
+        checked_targets(targets, rows),
+        one_per_row("input_lengths", input_lengths, rows),
+        one_per_row("target_lengths", target_lengths, rows),
+        as_int("blank", blank),
+    )
+
+
+def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Targets:
+    """Targets, padded (N, U) or concatenated, whose lengths are checked but not their tokens."""
+    sizes, tokens = target_lengths.tolist(), targets.numpy().astype(np.int64, order="C")
+    check_lengths("target_lengths", sizes, tokens.shape[-1], "targets has room for {} tokens")
+    if tokens.ndim == 1 and sum(sizes) != len(tokens):
+        raise ValueError(
+            f"target_lengths add up to {sum(sizes)}, "
+            f"but the concatenated targets have {len(tokens)} tokens"
+        )
+    starts = splits_of(sizes)[:-1] if tokens.ndim == 1 else np.arange(len(sizes)) * tokens.shape[1]
+    return Targets(tokens.reshape(-1), starts, np.array(sizes, np.int64), blank)
+
+
+def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
+    tokens, starts, lengths, blank = targets
+    is_bad = (tokens < 0) | (tokens >= num_classes) | (tokens == blank)
+    if len(shape) == 2:
+        is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
+    if not is_bad.any():
+        return
+    place = is_bad.argmax()
+    row, token = np.count_nonzero(starts <= place) - 1, tokens[place]
+    cause = (
+        "which is the blank; targets must not contain it"
+        if token == blank
+        else f"but log_probs has {num_classes} classes (labels 0 to {num_classes - 1})"
+    )
+    raise ValueError(
+        f"row {row} of targets has label {token} at position {place - starts[row]}, {cause}"
+    )
+
+
+def checked_ctc(
+    shape: torch.Size, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, blank: int
+) -> tuple[Array, Targets]:
+    """The segments and targets for log-probabilities of this shape, from tensors on any device."""
+    targets, input_lengths, target_lengths = to_host(targets, input_lengths, target_lengths)
+    segments = segments_of("input_lengths", input_lengths, shape)
+    if not 0 <= blank < shape[2]:
+        raise ValueError(f"blank is {blank}, but log_probs has {shape[2]} classes")
+    spelled = unchecked_targets(targets, target_lengths, blank)
+    _check_tokens(spelled, targets.shape, shape[2])
+    if shape[1] * targets.shape[-1] > MAX_CTC_CELLS:
+        _check_ctc_size(segments[:, 2].tolist(), spelled.lengths.tolist())
+    return segments, spelled
+
+
+def _check_ctc_size(durations: list[int], lengths: list[int]) -> None:
+    for row, (frames, tokens) in enumerate(zip(durations, lengths, strict=True)):
+        if frames * tokens > MAX_CTC_CELLS and tokens <= frames:
+            raise ValueError(
+                f"row {row} has {frames} frames and {tokens} tokens, and the limit on their "
+                f"product is {MAX_CTC_CELLS}; split the audio"
+            )

@@ -1,0 +1,79 @@
+"""The operation, and the loss that is made of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from k2grad.ops.ctc.targets import CtcSums, Targets, checked_ctc
+from k2grad.runtime.devices import KernelChoice, move, widest_float
+from k2grad.runtime.frames import Request, spread_by_torch
+from k2grad.runtime.fused import FusedOperation, Reduction, Tensors, Wanted
+
+
+class Kernels(Protocol):
+    """Each module of kernels. Results are on the device of the log-probs."""
+
+    spread: Callable[..., Tensor]
+
+    def sums(self, request: Request, targets: Targets) -> CtcSums: ...
+
+    def align(self, request: Request, targets: Targets) -> Tensors:
+        """The best paths' labels (N, T) and scores. Padding, and a row with none, get -1."""
+
+
+kernels = KernelChoice[Kernels](__package__)
+
+
+class _CtcTotals(FusedOperation):
+    """(T, N, C) log-probs, and targets as `ctc_arguments` returns them -> (N,) totals."""
+
+    num_inputs, num_places = 1, 2
+    schema = (
+        "Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank"
+    )
+
+    def run(self, wanted: Wanted, *arguments: Any) -> CtcSums:
+        log_probs = arguments[0].transpose(0, 1)
+        segments, targets = checked_ctc(log_probs.shape, *arguments[1:])
+        (_, num_frames, classes), longest = log_probs.shape, arguments[1].shape[-1]
+        if not wanted.static_shapes:
+            num_frames = max(segments[:, 2].tolist(), default=0)
+            longest = max(targets.lengths.tolist(), default=0)
+        slots, direction = min(classes, longest + 1), None
+        if wanted.direction:
+            _, num_frames, slots = (direction := wanted.direction[0]).shape
+        request = Request(log_probs, segments, num_frames, slots, wanted.slopes[0], direction)
+        return kernels(log_probs.device).sums(request, targets)
+
+    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+        log_probs, targets, *_ = arguments
+        num_frames, rows, classes = log_probs.shape
+        slots = torch.sym_min(classes, targets.shape[-1] + 1)
+        return (
+            log_probs.new_empty(rows, dtype=widest_float(log_probs.device)),
+            log_probs.new_empty((rows if slopes[0] else 0, num_frames, slots)),
+            log_probs.new_empty((rows, slots), dtype=torch.int64),
+            log_probs.new_empty((rows, 3), dtype=torch.int64),
+        )
+
+    def gradient(
+        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+    ) -> Tensor:
+        like = arguments[0].transpose(0, 1)
+        spread = kernels(like.device).spread if is_plain else spread_by_torch
+        return spread(found[1], weights, found[2], found[3], like).transpose(0, 1)
+
+
+ctc_totals = _CtcTotals("ctc")
+
+
+def ctc_reduction(
+    reduction: str, target_lengths: Tensor | None, zero_infinity: bool, like: Tensor
+) -> Reduction:
+    """From totals to a loss `like` this tensor. "mean" counts an empty target as one token."""
+    divisors: Tensor | int = -1
+    if reduction == "mean" and target_lengths is not None:
+        divisors = move(target_lengths.long().clamp(min=1).neg_(), like.device)
+    return Reduction(reduction, divisors, zero_infinity, like.dtype)

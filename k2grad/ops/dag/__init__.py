@@ -1,0 +1,1 @@
+"""Scores and best paths of acyclic graphs."""

@@ -1,0 +1,145 @@
+"""Forward and backward scores of acyclic graphs, differentiable to any order.
+
+A sweep also returns each arc's *share* of the state that it enters. Its backward pass lets the
+gradient flow along those shares, and a flow's backward pass is the flow the other way.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.ops.dag import numba_kernels as dag
+from k2grad.ops.index.functions import gather, scatter
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.function import as_function, times
+
+
+@dataclass(frozen=True)
+class Dag:
+    """Acyclic graphs in one direction, with states numbered across them. All arrays are int32."""
+
+    order: Array
+    tail: Array
+    head: Array
+    starts: Array  # of each graph; -1 where it has no states
+    ends: Array
+    num_states: int
+
+    def reversed(self) -> "Dag":
+        order = self.order[::-1].copy()
+        return Dag(order, self.head, self.tail, self.ends, self.starts, self.num_states)
+
+    def initial_scores(self, dtype: Any = np.float64) -> Array:
+        scores = np.full(self.num_states, -np.inf, dtype)
+        scores[self.starts[self.starts >= 0]] = 0.0
+        return scores
+
+
+def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
+    source, dest, is_sorted = dag.global_ends(arcs, state_splits, arc_splits)
+    order = np.arange(len(arcs), dtype=np.int32)
+    if not is_sorted:
+        stuck = dag.topological_order(dest, arc_splits, order)
+        if stuck >= 0:
+            graph = int(np.searchsorted(state_splits, stuck, side="right")) - 1
+            raise ValueError(
+                f"graph {graph} has a cycle or self-loop, at or before state "
+                f"{stuck - state_splits[graph]}; scores need an acyclic graph, such as a lattice"
+            )
+    empty = state_splits[1:] == state_splits[:-1]
+    starts, ends = (np.where(empty, -1, x) for x in (state_splits[:-1], state_splits[1:] - 1))
+    return Dag(order, source, dest, starts, ends, len(arc_splits) - 1)
+
+
+def best_arcs(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, Array]:
+    """Each state's best score, and the arc that gives it."""
+    scores = graphs.initial_scores(np.float64 if dtype == torch.float64 else np.float32)
+    values = weights.detach().cpu().double().contiguous().numpy()
+    chosen = np.full(graphs.num_states, -1, np.int32)
+    dag.best_arcs(graphs.order, graphs.tail, graphs.head, values, scores, chosen)
+    return scores, chosen
+
+
+def best_paths(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, Array]:
+    """The arcs of each graph's best path, and their row splits."""
+    _, chosen = best_arcs(graphs, weights, dtype)
+    path, splits = np.empty_like(chosen), np.empty(len(graphs.ends) + 1, np.int32)
+    dag.trace_paths(chosen, graphs.tail, graphs.ends, path, splits)
+    return path[: splits[-1]].copy(), splits
+
+
+class _Sweep:
+    @staticmethod
+    def forward(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Any:
+        shares = np.zeros(len(weights))
+        if log_semiring:
+            scores = graphs.initial_scores()
+            values = weights.detach().contiguous().numpy()
+            dag.log_sweep(graphs.order, graphs.tail, graphs.head, values, scores, shares)
+        else:
+            scores, chosen = best_arcs(graphs, weights, dtype)
+            reached = chosen >= 0
+            shares[chosen[reached]] = np.where(np.isnan(scores[reached]), np.nan, 1.0)
+        return torch.from_numpy(scores).double(), torch.from_numpy(shares)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.graphs, ctx.log_semiring = inputs[1:3]
+        ctx.save_for_backward(output[1])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, to_states: Tensor | None, to_shares: Tensor | None) -> Any:
+        graphs, (shares,) = ctx.graphs, ctx.saved_tensors
+        tail, head, size = (
+            torch.from_numpy(graphs.tail),
+            torch.from_numpy(graphs.head),
+            graphs.num_states,
+        )
+        if to_states is None:
+            to_states = shares.new_zeros(size)
+        direct = None
+        if to_shares is not None and ctx.log_semiring:  # share = exp(tail + weight - head)
+            direct = _product(shares, to_shares)
+            to_states = to_states + scatter(tail, direct, size) - scatter(head, direct, size)
+        grad = _product(shares, gather(_flow(to_states, shares, graphs.reversed()), head))
+        return grad if direct is None else grad + direct, None, None, None
+
+
+class _Flow:
+    @staticmethod
+    def forward(amounts: Tensor, shares: Tensor, graphs: Dag) -> Tensor:
+        result = amounts.detach().clone(memory_format=torch.contiguous_format)
+        dag.flow(graphs.order, graphs.tail, graphs.head, shares.detach().numpy(), result.numpy())
+        return result
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.graphs = inputs[2]
+        ctx.save_for_backward(inputs[1], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        graphs, (shares, amounts) = ctx.graphs, ctx.saved_tensors
+        back = _flow(grad, shares, graphs.reversed())
+        tail, head = torch.from_numpy(graphs.tail), torch.from_numpy(graphs.head)
+        return back, _product(gather(amounts, tail), gather(back, head)), None
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return times(x, y)
+    plain = x * y
+    return times(x, y) if plain.sum().isnan() else plain
+
+
+_sweep, _flow = as_function(_Sweep), as_function(_Flow)
+
+
+def sweep(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Tensor:
+    """Float64 CPU weights (arcs,) -> scores (states,). Best paths are compared in `dtype`."""
+    scores: Tensor = _sweep(weights, graphs, log_semiring, dtype)[0]
+    return scores

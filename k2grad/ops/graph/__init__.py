@@ -1,0 +1,1 @@
+"""Totals of any graphs over frames, with no lattice."""

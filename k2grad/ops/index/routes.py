@@ -1,0 +1,83 @@
+"""Runs the index ops on checked arguments, by Numba, `_k2` or torch.
+
+The tensors alone decide which: K2GRAD_KERNELS is for the fused operations.
+"""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.ops.index import k2_kernels, torch_kernels
+from k2grad.runtime.devices import has_numba
+
+# For tests: "k2" or "torch" sends CPU tensors down the route that CUDA tensors take.
+_forced_route = os.environ.get("_K2GRAD_INDEX_ROUTE")
+
+_NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+@functools.cache
+def _numba() -> Any:
+    """Late, so that CUDA tensors never need Numba."""
+    return importlib.import_module(f"{__package__}.numba_kernels") if has_numba() else None
+
+
+def _kernels(data: Tensor, index: Tensor) -> Any:
+    if data.is_cpu and not _forced_route and _numba():
+        return _numba() if data.dtype in _NUMBA_TYPES else torch_kernels
+    wants_k2 = _forced_route == "k2" if _forced_route else data.is_cuda
+    return k2_kernels if wants_k2 and k2_kernels.can_take(data, index) else torch_kernels
+
+
+def check_range(name: str, index: Tensor, size: int) -> None:
+    kernels = (index.is_cpu and not _forced_route and _numba()) or torch_kernels
+    if (position := kernels.first_out_of_range(index, size)) >= 0:
+        raise IndexError(
+            f"{name}[{position}] is {int(index[position])}, but it must be from -1 to {size - 1}"
+        )
+
+
+def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
+    """A copy for a Function to keep: the caller may edit `index`, and kernels trust it."""
+    if index.is_cpu and index.numel():  # NumPy's copy wakes no threads
+        copy = torch.from_numpy(index.numpy().copy())
+    else:
+        copy = index.clone(memory_format=torch.contiguous_format)
+    check_range(name, copy, size)
+    return copy
+
+
+def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
+    """`add`, into `size` rows of zeros."""
+    shape = (size, *value.shape[1:])
+    if value.is_cpu and value.dim() == 1 and value.dtype in _NUMBA_TYPES:  # NumPy's cost less
+        out = torch.from_numpy(np.zeros(shape, value.numpy(force=True).dtype))
+    else:
+        out = value.new_zeros(shape)
+    add(index, value, out)
+    return out
+
+
+def add(index: Tensor, value: Tensor, out: Tensor) -> None:
+    """out[index[i]] += value[i], for a contiguous `out` that shares no memory with the others."""
+    if not value.numel() or not out.numel():
+        return
+    if out.dtype in (torch.float16, torch.bfloat16):
+        wide = out.float()
+        add(index, value.float(), wide)
+        out.copy_(wide)
+    else:
+        _kernels(out, index).add(index, value, out)
+
+
+def select(src: Tensor, index: Tensor, default: float) -> Tensor:
+    """src[index[i]], and `default` where index[i] is -1."""
+    if not src.numel() or not index.numel():
+        return src.new_full((*index.shape, *src.shape[1:]), default)
+    rows: Tensor = _kernels(src, index).select(src, index, default)
+    return rows

@@ -1,0 +1,1 @@
+"""The search for the lattice of a graph over frames."""

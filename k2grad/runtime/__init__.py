@@ -1,0 +1,1 @@
+"""What all operations share. It knows none of them by name."""

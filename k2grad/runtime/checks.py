@@ -1,0 +1,137 @@
+"""Argument checks that several operations share."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.runtime.arrays import Array
+
+Integers: TypeAlias = Tensor | Sequence[Any] | int
+MAX_FRAMES = MAX_CLASSES = 2**24
+INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_tensor(name: str, value: object, rank: int | None = None, shape: str = "") -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+    if rank is not None and value.dim() != rank:
+        wanted = f"have shape {shape}" if shape else f"be {rank}-D"
+        raise ValueError(f"{name} must {wanted}, but has shape {tuple(value.shape)}")
+
+
+def check_floats(name: str, value: Tensor, rank: int | None = None, shape: str = "") -> None:
+    check_tensor(name, value, rank, shape)
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, not {value.dtype}")
+
+
+def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}")
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+
+
+def as_int(name: str, value: Any) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def as_integers(name: str, value: Integers) -> Tensor:
+    """An integer tensor, from one or from a list or an array."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.tensor(value)  # which, unlike as_tensor, compiles for any values
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor or a list of integers: {error}") from None
+    if value.dtype not in INTEGER_TYPES:
+        if value.numel():
+            raise TypeError(f"{name} must hold integers, not {value.dtype}")
+        return value.long()
+    return value
+
+
+def check_lengths(name: str, lengths: list[int], limit: int, what: str) -> None:
+    if not lengths or (min(lengths) >= 0 and max(lengths) <= limit):
+        return
+    for row, length in enumerate(lengths):
+        if not 0 <= length <= limit:
+            cause = "it cannot be negative" if length < 0 else what.format(limit)
+            raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")
+
+
+def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
+    """(N, T, C) log-probabilities in float32 or float64."""
+    check_floats("log_probs", log_probs, 3, "(N, T, C)")
+    frames, classes = log_probs.shape[time_axis], log_probs.shape[2]
+    if frames > MAX_FRAMES or classes > MAX_CLASSES:
+        raise ValueError(
+            f"log_probs has {frames} frames and {classes} classes, "
+            f"and the limits are {MAX_FRAMES} and {MAX_CLASSES}"
+        )
+    return (
+        log_probs.resolve_neg()
+        if log_probs.dtype in (torch.float32, torch.float64)
+        else log_probs.float()
+    )
+
+
+def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
+    result = as_integers(name, values)
+    if result.dim() != 1 or result.shape[0] != rows:
+        raise ValueError(
+            f"{name} must have shape ({rows},), an entry a row, but has {tuple(result.shape)}"
+        )
+    return result
+
+
+def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | None) -> Tensor:
+    """The frames to score: (N,) lengths or (S, 3) segments."""
+    if segments is None:
+        if lengths is None:
+            return torch.full((log_probs.shape[0],), log_probs.shape[1])
+        return one_per_row("lengths", lengths, log_probs.shape[0])
+    if lengths is not None:
+        raise ValueError("give lengths or segments, not both")
+    spans = as_integers("segments", segments)
+    if spans.dim() != 2 or spans.shape[1] != 3:
+        raise ValueError(
+            f"segments must have shape (S, 3), each (row, start, duration), "
+            f"but has {tuple(spans.shape)}"
+        )
+    return spans
+
+
+def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
+    """(S, 3) int64 segments that lie within (N, T, C), from themselves or from (N,) lengths."""
+    rows, frames, _ = shape
+    listed = spans.tolist()
+    if spans.dim() == 1:
+        check_lengths(name, listed, frames, "log_probs has {} frames")
+        listed = [(row, 0, length) for row, length in enumerate(listed)]
+    for i, (row, start, duration) in enumerate(listed):
+        if not 0 <= row < rows:
+            raise ValueError(f"segment {i} is in row {row}, but log_probs has {rows} rows")
+        if start < 0 or duration < 0 or start + duration > frames:
+            raise ValueError(
+                f"segment {i} has start {start} and duration {duration}, "
+                f"but log_probs has {frames} frames"
+            )
+    return np.array(listed, np.int64) if listed else np.zeros((0, 3), np.int64)
+
+
+def check_score_count(scores: Tensor, num_arcs: int) -> None:
+    """A tensor can be resized after it was assigned, and the kernels do not check bounds."""
+    if scores.shape != (num_arcs,):
+        raise ValueError(f"scores has shape {tuple(scores.shape)}, but there are {num_arcs} arcs")

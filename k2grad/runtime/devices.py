@@ -1,0 +1,145 @@
+"""What serves a device: each operation's kernels, and the copies to it and from it."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.function import untransformed
+
+_Kernels = TypeVar("_Kernels")
+# CUDA queues a copy of up to this size from any memory; a larger one waits unless it is pinned.
+_MAX_UNPINNED_BYTES = 1 << 16
+
+
+@functools.cache
+def _import_error(library: str) -> Exception | None:
+    try:
+        importlib.import_module(library)
+    except Exception as error:  # a broken install fails in many ways
+        return error
+    return None
+
+
+def has_numba() -> bool:
+    return _import_error("numba") is None
+
+
+def _fall_back(reason: str, error: Exception) -> str:
+    warnings.warn(
+        f"k2grad: {reason}, so the slower kernels in plain torch are used. K2GRAD_KERNELS=torch "
+        f"chooses them without this warning. The cause: {type(error).__name__}: {error}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return "torch"
+
+
+@functools.cache
+def _best_for_the_cpu() -> str:
+    error = _import_error("numba")
+    return "numba" if error is None else _fall_back("Numba does not import", error)
+
+
+def _check_forced(name: str, device: torch.device) -> None:
+    if name not in ("numba", "triton", "torch"):
+        raise ValueError(f"K2GRAD_KERNELS must be auto, numba, triton or torch, not {name!r}")
+    if error := _import_error(name):
+        raise ImportError(f"K2GRAD_KERNELS is {name}, which does not import: {error}") from error
+    if name == "triton" and device.type != "cuda":
+        from k2grad.runtime.triton.launch import IS_INTERPRETED
+
+        if not (IS_INTERPRETED and device.type == "cpu"):
+            raise ValueError(
+                f"K2GRAD_KERNELS is triton, but the tensors are on {device}; Triton needs CUDA "
+                "tensors, or CPU tensors with TRITON_INTERPRET=1 set before it is imported"
+            )
+
+
+class KernelChoice(Generic[_Kernels]):
+    """Chooses one operation's kernels: by K2GRAD_KERNELS, or else by the device.
+
+    The operation's `folder` has the modules numba_kernels, triton_kernels and torch_kernels, and
+    self_check, whose `check(device)` raises unless the Triton ones work. Each loads when it is
+    first needed, so that no set of kernels needs another's library.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._chosen: dict[tuple[str, torch.device], _Kernels] = {}
+
+    def __call__(self, device: torch.device) -> _Kernels:
+        key = os.environ.get("K2GRAD_KERNELS") or "auto", device
+        if key not in self._chosen:
+            self._chosen[key] = self._load(f"{self._choose(*key)}_kernels")
+        return self._chosen[key]
+
+    def name(self, device: torch.device) -> str:
+        """Which of "numba", "triton" and "torch" serves tensors on this device."""
+        module: Any = self(device)
+        return str(module.__name__).rpartition(".")[2].removesuffix("_kernels")
+
+    def _load(self, name: str) -> Any:
+        return importlib.import_module(f"{self._folder}.{name}")
+
+    def _choose(self, asked: str, device: torch.device) -> str:
+        if asked != "auto":
+            _check_forced(asked, device)
+            return asked
+        if device.type == "cpu":
+            return _best_for_the_cpu()
+        return self._guarded_triton(device) if device.type == "cuda" else "torch"
+
+    def _guarded_triton(self, device: torch.device) -> str:
+        """Triton compiles for the GPU at hand, which these kernels may never have met."""
+        error = _import_error("triton")
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            return "torch"
+        try:
+            untransformed(lambda: self._load("self_check").check(device))
+        except torch.cuda.OutOfMemoryError:
+            raise  # says nothing of the kernels, so the next call checks again
+        except Exception as failure:
+            reason = f"the Triton kernels of {self._folder} failed their check on {device}"
+            return _fall_back(reason, failure)
+        return "triton"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def move(
+    tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None, copy: bool = False
+) -> Tensor:
+    """`tensor.to`, which does not wait for a GPU that it copies to."""
+    return tensor.to(device, dtype, non_blocking=device.type == "cuda", copy=copy)
+
+
+def upload(array: Array, device: torch.device) -> Tensor:
+    """An array that nobody will edit, as a tensor on the device."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    if device.type == "cuda" and array.nbytes > _MAX_UNPINNED_BYTES:
+        tensor = tensor.pin_memory()
+    return move(tensor, device)
+
+
+def to_host(*tensors: Tensor) -> list[Tensor]:
+    """The tensors on the CPU, after one wait for all of those on a GPU."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
+    # A GPU's last copy waits for the ones that were queued before it.
+    fetched = list(tensors)
+    away = [i for i, tensor in enumerate(tensors) if not tensor.is_cpu]
+    last = {tensors[i].device: i for i in away if tensors[i].numel()}
+    for i in away:
+        is_queued = tensors[i].is_cuda and i not in last.values()
+        fetched[i] = tensors[i].to("cpu", non_blocking=is_queued)
+    return fetched

@@ -1,0 +1,128 @@
+"""Builds autograd Functions that behave alike on every torch version."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from k2grad.runtime.versions import HAS_SETUP_CONTEXT, eager_on_old_torch, is_transformed
+
+_T = TypeVar("_T")
+
+
+def needs_autograd(tensor: Tensor) -> bool:
+    """False only where no derivative of any mode can pass, so that a Function can be skipped."""
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or is_transformed()
+        or unpack_dual(tensor).tangent is not None
+    )
+
+
+def as_function(spec: type) -> Callable[..., Any]:
+    """Turn a class of static forward, setup_context and backward methods into a callable.
+
+    Unless the class has a vmap rule of its own, vmap runs it once an item. There is no
+    forward-mode rule, so torch refuses that mode.
+    """
+    members: Any = spec
+
+    def forward(*args: Any) -> Any:
+        return members.forward(*args)
+
+    def forward_with_context(ctx: Any, *args: Any) -> Any:
+        output = members.forward(*args)
+        members.setup_context(ctx, args, output)
+        return output
+
+    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
+        return map_over_batch(apply, info.batch_size, in_dims, args)
+
+    # torch asks for the signature at every call, which is slow unless it is stored.
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    methods = {"forward": forward_with_context, "backward": eager_on_old_torch(members.backward)}
+    if HAS_SETUP_CONTEXT:
+        methods.update(
+            forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
+        )
+    namespace = {name: staticmethod(method) for name, method in methods.items()}
+    function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
+    apply: Callable[..., Any] = function.apply
+    return apply
+
+
+def map_over_batch(
+    call: Callable[..., Any], size: int, in_dims: tuple[Any, ...], args: tuple[Any, ...]
+) -> Any:
+    """A vmap rule: call once an item, and stack the results."""
+    results = [
+        call(
+            *(
+                a.select(d, i) if isinstance(d, int) else a
+                for a, d in zip(args, in_dims, strict=True)
+            )
+        )
+        for i in range(size)
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    stacked = tuple(
+        torch.stack(parts) if isinstance(parts[0], Tensor) else parts[0]
+        for parts in zip(*results, strict=True)
+    )
+    return stacked, tuple(0 if isinstance(part, Tensor) else None for part in stacked)
+
+
+def times(x: Tensor, y: Tensor) -> Tensor:
+    """x * y, where zero times NaN or infinity is zero. Derivatives at finite zeros survive."""
+    x_kept = torch.where((y == 0) & ~x.isfinite(), x.new_zeros(()), x)
+    return x_kept * torch.where((x == 0) & ~y.isfinite(), y.new_zeros(()), y)
+
+
+class _Refusal:
+    @staticmethod
+    def forward(message: str, *tensors: Tensor) -> Tensor:
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(ctx.message)
+
+
+# (message, *tensors) -> a zero that depends on the tensors, and raises if it is differentiated.
+# Adding it to a result keeps a derivative that is unknown from reading as zero.
+refuse_derivative = as_function(_Refusal)
+
+
+class _Untransformed:
+    @staticmethod
+    def forward(work: Callable[[], None]) -> Tensor:
+        work()
+        return torch.empty(0, dtype=torch.bool)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        return None
+
+
+_untransformed = as_function(_Untransformed)
+
+
+def untransformed(read: Callable[[], _T]) -> _T:
+    """Call `read` where it can see tensors' memory, which torch.func hides even for constants."""
+    if not is_transformed():
+        return read()
+    results: list[_T] = []
+    _untransformed(lambda: results.append(read()))
+    return results[0]

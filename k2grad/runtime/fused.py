@@ -1,0 +1,302 @@
+"""Autograd for *fused* operations, whose kernels compute totals and their slopes in one pass.
+
+A slope is the gradient of each total for one input, in whatever compact form suits the
+operation. The forward pass keeps the slopes, and backward only weighs them. A second derivative
+is one more pass, which differentiates the slopes along a direction.
+"""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from k2grad.runtime.function import as_function, refuse_derivative
+from k2grad.runtime.operators import differentiable_operator, opaque_operator
+from k2grad.runtime.versions import eager_on_old_torch, is_compiling, is_transformed
+
+Tensors: TypeAlias = Sequence[Tensor]
+
+_NO_THIRD_DERIVATIVE = (
+    "k2grad's fused scores have first and second derivatives only; "
+    "get_tot_scores on a lattice has all orders"
+)
+
+
+class Wanted(NamedTuple):
+    """What a pass is asked for."""
+
+    slopes: Sequence[bool]  # for each input; one that is not wanted has no rows
+    # Shapes that follow from the arguments' shapes alone, as vmap and torch.compile need.
+    static_shapes: bool = False
+    # Shaped like the slopes, which then come as their derivative along it.
+    direction: Tensors | None = None
+
+
+class Reduction:
+    """Makes a loss of totals. An eager call does so within its Function, sparing autograd nodes.
+
+    Args:
+        kind: "none", "sum" or "mean".
+        divisors: What each total is divided by first, on their device. -1 only negates them.
+        zero_infinity: Whether a row with no path counts as 0.
+        dtype: The loss's.
+    """
+
+    def __init__(
+        self, kind: str, divisors: Tensor | int, zero_infinity: bool, dtype: torch.dtype
+    ) -> None:
+        self.kind, self.divisors = kind, divisors
+        self.zero_infinity, self.dtype = zero_infinity, dtype
+
+    def loss(self, totals: Tensor) -> Tensor:
+        if self.zero_infinity:
+            totals = totals.masked_fill(totals == -math.inf, 0.0)
+        losses = totals / self.divisors
+        if self.kind != "none":
+            losses = losses.sum() if self.kind == "sum" else losses.mean()
+        return losses.to(self.dtype)
+
+    def weights(self, to_loss: Tensor, totals: Tensor) -> Tensor:
+        """The gradient of the totals. A row with no path needs no mask, as its slopes are 0."""
+        count = totals.shape[0]
+        divisors = self.divisors * count if self.kind == "mean" else self.divisors
+        return (to_loss.to(totals.dtype) / divisors).expand(count)
+
+
+class FusedOperation(ABC):
+    """An operation from *arguments* to a total for each segment. Call it with them.
+
+    Its first `num_inputs` arguments are its *inputs*, which get gradients. A *pass* returns the
+    totals (S,), a slope for each input, and `num_places` integer tensors (S, n) that say where the
+    slopes belong.
+    """
+
+    num_inputs: ClassVar[int]
+    num_places: ClassVar[int]
+    schema: ClassVar[str]  # of the arguments, as torch.library reads it
+
+    def __init__(self, name: str) -> None:
+        results = ", ".join(["Tensor"] * (1 + self.num_inputs + self.num_places))
+        self.pass_operator = opaque_operator(
+            f"_{name}_pass(bool[] wanted, {self.schema}) -> ({results})",
+            lambda slopes, *arguments: tuple(self.run(Wanted(slopes, True), *arguments)),
+            lambda slopes, *arguments: self.fake(slopes, *arguments),
+        )
+        self._operator = differentiable_operator(
+            f"{name}_totals({self.schema}) -> Tensor",
+            lambda *arguments: self.totals(arguments, traced=True),
+        )
+
+    @abstractmethod
+    def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
+        """Check the arguments' values, and make a pass."""
+
+    @abstractmethod
+    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+        """Empty tensors like those of a pass with static shapes."""
+
+    @abstractmethod
+    def gradient(
+        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+    ) -> Tensor:
+        """The gradient of `weights @ totals` for one input, from what a pass `found`.
+
+        Unless the call `is_plain`, it may use only torch operations, which can be differentiated.
+        """
+
+    def is_linear(self, arguments: Sequence[Any]) -> bool:
+        """Whether the totals are piecewise linear, so that second derivatives are 0."""
+        return False
+
+    def __call__(self, *arguments: Any, reduction: Reduction | None = None) -> Tensor:
+        if not is_compiling():  # the dispatcher would cost more than a small batch
+            return self.totals(arguments, reduction)
+        totals: Tensor = self._operator(*arguments)
+        return totals if reduction is None else reduction.loss(totals)
+
+    def totals(
+        self, arguments: Sequence[Any], reduction: Reduction | None = None, traced: bool = False
+    ) -> Tensor:
+        # torch.func hides what an outer transform will differentiate.
+        transformed, recording = is_transformed(), torch.is_grad_enabled()
+        inputs = arguments[: self.num_inputs]
+        slopes = [transformed or (recording and x.requires_grad) for x in inputs]
+        wanted = Wanted(slopes, static_shapes=traced or transformed)
+        if not wanted.static_shapes:
+            return _eager(_Call(self, wanted, reduction=reduction), *arguments)[0]
+        totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
+        return totals if reduction is None else reduction.loss(totals)
+
+    def gradients_anew(self, weights: Tensor, *arguments: Any) -> list[Tensor | None]:
+        """The inputs' gradients, from a new pass, in a form that can be differentiated."""
+        needed = [x.requires_grad for x in arguments[: self.num_inputs]]
+        call = _Call(self, Wanted(needed))
+        with torch.no_grad():
+            found = self.run(call.wanted, *arguments)
+        return _gradients(call, needed, _differentiable(call, found, arguments), weights, arguments)
+
+
+@dataclass  # not a tuple, which torch.func would take apart
+class _Call:
+    operation: FusedOperation
+    wanted: Wanted
+    traced: bool = False
+    reduction: Reduction | None = None
+
+
+def _gradients(
+    call: _Call, needed: Sequence[bool], found: Tensors, weights: Tensor, arguments: Sequence[Any]
+) -> list[Tensor | None]:
+    # torch.func wraps what is saved, even after it has returned.
+    is_plain = not (call.wanted.static_shapes or torch.is_grad_enabled())
+    return [
+        call.operation.gradient(place, found, weights, arguments, is_plain) if is_needed else None
+        for place, is_needed in enumerate(needed)
+    ]
+
+
+def _backward(ctx: Any, weights: Tensor | None, *to_aliases: Tensor | None) -> Any:
+    """Both routes return an *alias* of each input, through which second derivatives come back.
+
+    Unlike the input, it can be saved and still let the caller edit that input before backward.
+    """
+    call: _Call = ctx.call
+    count = call.operation.num_inputs
+    needed, grads = ctx.needs_input_grad[1 : 1 + count], list(to_aliases[:count])
+    if weights is not None:
+        if any(map(operator.gt, needed, call.wanted.slopes)):
+            raise RuntimeError(
+                "k2grad: an input did not appear to require grad in the forward call, "
+                "so its gradient was not kept"
+            )
+        saved = ctx.saved_tensors
+        arguments, found = saved[:count] + ctx.rest, saved[count:]
+        if call.reduction is not None:
+            weights = call.reduction.weights(weights, found[0])
+        if torch.is_grad_enabled():
+            found = _differentiable(call, found, arguments)
+        for place, grad in enumerate(_gradients(call, needed, found, weights, arguments)):
+            if grad is not None:
+                through_alias = grads[place]
+                grads[place] = grad if through_alias is None else grad + through_alias
+    return None, *grads, *[None] * len(ctx.rest)
+
+
+class _FusedTotals(torch.autograd.Function):
+    """The eager route."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *arguments: Any) -> Any:
+        count, found = call.operation.num_inputs, call.operation.run(call.wanted, *arguments)
+        aliases = [x.data for x in arguments[:count]]
+        ctx.call, ctx.rest = call, arguments[count:]
+        ctx.save_for_backward(*aliases, *found)
+        ctx.set_materialize_grads(False)
+        return call.reduction.loss(found[0]) if call.reduction else found[0].clone(), *aliases
+
+    backward = staticmethod(eager_on_old_torch(_backward))
+
+
+class _TraceableTotals:
+    """The route of torch.compile and torch.func, which can save only what a Function returns."""
+
+    @staticmethod
+    def forward(call: _Call, *arguments: Any) -> Any:
+        operation, inputs = call.operation, arguments[: call.operation.num_inputs]
+        if call.traced:
+            found = operation.pass_operator(call.wanted.slopes, *arguments)
+        else:
+            found = operation.run(call.wanted, *arguments)
+        return found[0].clone(), *(x.detach() if call.traced else x.data for x in inputs), *found
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        count = inputs[0].operation.num_inputs
+        ctx.call, ctx.rest = inputs[0], inputs[1 + count :]
+        ctx.save_for_backward(*output[1:])
+        ctx.mark_non_differentiable(*output[1 + count :])
+        ctx.set_materialize_grads(False)
+
+    backward = staticmethod(_backward)
+
+
+class _Slopes:
+    """Gives the slopes that a pass found their dependence on its inputs."""
+
+    @staticmethod
+    def forward(call: _Call, size: int, *kept: Any) -> Any:
+        return tuple(slope.detach() for slope in kept[1 : 1 + call.operation.num_inputs])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, ctx.size, *kept = inputs
+        ctx.rest = tuple(kept[ctx.size + ctx.call.operation.num_inputs :])
+        ctx.save_for_backward(*kept[: len(kept) - len(ctx.rest)])
+
+    @staticmethod
+    def backward(ctx: Any, *direction: Tensor) -> Any:
+        call, saved = ctx.call, ctx.saved_tensors
+        found, arguments = saved[: ctx.size], saved[ctx.size :] + ctx.rest
+        if call.operation.is_linear(arguments):
+            grads: Sequence[Any] = [torch.zeros_like(x) for x in saved[ctx.size :]]
+        else:
+            products = _products(call, direction, found, arguments)
+            found = (found[0], *products, *found[1 + len(products) :])
+            ones = torch.ones_like(found[0])
+            grads = _gradients(call, call.wanted.slopes, found, ones, arguments)
+        return None, None, *[None] * ctx.size, *grads, *[None] * len(ctx.rest)
+
+
+class _HessianProduct:
+    """Linear and symmetric in its direction, so it is its own backward pass."""
+
+    @staticmethod
+    def forward(call: _Call, size: int, *given: Any) -> Any:
+        count = call.operation.num_inputs
+        direction, old, arguments = given[:count], given[count:][:size], given[count + size :]
+        new = call.operation.run(call.wanted._replace(direction=direction), *arguments)
+        tolerance = 1e-11 if old[0].dtype == torch.float64 else 1e-6
+        # Each set of kernels has its own order of places, which matters where there is a path.
+        places = zip(new[1 + count :], old[1 + count :], strict=True)
+        if not torch.allclose(new[0], old[0], tolerance, tolerance, equal_nan=True) or any(
+            ((now != then) & old[0].isfinite()[:, None]).any() for now, then in places
+        ):
+            raise RuntimeError(
+                "k2grad: log_probs, lengths or targets were edited in place after the forward "
+                "call, or K2GRAD_KERNELS changed, and a second derivative needs their old values"
+            )
+        return tuple(new[1 : 1 + count])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call, ctx.size, ctx.kept = *inputs[:2], inputs[2 + len(output) :]
+
+    @staticmethod
+    def backward(ctx: Any, *direction: Tensor) -> Any:
+        products = _products(ctx.call, direction, ctx.kept[: ctx.size], ctx.kept[ctx.size :])
+        return None, None, *products, *[None] * len(ctx.kept)
+
+
+_eager: Callable[..., Tensors] = _FusedTotals.apply
+_traceable, _slopes, _hessian_product = map(
+    as_function, (_TraceableTotals, _Slopes, _HessianProduct)
+)
+
+
+def _differentiable(call: _Call, found: Tensors, arguments: Sequence[Any]) -> Tensors:
+    slopes = _slopes(call, len(found), *found, *arguments)
+    return found[0], *slopes, *found[1 + len(slopes) :]
+
+
+def _products(call: _Call, direction: Tensors, found: Tensors, arguments: Sequence[Any]) -> Tensors:
+    """The slopes' derivatives along a direction."""
+    products: Tensors = _hessian_product(call, len(found), *direction, *found, *arguments)
+    if not torch.is_grad_enabled():
+        return products
+    refusal = refuse_derivative(_NO_THIRD_DERIVATIVE, *arguments[: len(direction)])
+    return [product + refusal.to(product.dtype) for product in products]

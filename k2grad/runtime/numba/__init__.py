@@ -1,0 +1,1 @@
+"""Compiling and running Numba kernels. None checks its bounds: callers validate first."""

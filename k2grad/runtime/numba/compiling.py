@@ -1,0 +1,68 @@
+"""What the kernels add to Numba: a cache that mends itself, and ways to be interrupted."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba.core import event, types
+from numba.extending import intrinsic
+
+from k2grad.runtime.numba import threads
+
+
+def _mending(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
+    def load_overload(signature: Any, context: Any) -> Any:
+        with contextlib.suppress(Exception):  # a damaged pickle fails in many ways
+            found = load(signature, context)
+            # Processes that fill the cache together can give two signatures one file.
+            if found is None or found.signature.args == tuple(signature):
+                return found
+        with contextlib.suppress(OSError):
+            flush()
+        return None
+
+    return load_overload
+
+
+def _forgiving(save: Callable[..., None]) -> Callable[..., None]:
+    def save_overload(signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(Exception):  # a full disk, or a damaged index that is read-only
+            save(signature, compiled)
+
+    return save_overload
+
+
+def add_cache(dispatcher: Any) -> None:
+    """A file that cannot be read or written costs a compilation, and no more."""
+    # RuntimeError: no folder is writable. AttributeError: this Numba keeps its cache otherwise,
+    # and then it serves as it is.
+    with contextlib.suppress(RuntimeError, AttributeError):
+        dispatcher.enable_caching()
+        cache = dispatcher._cache
+        cache.load_overload = _mending(cache.load_overload, cache.flush)
+        cache.save_overload = _forgiving(cache.save_overload)
+
+
+def make_interruptible(dispatcher: Any) -> None:
+    """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
+    dispatcher.compile = functools.partial(threads.off_main, dispatcher.compile)
+
+
+class _EndCalledOffCompilation(event.Listener):  # type: ignore[misc]
+    def on_start(self, _: Any) -> None:
+        threads.end_if_called_off()
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+event.register("numba:run_pass", _EndCalledOffCompilation())
+
+
+def _load_flag(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.load_atomic(data, "monotonic", 1)  # or it would be read once, before the loop
+
+
+is_set: Any = intrinsic(lambda _, flag: (types.uint8(flag), _load_flag))

@@ -1,0 +1,131 @@
+"""How the fused sweeps read log-probabilities, and how their gradient is written back."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.devices import widest_float
+from k2grad.runtime.frames import spread_by_torch
+from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.packs import admit, prefetch
+from k2grad.runtime.numba.threads import SCRATCH_BUDGET, run_jobs, thread_count
+
+_TILE = 1 << 15
+
+
+class Frames(NamedTuple):
+    """An (N, T, C) array as flat memory and strides, so one compilation serves any layout.
+
+    Each row of `segments` is (row of the array, first frame, frames).
+    """
+
+    values: Array
+    row_stride: int
+    frame_stride: int
+    class_stride: int
+    segments: Array
+
+
+def frames_of(log_probs: Tensor, segments: Array) -> Frames:
+    """Another device's tensor is copied to the CPU."""
+    values = log_probs.detach().cpu()
+    rows, frames, classes = values.shape
+    row, frame, column = values.stride()
+    span = (rows - 1) * row + (frames - 1) * frame + (classes - 1) * column + 1
+    flat = values.as_strided((span if values.numel() else 0,), (1,))
+    return Frames(flat.numpy(), row, frame, column, segments)
+
+
+def array_of(tensor: Tensor, dtype: Any) -> Array:
+    return np.ascontiguousarray(tensor.detach().cpu().numpy(), dtype)
+
+
+def tensors_like(like: Tensor, *arrays: Array) -> list[Tensor]:
+    """Results, on the device that the input came from."""
+    tensors = list(map(torch.from_numpy, arrays))
+    if like.is_cpu:
+        return tensors
+    widest = widest_float(like.device)
+    return [(t.to(widest) if t.dtype == torch.float64 else t).to(like.device) for t in tensors]
+
+
+@inlined
+def frame_start(frames: Frames, segment: int, time: int) -> int:
+    row, first = frames.segments[segment, 0], frames.segments[segment, 1]
+    return int(row * frames.row_stride + (first + time) * frames.frame_stride)
+
+
+@inlined
+def read_score(frames: Frames, start: int, column: int) -> float:
+    return admit(float(frames.values[np.uint64(start + column * frames.class_stride)]))
+
+
+@inlined
+def prefetch_score(frames: Frames, start: int, column: int) -> None:
+    prefetch(frames.values, start + column * frames.class_stride)
+
+
+def block_length(num_frames: int, frame_size: int) -> int:
+    """The frames to keep at once: all that fit the budget, or else the square root."""
+    if (num_frames + 2) * frame_size <= SCRATCH_BUDGET:
+        return max(num_frames, 1)
+    return math.isqrt(num_frames) + 1
+
+
+@kernel
+def _spread(
+    out: Frames,
+    shape: tuple[int, int, int],
+    begin: int,
+    end: int,
+    posteriors: Array,
+    classes_of: Array,
+    weights: Array,
+) -> None:
+    """Write frames `begin` to `end` of the gradient, whose classes must be contiguous."""
+    rows, _, classes = shape
+    tile = max(_TILE // (rows * classes + 1), 16)  # cleared, then added to while it is in the cache
+    for low in range(begin, end, tile):
+        high = min(low + tile, end)
+        for row in range(rows):
+            for time in range(low, high):
+                frame = out.values[row * out.row_stride + time * out.frame_stride :]
+                for column in range(classes):
+                    frame[column] = 0.0
+        for segment in range(len(out.segments)):
+            weight, first = weights[segment], out.segments[segment, 1]
+            if weight == 0.0:  # also silences a NaN row
+                continue
+            columns = classes_of[segment]
+            for time in range(max(low - first, 0), min(high - first, out.segments[segment, 2])):
+                start, shares = frame_start(out, segment, time), posteriors[segment, time]
+                for slot in range(len(columns)):
+                    term = weight * shares[slot] if math.isfinite(weight) or shares[slot] else 0.0
+                    out.values[np.uint64(start + columns[slot])] += term
+
+
+def spread(
+    posteriors: Tensor, weights: Tensor, columns: Tensor, segments: Tensor, like: Tensor
+) -> Tensor:
+    """As `spread_by_torch`, for a plain backward pass."""
+    if not like.is_cpu:
+        return spread_by_torch(posteriors, weights, columns, segments, like)
+    rows, num_frames, classes = like.shape
+    arrays = posteriors.detach().numpy(), columns.numpy(), weights.detach().contiguous().numpy()
+    # In the input's own order, or torch would copy it.
+    time_first = like.stride(0) < like.stride(1)
+    shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
+    grad = np.empty(shape, arrays[0].dtype)
+    strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
+    out, work = Frames(grad.reshape(-1), *strides, 1, segments.numpy()), grad.size // 4
+    step = max(-(-num_frames // thread_count(work)), 1)  # by time, since segments may overlap
+
+    def run(begin: int) -> None:
+        _spread(out, (rows, num_frames, classes), begin, min(begin + step, num_frames), *arrays)
+
+    run_jobs(run, range(0, num_frames, step), work)
+    return torch.from_numpy(grad.transpose(1, 0, 2) if time_first else grad)

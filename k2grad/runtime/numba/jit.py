@@ -1,0 +1,73 @@
+"""The decorators that compile every CPU kernel.
+
+Where Numba does not import they leave plain Python, so the fallback can still build graphs.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from k2grad.runtime import scores
+from k2grad.runtime.arrays import Array
+
+try:
+    from numba import njit
+except Exception:  # a broken install fails in many ways
+    njit = None
+else:
+    from k2grad.runtime.numba import compiling
+
+# Makes a literal an ordinary integer, or Numba compiles the callee once for each value.
+int64: Any = np.int64
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@functools.cache
+def cache_stamp(folder: Path) -> str:
+    """A digest of all that a kernel in `folder` may compile: that folder, and what all share."""
+    shared = Path(__file__).parent
+    paths = [*sorted(folder.glob("*.py")), *sorted(shared.glob("*.py")), Path(scores.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:10]
+
+
+# No fastmath: the kernels rely on infinities. No parallel=True: its pool dies in a fork.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: _F) -> _F:
+    """Compile a function that Python calls, and cache it on disk where that is possible.
+
+    One that returns more than numbers must be called off the main thread: see `threads`.
+    """
+    if njit is None:
+        return function
+    # Numba names cache files by this, and would miss an edit to a helper in another file.
+    function.__qualname__ += f"_{cache_stamp(Path(function.__code__.co_filename).parent)}"
+    compiled = njit(**_OPTIONS)(function)
+    compiling.add_cache(compiled)
+    compiling.make_interruptible(compiled)
+    return cast(_F, compiled)
+
+
+def _called_by_kernels(function: _F, **options: bool) -> _F:
+    if njit is None:
+        return function
+    return cast(_F, njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function))
+
+
+def helper(function: _F) -> _F:
+    """Compile a function that only kernels call."""
+    return _called_by_kernels(function)
+
+
+def inlined(function: _F) -> _F:
+    """Compile a helper into its callers' inner loops."""
+    return _called_by_kernels(function, forceinline=True)
+
+
+# Whether the flag that `threads.stoppably` gave a kernel is set.
+is_set: Callable[[Array], bool] = np.ndarray.item if njit is None else compiling.is_set

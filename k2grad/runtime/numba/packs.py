@@ -1,0 +1,290 @@
+"""Ring elements ("packs") as values inside Numba kernels, where they live in registers.
+
+In memory, pack `i` of a float64 array starts at `i * ring.size`, field after field.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
+from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
+
+from k2grad.runtime.numba.jit import inlined
+from k2grad.runtime.numba.rings import Fields, Ring, RingType
+from k2grad.runtime.numba.vector_ir import Vectors
+from k2grad.runtime.scores import EXTREME, LOWEST, POISON
+
+_INT = ir.IntType(64)
+
+
+class _PackType(types.Type):
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        super().__init__(f"Pack({ring})")
+
+
+@register_model(_PackType)
+class _PackModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, pack: _PackType) -> None:
+        vector = ir.VectorType(ir.DoubleType(), pack.ring.width)
+        super().__init__(manager, pack, ir.LiteralStructType([vector] * pack.ring.fields))
+
+
+register_model(RingType)(models.OpaqueModel)
+typeof_impl.register(Ring)(lambda ring, _: ring._numba_type_)
+unbox(RingType)(lambda _type, _value, c: NativeValue(c.context.get_dummy_value()))
+
+
+class _Site(NamedTuple):
+    """What an operation needs to emit its code. The ring is that of its first argument."""
+
+    ring: Any
+    v: Vectors
+
+    def offset(self, index: Any, step: int, extra: int = 0) -> Any:
+        return self.v.builder.add(self.v.builder.mul(index, _INT(step)), _INT(extra))
+
+
+def _lower_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if isinstance(kind, _PackType):
+        return [builder.extract_value(value, i) for i in range(kind.ring.fields)]
+    if isinstance(kind, types.Array):
+        return context.make_array(kind)(context, builder, value).data
+    if isinstance(kind, types.Integer):
+        return context.cast(builder, value, kind, types.int64)
+    return value
+
+
+def _operation(result: Callable[[Ring], Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(site, *arguments)` callable in kernels as `emit(*arguments)`."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def typer(_context: Any, *kinds: Any) -> Any:
+            ring = kinds[0].ring
+
+            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                arguments = [
+                    _lower_argument(context, builder, kind, value)
+                    for kind, value in zip(signature.args, values, strict=True)
+                ]
+                out = emit(_Site(ring, Vectors(builder, ring.width)), *arguments)
+                if isinstance(out, list):
+                    return cgutils.make_anonymous_struct(builder, out)
+                return context.get_dummy_value() if out is None else out
+
+            return result(ring)(*kinds), lower
+
+        typer.__name__ = emit.__name__
+        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(typer)
+
+    return decorate
+
+
+_gives_pack = _operation(_PackType)
+_gives_int = _operation(lambda _: types.int64)
+_gives_nothing = _operation(lambda _: types.none)
+
+
+@_gives_int
+def width(site: _Site, ring: Any) -> Any:
+    return _INT(site.ring.width)
+
+
+@_gives_int
+def size(site: _Site, ring: Any) -> Any:
+    return _INT(site.ring.size)
+
+
+@_gives_int
+def is_dual(site: _Site, ring: Any) -> Any:
+    return _INT(int(site.ring.dual))
+
+
+@_gives_int
+def has_narrow_range(site: _Site, ring: Any) -> Any:
+    return _INT(int(site.ring.narrow_range))
+
+
+@_gives_pack
+def zero(site: _Site, ring: Any) -> Any:
+    return site.ring.constant(site.v, False)
+
+
+@_gives_pack
+def one(site: _Site, ring: Any) -> Any:
+    return site.ring.constant(site.v, True)
+
+
+@_gives_pack
+def plus(site: _Site, x: Fields, y: Fields) -> Any:
+    return site.ring.plus(site.v, x, y)
+
+
+@_gives_pack
+def times(site: _Site, x: Fields, y: Fields) -> Any:
+    return site.ring.times(site.v, x, y)
+
+
+@_gives_pack
+def settle(site: _Site, x: Fields) -> Any:
+    return site.ring.settle(site.v, x)
+
+
+@_gives_pack
+def inverse(site: _Site, x: Fields) -> Any:
+    return site.ring.inverse(site.v, x)
+
+
+@_gives_pack
+def rescaler(site: _Site, total: Fields) -> Any:
+    return site.ring.rescaler(site.v, total)
+
+
+@_gives_pack
+def from_logs(site: _Site, ring: Any, logs: Any, slopes: Any, index: Any) -> Any:
+    """The pack for vector `index` of plain scores. Only a dual ring reads their `slopes`."""
+    offset = site.offset(index, site.ring.width)
+    slope = site.v.load(slopes, offset) if site.ring.dual else 0.0
+    return site.ring.from_log(site.v, site.v.load(logs, offset), slope)
+
+
+def _load(site: _Site, data: Any, index: Any) -> Fields:
+    ring = site.ring
+    return [
+        site.v.load(data, site.offset(index, ring.size, field * ring.width))
+        for field in range(ring.fields)
+    ]
+
+
+@_gives_pack
+def load(site: _Site, ring: Any, data: Any, index: Any) -> Any:
+    return _load(site, data, index)
+
+
+@_gives_pack
+def load_weight(site: _Site, ring: Any, data: Any, index: Any) -> Any:
+    """Load a pack of `ring.for_weights`, across all lanes."""
+    stored = site.ring.for_weights
+    fields = _load(_Site(stored, Vectors(site.v.builder, stored.width)), data, index)
+    lanes = [lane % stored.width for lane in range(site.ring.width)]
+    return [site.v.shuffle(field, field, lanes) for field in fields]
+
+
+@_gives_pack
+def gather(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+    """Fill each lane from the packs after `first`, at vector `index` of the `places`.
+
+    A place is the offset of a lane's first field.
+    """
+    ring, builder = site.ring, site.v.builder
+    offsets = [
+        builder.load(builder.gep(places, [site.offset(index, ring.width, lane)]))
+        for lane in range(ring.width)
+    ]
+    return [
+        site.v.gather(builder.gep(data, [site.offset(first, ring.size, f * ring.width)]), offsets)
+        for f in range(ring.fields)
+    ]
+
+
+@_gives_nothing
+def store(site: _Site, x: Fields, data: Any, index: Any) -> None:
+    for field, vector in enumerate(x):
+        site.v.store(data, site.offset(index, site.ring.size, field * site.ring.width), vector)
+
+
+@_gives_nothing
+def store_share(site: _Site, x: Fields, data: Any, index: Any) -> None:
+    """Write a posterior as vector `index` of plain numbers."""
+    site.v.store(data, site.offset(index, site.ring.width), site.ring.share(site.v, x))
+
+
+@_gives_pack
+def choose(site: _Site, x: Fields, y: Fields, mask: Any, index: Any) -> Any:
+    """`x` in the lanes where vector `index` of the float `mask` is positive, else `y`."""
+    flags = site.v.load(mask, site.offset(index, site.ring.width))
+    return [site.v.if_above(flags, 0.0, a, b) for a, b in zip(x, y, strict=True)]
+
+
+def _window(site: _Site, low: Fields, high: Fields, start: int) -> Fields:
+    lanes = list(range(start, start + site.ring.width))
+    return [site.v.shuffle(a, b, lanes) for a, b in zip(low, high, strict=True)]
+
+
+@_gives_pack
+def previous_lanes(site: _Site, before: Fields, x: Fields) -> Any:
+    """Each lane's left neighbour, where `before` is the pack to the left of `x`."""
+    return _window(site, before, x, site.ring.width - 1)
+
+
+@_gives_pack
+def next_lanes(site: _Site, x: Fields, after: Fields) -> Any:
+    return _window(site, x, after, 1)
+
+
+@_gives_pack
+def repeat_lane(site: _Site, x: Fields, lane: Any) -> Any:
+    builder, count = site.v.builder, site.ring.width
+    firsts = [builder.insert_element(f, builder.extract_element(f, lane), _INT(0)) for f in x]
+    return [site.v.shuffle(first, first, [0] * count) for first in firsts]
+
+
+@_operation(lambda _: UniTuple(types.float64, 2))
+def log_parts(site: _Site, x: Fields, lane: Any) -> Any:
+    builder = site.v.builder
+    parts = site.ring.log_parts(site.v, x)
+    return cgutils.pack_array(builder, [builder.extract_element(part, lane) for part in parts])
+
+
+def _prefetch(_context: Any, array: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, offset = (
+            _lower_argument(context, builder, *pair)
+            for pair in zip(signature.args, values, strict=True)
+        )
+        address, word = (
+            builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, word(0), word(3), word(1)])  # to read, soon, as data
+        return context.get_dummy_value()
+
+    return types.none(array, index), lower
+
+
+# Starts to load array[index]. An index out of range is harmless.
+prefetch = intrinsic(_prefetch)
+
+
+@inlined
+def to_log(x: Any, lane: int) -> float:
+    mantissa, score = log_parts(x, lane)
+    return float(math.log(mantissa) + score)
+
+
+@inlined
+def admit(score: float) -> float:
+    """A caller's score as the rings take it."""
+    if score < LOWEST:
+        return -math.inf
+    return score if score < EXTREME else POISON
+
+
+@_operation(lambda _: types.float64)
+def weigh_shares(site: _Site, x: Fields, factors: Any) -> Any:
+    """The sum over lanes of each posterior times its factor. A posterior of 0 always adds 0."""
+    v, shares = site.v, site.ring.share(site.v, x)
+    is_zero = v.builder.fcmp_ordered("==", shares, v.of(0.0))
+    terms = v.builder.select(is_zero, shares, v.mul(shares, v.load(factors, _INT(0))))
+    half = v.width // 2
+    while half:
+        terms = v.add(terms, v.shuffle(terms, terms, [lane ^ half for lane in range(v.width)]))
+        half //= 2
+    return v.builder.extract_element(terms, _INT(0))

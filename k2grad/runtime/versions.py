@@ -1,0 +1,44 @@
+"""What differs between torch versions, and how to keep torch.compile out of a function."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
+HAS_COMPILE = hasattr(torch, "compile")
+# From torch 2.4. Without operators, torch.compile must stay out of all of k2grad.
+HAS_OPERATORS = hasattr(torch.library, "register_fake")
+
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling if HAS_OPERATORS else bool
+# Whether torch.func is at work. A torch that cannot say takes the routes that allow for it.
+is_transformed: Callable[[], bool] = getattr(
+    torch._C, "_are_functorch_transforms_active", functools.partial(bool, HAS_SETUP_CONTEXT)
+)
+
+
+def eager(function: _F) -> _F:
+    """Keep torch.compile out of a function that reads Fsa objects: the graph breaks there."""
+
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # `is_compiling` is not enough: after a break this frame runs as it is, and the next is
+        # traced again. It keeps the compiler from sys.modules, which it would trace key by key.
+        if not (HAS_COMPILE and (is_compiling() or "torch._dynamo" in sys.modules)):
+            return function(*args, **kwargs)
+        if not disabled:  # not at import, where it would load the whole compiler
+            compiler = getattr(torch, "compiler", None) or sys.modules["torch._dynamo"]  # torch 2.0
+            disabled.append(compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_F, call)
+
+
+def eager_on_old_torch(function: _F) -> _F:
+    """`eager` on torch 2.0 to 2.3, for entry points and for backward passes. Otherwise free."""
+    return eager(function) if HAS_COMPILE and not HAS_OPERATORS else function

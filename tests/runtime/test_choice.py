@@ -1,0 +1,155 @@
+"""Which kernels run, the guard on Triton, and life without Numba or float64."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import k2grad
+from k2grad.ops.ctc import totals as ctc
+from k2grad.ops.graph import totals as graph
+from k2grad.runtime import devices
+from support import ROOT, close, grads, k2, log_probs, pad, run_python, speech
+
+CPU = torch.device("cpu")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+
+@pytest.mark.parametrize(
+    ("value", "device", "expected"),
+    [("", "cpu", "numba"), ("auto", "mps", "torch"), ("torch", "cpu", "torch")],
+)
+def test_the_choice(monkeypatch, value, device, expected):
+    monkeypatch.setenv("K2GRAD_KERNELS", value)
+    assert ctc.kernels.name(torch.device(device)) == expected
+
+
+def test_an_unknown_name(monkeypatch):
+    monkeypatch.setenv("K2GRAD_KERNELS", "cuda")
+    with pytest.raises(ValueError, match="auto, numba, triton or torch, not 'cuda'"):
+        k2grad.nn.functional.ctc_loss(log_probs(3, 2), torch.tensor([1]), [3], [1])
+
+
+@pytest.mark.parametrize("blocked", [True, pytest.param(False, marks=pytest.mark.triton)])
+def test_triton_that_cannot_run_is_an_error(blocked):
+    code = f"""if True:
+        import sys, torch, k2grad
+        sys.modules.update({{"triton": None}} if {blocked} else {{}})
+        try:
+            k2grad.forced_align(torch.zeros(1, 3, 2), [[1]], [3], [1])
+        except (ImportError, ValueError) as error:
+            print(error)"""
+    output = run_python("-c", code, K2GRAD_KERNELS="triton", TRITON_INTERPRET="0")
+    assert ("does not import" if blocked else "TRITON_INTERPRET=1") in output
+
+
+@interpreted
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("broken", "value", "expected"),
+    [
+        ("ctc.triton_sweeps.sweep", None, ["torch", "triton"]),
+        ("graph.triton_kernels.TritonPass.trace_back", lambda *_: None, ["triton", "torch"]),
+    ],
+)
+def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, value, expected):
+    monkeypatch.setattr(f"k2grad.ops.{broken}", value)
+    state = torch.get_rng_state()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [each.kernels._guarded_triton(CPU) for each in (ctc, graph)] == expected
+    (warning,) = (str(w.message) for w in caught if "failed their check" in str(w.message))
+    assert f"k2grad.ops.{broken.partition('.')[0]} " in warning
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.triton
+def test_every_kernel_compiles(tmp_path):
+    capabilities = os.environ.get("K2GRAD_TEST_GPUS", "80").split()
+    output = run_python(
+        *(ROOT / "tests" / "support" / "compile_kernels.py", *capabilities),
+        K2GRAD_KERNELS="triton",
+        TRITON_INTERPRET="0",
+        TRITON_CACHE_DIR=str(tmp_path),
+    )
+    declared = [
+        ".".join([*path.relative_to(ROOT).with_suffix("").parts, part.partition("(")[0]])
+        for path in (ROOT / "k2grad").rglob("*.py")
+        for part in path.read_text(encoding="utf-8").split("@Kernel\ndef ")[1:]
+    ]
+    assert declared
+    assert set(output.splitlines()) == {f"{name} {sm}" for name in declared for sm in capabilities}
+
+
+EVERYTHING = """if True:
+    k2 = k2grad.get_backend()
+    x = torch.linspace(-3, 0, 48).view(2, 6, 4).sin().requires_grad_()
+    targets, den = torch.tensor([[1, 2], [3, 3]]), k2.ctc_topo(3)
+    words = k2.Fsa.from_str("0 1 1 -0.5\\n0 1 2 -1\\n1 2 -1 0\\n2")
+    nums = k2.connect(k2.compose(den, k2.arc_sort(k2.create_fsa_vec([words] * 2))))
+    dense = k2.DenseFsaVec(x, torch.tensor([[0, 0, 6], [1, 0, 5]], dtype=torch.int32))
+    loss = k2grad.nn.functional.ctc_loss(x.transpose(0, 1), targets, [6, 5], [2, 2])
+    loss += k2grad.nn.LFMMILoss(den)(x, nums) + k2grad.ctc_loss(k2.ctc_graph([[1], [2]]), dense)
+    loss += k2grad.forced_align(x, targets, [6, 5], [2, 2])[1].sum()
+    found = [loss.item(), *torch.autograd.grad(loss, x)[0].flatten().tolist()]
+"""
+
+
+@pytest.mark.parametrize(
+    "name", ["auto", pytest.param("triton", marks=[pytest.mark.triton, interpreted])]
+)
+def test_with_no_numba(monkeypatch, name):
+    names = {"torch": torch, "k2grad": k2grad}
+    exec(EVERYTHING, names)
+    monkeypatch.setenv("K2GRAD_KERNELS", name)
+    code = f"import sys; sys.modules['numba'] = None; import torch, k2grad\n{EVERYTHING}"
+    result = subprocess.run(
+        [sys.executable, "-c", code + "print(*found)"], capture_output=True, text=True, check=True
+    )
+    close(list(map(float, result.stdout.split())), names["found"])
+    assert result.stderr.count("k2grad: Numba does not import") == (name == "auto")
+
+
+def test_other_kernels_do_not_load_numba():
+    code = """if True:
+        import sys, torch, k2grad
+        x = torch.zeros(3, 1, 2, requires_grad=True)
+        k2grad.nn.functional.ctc_loss(x, torch.tensor([[1]]), [3], [1]).backward()
+        k2grad.forced_align(x, [[1]] * 3, [1] * 3, [1] * 3)
+        print("numba" in sys.modules)"""
+    assert run_python("-c", code, K2GRAD_KERNELS="torch").strip() == "False"
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert getattr(result, "dtype", None) != torch.float64, func
+        return result
+
+
+def test_a_device_with_no_float64(monkeypatch):
+    values, lengths, targets = (part[3:7] for part in speech()[1:])
+    values, (padded, sizes) = values.requires_grad_(), pad(targets[1:] + targets[:1])
+    den, nums = k2.ctc_topo(31).requires_grad_(True), k2.ctc_graph(targets)
+
+    def results():
+        loss = k2grad.nn.functional.ctc_loss(
+            values.transpose(0, 1), padded, lengths, sizes, 0, "none", True
+        )
+        mmi = k2grad.nn.functional.lfmmi_loss(values, nums, den, lengths, reduction="none")
+        best = k2grad.forced_align(values, padded, lengths, sizes)[1].sum(1)
+        return loss, mmi, best, *grads(loss, [values]), *grads(mmi, [values, den.scores])
+
+    expected, widest = results(), devices.widest_float
+    monkeypatch.setenv("K2GRAD_KERNELS", "torch")
+    for module in list(sys.modules.values()):
+        if vars(module or sys).get("widest_float") is widest:
+            monkeypatch.setattr(module, "widest_float", lambda _: widest(torch.device("mps")))
+    with NoFloat64():
+        found = results()
+    for actual, wanted in zip(found, expected, strict=True):
+        close(actual, wanted, 2e-4)
