@@ -19,7 +19,23 @@ from k2grad.runtime.versions import eager_on_old_torch
 
 @eager_on_old_torch
 def make_non_pad_mask(input_lengths: Tensor, seq_len: int) -> Tensor:
-    """(B,) -> bool (B, seq_len), true on real frames."""
+    """(B,) lengths -> a (B, seq_len) mask that is true on real frames, and false on padding.
+
+    Args:
+        input_lengths: (B,): the frames of each row.
+        seq_len: The padded length.
+
+    Returns:
+        A bool tensor, on the device of the lengths.
+
+    Raises:
+        ValueError: The lengths are not 1-D, or `seq_len` is negative.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2grad.make_non_pad_mask(torch.tensor([1, 2]), 2).tolist()
+        [[True, False], [True, True]]
+    """
     lengths = as_integers("input_lengths", input_lengths)
     check_tensor("input_lengths", lengths, 1)
     if as_int("seq_len", seq_len) < 0:
@@ -28,10 +44,16 @@ def make_non_pad_mask(input_lengths: Tensor, seq_len: int) -> Tensor:
 
 
 class GradExpNormalize(torch.autograd.Function):
-    """Returns `log_probs` (B, T, C), and puts a log_softmax's Jacobian into its gradient.
+    """(B, T, C) log-probabilities -> the same, with the gradient that a `log_softmax` would give.
 
-    Backward gives g - g.sum(-1, keepdim=True) * p, where p is exp(log_probs) on real frames and 0
-    on padding. "sum" and "none" equal log_softmax's backward. "mean" also divides by B.
+    Call it as `GradExpNormalize.apply(log_probs, input_lengths, reduction="mean")`.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> log_probs = torch.full((1, 1, 2), 0.5).log().requires_grad_()
+        >>> k2grad.GradExpNormalize.apply(log_probs, torch.tensor([1]), "sum")[0, 0, 0].backward()
+        >>> log_probs.grad.tolist()
+        [[[0.5, -0.5]]]
     """
 
     if not hasattr(torch, "func"):  # before torch 2, apply takes no keywords
@@ -45,6 +67,21 @@ class GradExpNormalize(torch.autograd.Function):
     def forward(
         ctx: Any, log_probs: Tensor, input_lengths: Tensor, reduction: str = "mean"
     ) -> Tensor:
+        """Take the arguments of `apply`.
+
+        Args:
+            ctx: Autograd's context, which `apply` supplies.
+            log_probs: (B, T, C): rows, frames and classes.
+            input_lengths: (B,): the frames of each row.
+            reduction: With "sum" or "none", the gradient is that of a `log_softmax`. "mean" also
+                divides it by B.
+
+        Returns:
+            `log_probs`, unchanged.
+
+        Raises:
+            ValueError: The lengths do not fit `log_probs`, or the reduction is unknown.
+        """
         check_reduction(reduction)
         check_floats("log_probs", log_probs, 3, "(B, T, C)")
         rows, frames, _ = log_probs.shape
@@ -66,6 +103,16 @@ class GradExpNormalize(torch.autograd.Function):
     @staticmethod
     @eager_on_old_torch
     def backward(ctx: Any, grad: Tensor) -> Any:
+        """Normalize the gradient. Autograd calls this.
+
+        Args:
+            ctx: Autograd's context.
+            grad: (B, T, C): the gradient of the result.
+
+        Returns:
+            For `log_probs`, `grad - grad.sum(-1, keepdim=True) * p`, where p is `exp(log_probs)` on
+                real frames and 0 on padding.
+        """
         log_probs, mask = ctx.saved_tensors
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
         probs = log_probs.to(wide.dtype).masked_fill(~mask[:, :, None], -torch.inf).exp()
@@ -114,11 +161,18 @@ def _as_jacobian(grad: Tensor, input_shape: torch.Size, extra: torch.Size) -> Te
 
 
 class GradInsert(torch.autograd.Function):
-    """Returns `output_tensor` as a function of `input_tensor`, with the precomputed `grad`.
+    """A (B, ...) input and an (M, ...) output -> that output, with a gradient that you supply.
 
-    The input is (B, *I), and the output (M, *E) has a row for each true entry of `mask` (B,).
-    `grad` is (B, *E, *I), or (B, *I) if the output has one value a row. Rows outside the mask get
-    exactly 0.
+    Call it as `GradInsert.apply(input_tensor, output_tensor, grad, mask)`. It has no second
+    derivative.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> x = torch.ones(2, 1, requires_grad=True)
+        >>> grad, mask = torch.tensor([[3.0], [4.0]]), torch.tensor([True, False])
+        >>> k2grad.GradInsert.apply(x, torch.tensor([7.0]), grad, mask).sum().backward()
+        >>> x.grad.tolist()
+        [[3.0], [0.0]]
     """
 
     @staticmethod
@@ -126,6 +180,22 @@ class GradInsert(torch.autograd.Function):
     def forward(
         ctx: Any, input_tensor: Tensor, output_tensor: Tensor, grad: Tensor, mask: Tensor
     ) -> Tensor:
+        """Take the arguments of `apply`. `*I` and `*E` stand for any further axes.
+
+        Args:
+            ctx: Autograd's context, which `apply` supplies.
+            input_tensor: `(B, *I)`: what gets the gradient.
+            output_tensor: `(M, *E)`: a row for each true entry of the mask.
+            grad: `(B, *E, *I)`: the derivative of each row's output for that row's input. It may be
+                `(B, *I)` if the output has one value a row.
+            mask: (B,): which rows have an output.
+
+        Returns:
+            A copy of `output_tensor`.
+
+        Raises:
+            ValueError: The shapes do not fit each other, or the mask.
+        """
         check_floats("input_tensor", input_tensor)
         check_floats("grad", grad)
         if input_tensor.dim() == 0:
@@ -138,6 +208,15 @@ class GradInsert(torch.autograd.Function):
     @staticmethod
     @eager_on_old_torch
     def backward(ctx: Any, weights: Tensor) -> Any:
+        """Weigh the stored gradient. Autograd calls this.
+
+        Args:
+            ctx: Autograd's context.
+            weights: `(M, *E)`: the gradient of the result.
+
+        Returns:
+            The gradient of `input_tensor`, which is exactly 0 in the rows outside the mask.
+        """
         input_tensor, jacobian, mask = ctx.saved_tensors
         grad = scale_rows(jacobian, weights.reshape(len(weights), jacobian.shape[1]), mask)
         if torch.is_grad_enabled():

@@ -7,17 +7,17 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import ragged_parts
 from k2grad.runtime.checks import Integers, as_int, as_integers, check_floats, one_per_row
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager_on_old_torch
 
 if TYPE_CHECKING:
@@ -39,17 +39,41 @@ _UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1)
 _DIGITS = 8  # lhotse rounds its times to this many
 
 
+class Symbols(Protocol):
+    """The symbol of each label: a list, a dict or a SymbolTable."""
+
+    def __getitem__(self, label: int, /) -> object: ...
+
+
 @eager_on_old_torch
 def supervision_segments(
     batch: _Batch, subsampling_factor: float, output_lengths: Integers, *, allow_truncate: int = 3
 ) -> Tensor:
-    """A K2SpeechRecognitionDataset batch and (B,) -> int32 (S, 3): row, start and duration.
+    """A batch of B rows and S supervisions -> (S, 3) segments of the model's output frames.
 
-    There is a row for each supervision, in the batch's order, on the CPU. The factor is the input
-    frames or samples for one output frame, whole or not. Start and duration are divided by it,
-    rounded down, and clipped to the row's output length. A supervision that ends over
-    `allow_truncate` output frames past that length is an error. One that is shorter than a frame
-    has duration 0.
+    Each start and duration is divided by the factor, rounded down, and clipped to its row's output
+    length. A supervision that is shorter than a frame has duration 0.
+
+    Args:
+        batch: The dict from a `K2SpeechRecognitionDataset`, of features or of samples. Its cuts may
+            be concatenated.
+        subsampling_factor: The input frames or samples for one output frame, such as 320 for
+            wav2vec2. It is at least 1, and need not be whole.
+        output_lengths: (B,): the output frames of each row, without padding.
+        allow_truncate: How many output frames a supervision may run past its row.
+
+    Returns:
+        Int32, on the CPU: a row, a start and a duration for each supervision, in the batch's order.
+
+    Raises:
+        ValueError: A supervision runs further than that. The message suggests the right factor.
+        TypeError: `batch` is not such a dict.
+
+    Examples:
+        >>> import k2grad
+        >>> spans = {"sequence_idx": [0, 0], "start_frame": [20, 140], "num_frames": [100, 160]}
+        >>> k2grad.lhotse.supervision_segments({"supervisions": spans}, 4, [74]).tolist()
+        [[0, 5, 25], [0, 35, 39]]
     """
     factor = _as_factor(subsampling_factor)
     if as_int("allow_truncate", allow_truncate) < 0:
@@ -190,7 +214,7 @@ def _check_frame_shift(frame_shift: float) -> None:
         raise ValueError(f"frame_shift must be a positive number of seconds, not {frame_shift}")
 
 
-def _symbol(name: str, table: Any, label: int) -> str:
+def _symbol(name: str, table: Symbols, label: int) -> str:
     try:
         return str(table[label])
     except (KeyError, IndexError):
@@ -207,18 +231,32 @@ def _item(symbol: str, start: float, end: float, score: float | None = None) -> 
 @eager_on_old_torch
 def aligned_items(
     labels: Tensor,
-    tokens: Any,
+    tokens: Symbols,
     frame_shift: float,
     *,
     log_probs: Tensor | None = None,
     blank: int = 0,
     word_boundary: str | None = None,
 ) -> list[list[AlignmentItem]]:
-    """CTC labels (N, T), padded with -1 -> each row's tokens, timed from its first frame.
+    """(N, T) labels from `forced_align` -> each row's tokens or words, with their times.
 
-    `labels` and `log_probs` are the results of `forced_align`, and `tokens[label]` is a symbol.
-    With `word_boundary`, such as "|" or "▁", the items are words: a new one begins at each token
-    that is, or starts with, that mark. A score is the mean probability on an item's own frames.
+    Args:
+        labels: (N, T): a class for each frame, and -1 on padding.
+        tokens: The symbol of each class.
+        frame_shift: The seconds in an output frame.
+        log_probs: (N, T): the second result of `forced_align`. With it, an item's score is the mean
+            probability on its non-blank frames.
+        blank: The class of the blank.
+        word_boundary: The model's mark, such as "|" or "▁". With it the items are words, and a new
+            one begins at each token that is, or starts with, the mark.
+
+    Returns:
+        A list of items for each row, timed from its first frame. With no path, it is empty.
+
+    Raises:
+        IndexError: A label has no symbol.
+        ValueError: A shape is wrong, or a symbol has a space, which would break a CTM file.
+        ImportError: lhotse is not installed.
     """
     _check_frame_shift(frame_shift)
     paths = as_integers("labels", labels).cpu().numpy()
@@ -258,13 +296,27 @@ def aligned_items(
 
 @eager_on_old_torch
 def decoded_items(
-    paths: Fsa, words: Any, frame_shift: float, *, silent: Sequence[int] = (0,)
+    paths: Fsa, words: Symbols, frame_shift: float, *, silent: Sequence[int] = (0,)
 ) -> list[list[AlignmentItem]]:
-    """Best paths with an arc a frame -> each one's words, timed from its first frame.
+    """N best paths, with an arc for each frame -> each one's words, with their times.
 
-    `words[aux_label]` is a symbol. A word lasts from the frame that outputs it to the last frame,
-    before the next word, whose label is not `silent`. So the times are exact for a graph that
-    outputs each word on its first token, and can be late for a determinized one.
+    A word lasts from the frame that outputs it to the last frame, before the next word, whose label
+    is not `silent`. So the times are exact for a graph that outputs each word on its first token,
+    and can be late for a determinized one.
+
+    Args:
+        paths: An FsaVec from `shortest_path`, whose `aux_labels` are words.
+        words: The symbol of each word.
+        frame_shift: The seconds in an output frame.
+        silent: The labels that are no part of a word, such as the blank.
+
+    Returns:
+        A list of items for each path, timed from its first frame. They have no score.
+
+    Raises:
+        ValueError: The graphs are not linear, or have no `aux_labels`.
+        IndexError: A word has no symbol.
+        ImportError: lhotse is not installed.
     """
     _check_frame_shift(frame_shift)
     values, state_splits, arc_splits = checked_arrays(backend_of("paths", paths).read_arcs(paths))
@@ -293,7 +345,14 @@ def decoded_items(
 
 
 def recording_supervisions(cut: Cut) -> list[SupervisionSegment]:
-    """`cut.supervisions`, each timed from the start of its own recording and not of the cut."""
+    """A cut -> its supervisions, each timed from the start of its own recording.
+
+    Args:
+        cut: Any cut. It may be padded, mixed or concatenated.
+
+    Returns:
+        Copies of `cut.supervisions`, in their order.
+    """
     if not hasattr(cut, "tracks"):
         return [supervision.with_offset(cut.start) for supervision in cut.supervisions]
     audible = [track for track in cut.tracks if not getattr(track, "mute", False)] or cut.tracks
@@ -309,10 +368,21 @@ def with_alignments(
     *,
     kind: str = "word",
 ) -> SupervisionSet:
-    """The batch's supervisions with `items` as their alignments, all timed from the recordings.
+    """A batch and S lists of items -> its S supervisions, with the items as their alignments.
 
-    `items[i]` is timed from the start of `segments[i]`, and is clipped to supervision i. The
-    dataset must have `return_cuts=True`. The batch does not change.
+    Args:
+        batch: From a `K2SpeechRecognitionDataset` with `return_cuts=True`. It does not change.
+        segments: (S, 3), from `supervision_segments`.
+        items: For each segment, items that are timed from its start.
+        frame_shift: The seconds in an output frame.
+        kind: The key of the items in each supervision's `alignment`.
+
+    Returns:
+        New supervisions. They and their items are timed from the recordings, as lhotse's CTM writer
+            expects, and each item is clipped to its supervision.
+
+    Raises:
+        ValueError: The batch has no cuts, or the segments or items do not fit its supervisions.
     """
     _check_frame_shift(frame_shift)
     cuts = _supervisions(batch).get("cut")

@@ -152,11 +152,40 @@ def make_function(
     backward: _Callable | None = None,
     setup_context: _Callable | None = None,
 ) -> _Callable:
-    """A differentiable callable with the signature of `forward`.
+    """Build a differentiable callable from plain functions, whose tensors may come in lists.
 
-    `setup_context(ctx, inputs, keyword_only_inputs, output)` gets the inputs with their defaults
-    filled in; it may leave out `keyword_only_inputs`. `backward(ctx, *grads)` returns a gradient
-    for each positional input. Inputs and outputs may be lists of tensors.
+    Where no gradient is needed, the callable bypasses autograd. `ctx.needs_input_grad` has the
+    structure of the positional inputs.
+
+    Args:
+        name: Its name, in errors and in autograd's graph.
+        forward: Computes the result. Only its positional inputs get gradients.
+        backward: `backward(ctx, *grads)` returns the gradients, in the structure of the positional
+            inputs. Any may be None. Without this function, backpropagating raises.
+        setup_context: `setup_context(ctx, inputs, keyword_only_inputs, output)` saves what
+            `backward` needs. The inputs have their defaults filled in. It may leave out
+            `keyword_only_inputs`.
+
+    Returns:
+        A callable with the signature of `forward`.
+
+    Raises:
+        TypeError: `name` is no string, or one of the functions is not callable.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> def setup_context(ctx, inputs, keyword_only_inputs, output):
+        ...     ctx.scale, ctx.count = keyword_only_inputs["scale"], len(inputs[0])
+        >>> scaled_sum = k2grad.library.make_function(
+        ...     "scaled_sum",
+        ...     forward=lambda tensors, *, scale=2.0: scale * sum(tensors),
+        ...     backward=lambda ctx, grad: [ctx.scale * grad] * ctx.count,
+        ...     setup_context=setup_context,
+        ... )
+        >>> x = torch.ones((), requires_grad=True)
+        >>> scaled_sum([x, x]).backward()
+        >>> x.grad.item()
+        4.0
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
@@ -218,10 +247,35 @@ def _implementation(cls: Any) -> tuple[_Callable, inspect.Signature]:
 
 
 def supports_tensorlist(cls: _Class) -> _Class:
-    """Let an autograd.Function take and return lists of tensors.
+    """Let an autograd.Function take and return lists of tensors. Use it as a class decorator.
 
-    Its backward gets a list of gradients for each list that forward returned, and returns one
-    for each list that forward took. None may stand for any gradient.
+    Its `backward` gets a list of gradients for each list that `forward` returned, and returns one
+    for each list that `forward` took. Any gradient may be None. `ctx.needs_input_grad` has the
+    structure of the positional inputs.
+
+    Args:
+        cls: A subclass of `torch.autograd.Function`.
+
+    Returns:
+        That class, with a new `apply`.
+
+    Raises:
+        TypeError: `cls` is no such class.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> @k2grad.library.supports_tensorlist
+        ... class Sum(torch.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, tensors):
+        ...         return sum(tensors)
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         return [grad for _ in ctx.needs_input_grad[0]]
+        >>> x = torch.ones((), requires_grad=True)
+        >>> Sum.apply([x, x, x]).backward()
+        >>> x.grad.item()
+        3.0
     """
     if not (isinstance(cls, type) and issubclass(cls, torch.autograd.Function)):
         raise TypeError(f"supports_tensorlist takes a subclass of autograd.Function, not {cls!r}")

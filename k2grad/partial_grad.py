@@ -185,14 +185,33 @@ def _split(arguments: tuple[Any, ...], rows: slice, count: int) -> tuple[Any, ..
 
 
 class PartialGrad(torch.nn.Module):
-    """Wraps `func(input_tensor, targets, input_lengths, target_lengths) -> (loss, mask)`.
+    """Wraps a loss over B rows, and takes its gradient at once, so that its graph can be freed.
 
-    `loss` has an entry for each true entry of `mask` (B,). The gradient is taken at once, on
-    `chunk_size` rows at a time, so func's graph never outlives its chunk. **Rows must be
-    independent**: each row's loss may depend on that row of the input alone.
+    **Rows must be independent**: a row's loss may depend on that row of the input alone. The
+    gradients then equal plain autograd's, for any weighting of the rows.
 
-    Gradients equal plain autograd's for any weighting of the rows. Where func has trainable
-    tensors of its own, that takes running it again in the backward pass.
+    If `func` reads trainable tensors of its own, or the input is float16, it runs again in the
+    backward pass, with the same random state and autocast settings. Those gradients go straight to
+    the leaves, so a non-leaf tensor that `func` reads from outside does not see them pass.
+
+    Args:
+        func: Takes `(input_tensor, targets, input_lengths, target_lengths)`, and returns
+            `(loss, mask)`. `mask` is (B,), and `loss` has an entry for each of its true entries.
+        chunk_size: How many rows `func` gets at a time. By default, all.
+
+    Raises:
+        TypeError: `func` is not callable.
+        ValueError: `chunk_size` is below 1.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> def squares(rows, targets, input_lengths, target_lengths):
+        ...     return rows.square().sum(1), torch.ones(len(rows), dtype=torch.bool)
+        >>> x = torch.tensor([[1.0], [2.0]], requires_grad=True)
+        >>> loss, mask = k2grad.PartialGrad(squares, chunk_size=1)(x, None, None, None)
+        >>> loss.sum().backward()
+        >>> x.grad.tolist()
+        [[2.0], [4.0]]
     """
 
     def __init__(self, func: _Loss, chunk_size: int | None = None) -> None:
@@ -207,6 +226,22 @@ class PartialGrad(torch.nn.Module):
     def forward(
         self, input_tensor: Tensor, targets: Any, input_lengths: Any, target_lengths: Any
     ) -> tuple[Tensor, Tensor]:
+        """Run `func` on each chunk of rows.
+
+        Args:
+            input_tensor: (B, ...): what gets the gradient.
+            targets: A tensor or list of B rows, concatenated targets, or None.
+            input_lengths: A tensor or list of B rows, or None.
+            target_lengths: The same. Without a `chunk_size`, these three may be anything.
+
+        Returns:
+            loss: (M, ...): the chunks' losses, joined.
+            mask: (B,): their masks, joined. It has M true entries.
+
+        Raises:
+            TypeError: `func` does not return a loss and a mask.
+            ValueError: Those do not fit each other, or an argument cannot be split into chunks.
+        """
         check_floats("input_tensor", input_tensor)
         if input_tensor.dim() == 0:
             raise ValueError("input_tensor must have at least one axis")

@@ -16,10 +16,24 @@ _warned = False
 
 
 def get_backend() -> ModuleType:
-    """`k2` or `k2grad.fallback`, by K2GRAD_BACKEND: auto (the default), k2 or fallback.
+    """Import the FSA library: real k2 if it works, or else k2grad's fallback.
 
-    With auto, a k2 that is installed but broken gives the fallback, and one warning with the
-    cause. Every other function goes by the type of its arguments.
+    The environment variable `K2GRAD_BACKEND` can ask for `k2` or `fallback`. With `auto`, the
+    default, a k2 that is installed but broken gives the fallback, and one warning with the cause.
+    k2grad's functions on graphs ignore the variable, and go by the type of their arguments.
+
+    Returns:
+        The module `k2` or `k2grad.fallback`.
+
+    Raises:
+        ImportError: The variable asks for k2, which does not import. The message says why.
+        ValueError: The variable has an unknown value.
+
+    Examples:
+        >>> import k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> k2.linear_fsa([1, 2]).labels.tolist()
+        [1, 2, -1]
     """
     choice = backend_choice()
     if choice == "fallback":

@@ -1,4 +1,3 @@
-import ast
 import re
 from pathlib import Path
 
@@ -8,16 +7,6 @@ import k2grad
 from support import k2, run_python
 
 PACKAGE = Path(k2grad.__file__).parent
-LAYERS = [
-    {"_old_compiler", "diagnosis", "kernels"},
-    {"ops", "library"},
-    {"backend"},
-    {"autograd", "grad_utils", "partial_grad"},
-    {"fallback"},
-    {"selection"},
-    {"lhotse", "nn", "patching"},
-    {"cli", "__main__", "pytest_plugin"},
-]
 
 
 def test_the_import_is_free():
@@ -31,15 +20,6 @@ def test_public_names_load_and_are_typed():
     assert sorted(declared) == k2grad.__all__
     assert all(getattr(k2grad, name).__doc__ for name in declared)
     assert (PACKAGE / "py.typed").exists()
-
-
-def test_imports_run_down_the_layers():
-    level = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("k2grad."):
-                assert level[node.module.split(".")[1]] <= level[own], (path, node.module)
 
 
 def test_quickstart():

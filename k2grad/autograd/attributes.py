@@ -10,9 +10,10 @@ from torch import Tensor
 from k2grad.autograd.phantom import Source, attach
 from k2grad.backend.arcs import arcs_from_sizes, join_graphs, score_column
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Arcs, Fsa
+from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import gather
+from k2grad.runtime.k2_types import Fsa
 
 
 def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:

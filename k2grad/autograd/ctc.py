@@ -11,12 +11,13 @@ from k2grad.autograd.intersect import intersect_dense, read_dense
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend.arcs import graph_of_arcs, row_ids
-from k2grad.backend.interface import Dense, DenseFsaVec, Fsa
+from k2grad.backend.interface import Dense
 from k2grad.backend.lookup import backend_of, backend_of_dense
 from k2grad.ops.ctc.totals import ctc_reduction
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.checks import check_reduction, check_tensor
 from k2grad.runtime.devices import move
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import eager
 
 
@@ -80,11 +81,34 @@ def ctc_loss(
     use_double_scores: bool = True,
     target_lengths: Tensor | None = None,
 ) -> Tensor:
-    """The negated totals of the graphs over the segments, in float32.
+    """S graphs and S segments -> the CTC loss, with the arguments of `k2.ctc_loss`.
 
-    Nothing is pruned and sums are in float64, so `output_beam` and `use_double_scores` have no
-    effect. A positive `delay_penalty` favours paths that emit their tokens early. "mean" divides
-    each loss by its target's length, where an empty target counts as 1.
+    Unlike k2's, it builds no lattice and prunes nothing.
+
+    Args:
+        decoding_graph: A graph for each segment, as `ctc_graph` makes them, or one for all.
+        dense_fsa_vec: The segments' log-probabilities, in any order.
+        output_beam: Has no effect.
+        delay_penalty: Above 0, favours the paths that emit their tokens early.
+        reduction: "none", "sum" or "mean". "mean" first divides each loss by its target's length,
+            where an empty target counts as 1.
+        use_double_scores: Has no effect: sums are in float64.
+        target_lengths: (S,): the tokens of each segment. Only "mean" needs them.
+
+    Returns:
+        Float32: (S,) losses with "none", else one. A segment with no path has +inf.
+
+    Raises:
+        ValueError: The graphs do not fit the segments or their classes, "mean" has no lengths, or
+            a penalty is asked of a graph that has no tensor of `aux_labels`.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> segments = torch.tensor([[0, 0, 2]], dtype=torch.int32)
+        >>> dense = k2.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), segments)
+        >>> round(k2grad.ctc_loss(k2.ctc_graph([[1]]), dense).item(), 4)
+        0.2877
     """
     check_loss_arguments(reduction, target_lengths)
     if isinstance(decoding_graph, PreparedGraphs):

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.arcs import splits_from_sizes
-from k2grad.backend.interface import Dense, DenseFsaVec
+from k2grad.backend.interface import Dense
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.checks import as_int, check_floats, segments_of, spans_of
 from k2grad.runtime.devices import upload
+from k2grad.runtime.k2_types import DenseFsaVec
 from k2grad.runtime.versions import eager_on_old_torch
 
 

@@ -5,13 +5,14 @@ import math
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Arcs, Dense, Fsa
+from k2grad.backend.interface import Arcs, Dense
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.ctc.graphs import ctc_graph_totals
 from k2grad.ops.graph.totals import graph_totals, kernels
 from k2grad.runtime.checks import Integers, check_floats, spans_of
 from k2grad.runtime.devices import move, to_host
 from k2grad.runtime.function import untransformed
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_transformed
 
 
@@ -72,11 +73,37 @@ def intersect_tot_scores(
     segments: Integers | None = None,
     log_semiring: bool = True,
 ) -> Tensor:
-    """(N, T, C) -> (N,) float64: the totals of the unpruned intersection; -inf with no path.
+    """Graphs and (N, T, C) log-probabilities -> (N,) total scores, with no lattice and no pruning.
 
-    `graphs` is one graph for all rows, or one for each. Gradients reach it and `log_probs`.
-    Row i has `lengths[i]` frames, by default all. With `segments` (S, 3), each of them
-    (row, start, duration), there is a total for each segment instead.
+    A path takes one arc for each frame, and then a final arc. Its score is the sum of those arcs'
+    scores and of the log-probabilities of their labels. Gradients reach both.
+
+    Args:
+        graphs: One graph for all rows, or an FsaVec with one for each.
+        log_probs: (N, T, C): rows, frames and classes. A graph's labels are these classes.
+        lengths: (N,): the frames of each row. By default, all.
+        segments: (S, 3), in place of `lengths`. Each has a row, a start and a duration, and gets
+            a total of its own.
+        log_semiring: True for the log-sum of all paths' scores, and False for the best one's.
+
+    Returns:
+        (N,) or (S,) totals in float64, on the device of `log_probs`. With no path, a total is -inf.
+
+    Raises:
+        ValueError: A graph has a label past the classes, or the graphs, lengths or segments do not
+            fit `log_probs`.
+        TypeError: `graphs` is no Fsa, or `log_probs` does not hold floats.
+
+    Examples:
+        The gradient is the probability that a frame has each class:
+
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> log_probs = torch.full((1, 2, 2), 0.5).log().requires_grad_()
+        >>> total = k2grad.intersect_tot_scores(k2.ctc_graph([[1]]), log_probs)
+        >>> total.sum().backward()
+        >>> [round(p, 3) for p in log_probs.grad[0, 0].tolist()]
+        [0.333, 0.667]
     """
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     spans = spans_of(log_probs, lengths, segments)

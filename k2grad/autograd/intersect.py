@@ -16,21 +16,13 @@ from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.autograd.readings import Reading, forget, has_poison, kept_reading, new_reading
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend import arcs as flat
-from k2grad.backend.interface import (
-    Arcs,
-    Backend,
-    BeamSearch,
-    Dense,
-    DenseFsaVec,
-    ExactSearch,
-    Fsa,
-    Lattice,
-)
+from k2grad.backend.interface import Arcs, Backend, BeamSearch, Dense, ExactSearch, Lattice
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.errors import StaleGraphs
 from k2grad.runtime.checks import as_int, as_integers, check_same_device
 from k2grad.runtime.function import needs_autograd
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import eager
 
 # The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
@@ -244,12 +236,39 @@ def intersect_dense(
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
 ) -> Fsa:
-    """Graphs and segments -> an FsaVec with the paths within `output_beam` of each best one.
+    """Graphs and S segments of log-probabilities -> an FsaVec of lattices.
 
-    There is one graph for all segments or one for each, unless `a_to_b_map` gives each graph's
-    segment. Both may come in any order. The beam narrows while the result would exceed
-    `max_states` or `max_arcs`. The two names ask for attributes with each arc's frame, counted
-    across the batch or within its segment.
+    A lattice holds the paths that score within `output_beam` of its best one. It has the graph's
+    attributes, and its gradients reach both inputs. Where only totals are wanted,
+    `intersect_tot_scores` is exact and faster.
+
+    Args:
+        a_fsas: One graph for all segments, or an FsaVec with one for each.
+        b_fsas: The segments, in any order, on the device of the graphs.
+        output_beam: How far below the best path a path may score. It may be infinite.
+        max_states: The beam narrows while the result would have more states than this.
+        max_arcs: The same for arcs.
+        a_to_b_map: (graphs,): the segment of each graph. The result then has a lattice a graph.
+        seqframe_idx_name: The name of a new attribute: each arc's row in `b_fsas.scores`.
+        frame_idx_name: The name of a new attribute: each arc's frame within its segment.
+
+    Returns:
+        A lattice for each segment, with float32 scores. One with no path has the total -inf.
+
+    Raises:
+        ValueError: The graphs do not fit the segments or their classes. Or a best path would be
+            lost, to `max_states`, `max_arcs` or float32 rounding.
+        IndexError: `a_to_b_map` names a segment that does not exist.
+        TypeError: The graphs and the segments are not of one library.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> segments = torch.tensor([[0, 0, 2]], dtype=torch.int32)
+        >>> dense = k2.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), segments)
+        >>> lattices = k2grad.intersect_dense(k2.ctc_graph([[1]]), dense, output_beam=10.0)
+        >>> round(k2grad.get_tot_scores(lattices, True, True).exp().item(), 4)
+        0.75
     """
     request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     limits = exact_search(output_beam, max_states, max_arcs)
@@ -268,10 +287,39 @@ def intersect_dense_pruned(
     frame_idx_name: str | None = None,
     allow_partial: bool = False,
 ) -> Fsa:
-    """As `intersect_dense`, by a beam search: for graphs too large to visit whole.
+    """Graphs and S segments of log-probabilities -> an FsaVec of lattices, by a beam search.
 
-    The beam adapts to keep the active states between the two limits. With `allow_partial`, a
-    segment that reaches no final state ends at all the states that it did reach.
+    It is `intersect_dense` for a graph that is too large to visit whole, such as an HLG. The search
+    can lose the best path, or every path.
+
+    Args:
+        a_fsas: One graph for all segments, or an FsaVec with one for each.
+        b_fsas: The segments, in any order, on the device of the graphs.
+        search_beam: How far below a frame's best state a state may score, and stay active.
+        output_beam: How far below the best path that was found a path may score, and be kept.
+        min_active_states: The search beam widens while fewer states than this are active.
+        max_active_states: It narrows while more than this are.
+        seqframe_idx_name: The name of a new attribute: each arc's row in `b_fsas.scores`.
+        frame_idx_name: The name of a new attribute: each arc's frame within its segment.
+        allow_partial: Whether a segment that reaches no final arc ends anyway. The arcs that leave
+            its last states then become final arcs: they keep their scores, and lose their labels
+            and attributes. It needs k2 1.24 or the fallback.
+
+    Returns:
+        A lattice for each segment, with float32 scores. One with no path has the total -inf.
+
+    Raises:
+        ValueError: The graphs do not fit the segments or their classes, a beam is not positive,
+            or `max_active_states` is not above `min_active_states`.
+        TypeError: The graphs and the segments are not of one library.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> log_probs = torch.tensor([[[0.01, 0.98, 0.01], [0.01, 0.01, 0.98]]]).log()
+        >>> dense = k2.DenseFsaVec(log_probs, torch.tensor([[0, 0, 2]], dtype=torch.int32))
+        >>> k2grad.intersect_dense_pruned(k2.ctc_topo(2), dense, 20, 1, 1, 100).labels.tolist()
+        [1, 2, -1]
     """
     request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
     _check_graph_count(request)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Fsa, RaggedTensor
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import check_index, gather, ragged_parts, scatter
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
+from k2grad.runtime.k2_types import Fsa, RaggedTensor
 from k2grad.runtime.versions import eager, eager_on_old_torch
 
 
@@ -100,7 +100,27 @@ def _verify(actual: Tensor, source: Source) -> None:
 
 @eager
 def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = False) -> None:
-    """Declare that fsa.scores equals scores_value (arcs,), so that gradients reach it."""
+    """Declare that `fsa.scores` (arcs,) equals `scores_value`, so that gradients reach that tensor.
+
+    Nothing is computed: the scores keep their values, and get a backward pass.
+
+    Args:
+        fsa: The graph whose scores are already right.
+        scores_value: (arcs,): a tensor with the same values, and with the history that they lack.
+        verify: Whether to check the claim. `K2GRAD_VERIFY=1` does so for every call.
+
+    Raises:
+        ValueError: The sizes or devices differ, or the check finds the claim false.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> fsa = k2grad.get_backend().Fsa.from_str("0 1 -1 0.5 \\n 1")
+        >>> source = torch.tensor([0.5], requires_grad=True)
+        >>> k2grad.phantom_set_scores_to(fsa, source, verify=True)
+        >>> (3 * fsa.scores).sum().backward()
+        >>> source.grad.tolist()
+        [3.0]
+    """
     check_floats("scores_value", scores_value, 1)
     _declare(fsa, Source(scores_value), len(scores_value), "scores_value has {} entries", verify)
 
@@ -109,7 +129,29 @@ def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = Fals
 def phantom_index_select_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: Tensor, *, verify: bool = False
 ) -> None:
-    """Declare that fsa.scores[i] is scores_value[arc_map[i]], or 0 where that index is -1."""
+    """Declare that `fsa.scores[i]` is `scores_value[arc_map[i]]`, for an arc map (arcs,).
+
+    Nothing is computed: the scores keep their values, and get a backward pass through the map.
+
+    Args:
+        fsa: The graph that an algorithm made, whose scores are already right.
+        scores_value: (n,): the scores of the algorithm's input.
+        arc_map: (arcs,), int32 or int64: where each arc came from. -1 is no source, and score 0.
+        verify: Whether to check the claim. `K2GRAD_VERIFY=1` does so for every call.
+
+    Raises:
+        IndexError: An entry of the map is below -1, or past the source.
+        ValueError: The sizes or devices differ, or the check finds the claim false.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> fsa = k2grad.get_backend().Fsa.from_str("0 1 1 0.5 \\n 0 1 2 0.5 \\n 1 2 -1 0 \\n 2")
+        >>> source = torch.tensor([0.25, 0.5], requires_grad=True)
+        >>> k2grad.phantom_index_select_scores(fsa, source, torch.tensor([1, 1, -1]), verify=True)
+        >>> fsa.scores.sum().backward()
+        >>> source.grad.tolist()
+        [0.0, 2.0]
+    """
     check_floats("scores_value", scores_value, 1)
     check_index("arc_map", arc_map, "scores_value", scores_value)
     source = Source(scores_value, checked_copy("arc_map", arc_map, scores_value.shape[0]))
@@ -120,7 +162,30 @@ def phantom_index_select_scores(
 def phantom_index_and_sum_scores(
     fsa: Fsa, scores_value: Tensor, arc_map: RaggedTensor, *, verify: bool = False
 ) -> None:
-    """Declare that fsa.scores[i] is the sum of scores_value over row i of the ragged arc_map."""
+    """Declare that `fsa.scores[i]` is the sum of `scores_value` over row i of a ragged arc map.
+
+    Nothing is computed: the scores keep their values, and get a backward pass through the map.
+
+    Args:
+        fsa: The graph that an algorithm made, whose scores are already right.
+        scores_value: (n,): the scores of the algorithm's input.
+        arc_map: A row for each arc, which lists the input's arcs that it stands for.
+        verify: Whether to check the claim. `K2GRAD_VERIFY=1` does so for every call.
+
+    Raises:
+        IndexError: An entry of the map is below -1, or past the source.
+        ValueError: The sizes or devices differ, or the check finds the claim false.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> fsa = k2.Fsa.from_str("0 1 -1 0.75 \\n 1")
+        >>> source = torch.tensor([0.25, 9.0, 0.5], requires_grad=True)
+        >>> k2grad.phantom_index_and_sum_scores(fsa, source, k2.RaggedTensor([[0, 2]]), verify=True)
+        >>> fsa.scores.sum().backward()
+        >>> source.grad.tolist()
+        [1.0, 0.0, 1.0]
+    """
     check_floats("scores_value", scores_value, 1)
     values, row_ids, num_rows = ragged_parts("arc_map", arc_map)
     check_index("arc_map.values", values, "scores_value", scores_value)

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from k2grad.backend.arcs import MAX_INT32
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Arcs, Fsa
+from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.ctc.graphs import targets_of
 from k2grad.ops.graph.topology import topology_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import MAX_CLASSES, check_floats, check_score_count
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager, eager_on_old_torch
 
 
@@ -34,7 +35,11 @@ def _most_labels(values: Array, sizes: Array) -> int:
 
 
 class PreparedGraphs:
-    """What `prepare_graphs` returns: fixed states and labels, and `scores`, read at each call."""
+    """Graphs that are laid out once, for `intersect_tot_scores` and the losses.
+
+    Make them with `prepare_graphs`: the constructor is private. Their states and labels are fixed,
+    and `len` counts the graphs. They can be pickled, and they load with no k2.
+    """
 
     def __init__(
         self, arcs: Arcs, scores: Tensor, num_classes: int | None = None, by_numba: bool = False
@@ -54,11 +59,22 @@ class PreparedGraphs:
 
     @property
     def scores(self) -> Tensor:
+        """(arcs,): the arcs' scores. Each call reads this tensor anew, and sends it gradients."""
         return self._scores
 
     @eager_on_old_torch
     def with_scores(self, scores: Tensor) -> "PreparedGraphs":
-        """The same graphs and layout, with other scores (arcs,) of any floating-point dtype."""
+        """(arcs,) scores -> the same graphs with those scores, and no new layout.
+
+        Args:
+            scores: (arcs,), of any floating-point dtype.
+
+        Returns:
+            New prepared graphs. These do not change.
+
+        Raises:
+            ValueError: There is not one score for each arc.
+        """
         check_floats("scores", scores, 1)
         check_score_count(scores, self._arcs.values.shape[0])
         other = self.__copy__()  # torch.compile cannot always trace copy.copy
@@ -67,6 +83,14 @@ class PreparedGraphs:
 
     @eager_on_old_torch
     def to(self, device: torch.device | str) -> "PreparedGraphs":
+        """Move the scores, so that calls on that device need not copy them.
+
+        Args:
+            device: Where the scores go.
+
+        Returns:
+            New prepared graphs, whose gradients reach the scores of these.
+        """
         return self.with_scores(self._scores.to(device))
 
     def __len__(self) -> int:
@@ -95,10 +119,29 @@ class PreparedGraphs:
 
 @eager
 def prepare_graphs(graphs: Fsa | PreparedGraphs) -> PreparedGraphs:
-    """Lay an Fsa or FsaVec out once, for `intersect_tot_scores` and the losses.
+    """An Fsa or FsaVec -> graphs that `intersect_tot_scores` and the losses lay out only once.
 
-    The result keeps a copy of the states and labels, and the tensor `graphs.scores` itself: it
-    sees that tensor's updates and sends gradients to it.
+    Use it for a graph that serves many calls, such as a denominator, and under `torch.compile`. The
+    layout for a device is made at the first call there.
+
+    Args:
+        graphs: One graph, or a vector of them. Prepared graphs are returned as they are.
+
+    Returns:
+        Graphs with a copy of the states and labels, and with the tensor `graphs.scores` itself.
+            So they see that tensor's updates, and send gradients to it.
+
+    Raises:
+        TypeError: `graphs` is no Fsa.
+        ValueError: An edit has left an arc invalid, or a label is 2^24 or more.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> topology = k2grad.prepare_graphs(k2grad.get_backend().ctc_topo(2))
+        >>> topology
+        PreparedGraphs(1 graphs, 12 arcs)
+        >>> k2grad.intersect_tot_scores(topology, torch.zeros(1, 2, 3)).exp().round().tolist()
+        [9.0]
     """
     if isinstance(graphs, PreparedGraphs):
         return graphs

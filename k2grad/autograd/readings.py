@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from k2grad.backend.checks import check_arcs
-from k2grad.backend.interface import MIN_KEPT_ARCS, Arcs, Backend, Fsa
+from k2grad.backend.interface import MIN_KEPT_ARCS, Arcs, Backend
+from k2grad.runtime.k2_types import Fsa
 
 
 def has_poison(scores: Tensor) -> bool:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.dag.sweep import Dag, make_dag, sweep
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.function import untransformed
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
 
@@ -51,28 +51,85 @@ def _at(scores: Tensor, states: Array) -> Tensor:
 
 @eager
 def get_forward_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
-    """(states,): the score of the paths from the start to each state."""
+    """Acyclic graphs -> (states,): the score of the paths from the start to each state.
+
+    Args:
+        fsas: An Fsa or FsaVec, with its states in any order.
+        use_double_scores: Whether the result is float64, and not float32.
+        log_semiring: True for the log-sum of the paths' scores, and False for the best one's.
+
+    Returns:
+        A score for each state, graph after graph. It is -inf where no path arrives.
+
+    Raises:
+        ValueError: A graph has a cycle.
+    """
     scorer = _scorer(fsas, use_double_scores, log_semiring)
     return scorer.finish(scorer.forward())
 
 
 @eager
 def get_backward_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
-    """(states,): the score of the paths from each state to the final one."""
+    """Acyclic graphs -> (states,): the score of the paths from each state to the final one.
+
+    Args:
+        fsas: An Fsa or FsaVec, with its states in any order.
+        use_double_scores: Whether the result is float64, and not float32.
+        log_semiring: True for the log-sum of the paths' scores, and False for the best one's.
+
+    Returns:
+        A score for each state, graph after graph. It is -inf where no path leads to the end.
+
+    Raises:
+        ValueError: A graph has a cycle.
+    """
     scorer = _scorer(fsas, use_double_scores, log_semiring)
     return scorer.finish(scorer.backward())
 
 
 @eager
 def get_tot_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
-    """(graphs,): the log-sum of all paths' scores, or the best one's; -inf with no path."""
+    """Acyclic graphs -> (graphs,): the score of all the paths of each.
+
+    Unlike k2's method, it reads the scores anew at each call. It has derivatives of every order.
+
+    Args:
+        fsas: An Fsa or FsaVec, with its states in any order.
+        use_double_scores: Whether the result is float64, and not float32.
+        log_semiring: True for the log-sum of the paths' scores, and False for the best one's.
+
+    Returns:
+        A total for each graph. With no path, it is -inf.
+
+    Raises:
+        ValueError: A graph has a cycle.
+
+    Examples:
+        >>> import k2grad
+        >>> fsa = k2grad.get_backend().Fsa.from_str("0 1 1 0.5 \\n 0 1 2 2.0 \\n 1 2 -1 0 \\n 2")
+        >>> k2grad.get_tot_scores(fsa, use_double_scores=True, log_semiring=False).tolist()
+        [2.0]
+    """
     scorer = _scorer(fsas, use_double_scores, log_semiring)
     return scorer.finish(_at(scorer.forward(), scorer.graphs.ends))
 
 
 @eager
 def get_arc_post(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
-    """(arcs,): the score of the paths through each arc, less the total; -inf with no path."""
+    """Acyclic graphs -> (arcs,): the score of the paths through each arc, less the graph's total.
+
+    Args:
+        fsas: An Fsa or FsaVec, with its states in any order.
+        use_double_scores: Whether the result is float64, and not float32.
+        log_semiring: True for log-sums, which make the result each arc's log-posterior. False for
+            best paths.
+
+    Returns:
+        A value of 0 or less for each arc. It is -inf for an arc that is on no path.
+
+    Raises:
+        ValueError: A graph has a cycle.
+    """
     scorer = _scorer(fsas, use_double_scores, log_semiring)
     graphs, forward, backward = scorer.graphs, scorer.forward(), scorer.backward()
     before, after = _at(forward, graphs.tail), _at(backward, graphs.head)

@@ -6,15 +6,32 @@ import torch
 from k2grad.autograd.attributes import derive
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.dag.sweep import best_paths, make_dag
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
 
 @eager
 def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
-    """The best path of each acyclic graph, as a linear one. With no path, it has no states."""
+    """Acyclic graphs -> the best path of each, as a linear graph.
+
+    Args:
+        fsa: An Fsa or FsaVec, such as lattices, with its states in any order.
+        use_double_scores: Whether paths are compared in float64, and not float32.
+
+    Returns:
+        A graph for each one, with its attributes and gradients. With no path, it has no states.
+
+    Raises:
+        ValueError: A graph has a cycle.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str("0 1 1 0.5 \\n 0 1 2 2.0 \\n 1 2 -1 0 \\n 2")
+        >>> k2.shortest_path(fsa, use_double_scores=True).labels.tolist()
+        [2, -1]
+    """
     arrays = checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
     dtype = torch.float64 if use_double_scores else torch.float32
     path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)

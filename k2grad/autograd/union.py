@@ -8,16 +8,30 @@ import torch
 from k2grad.autograd.attributes import derive, join
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Fsa
 from k2grad.backend.lookup import backend_of
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
 
 @eager
 def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
-    """An FsaVec, or a list of graphs -> one Fsa with the paths of them all.
+    """N graphs -> one Fsa that has the paths of them all.
 
     As in k2, a new start state has an epsilon arc to each graph, and the final states merge.
+
+    Args:
+        fsas: An FsaVec, or a list of graphs.
+
+    Returns:
+        One graph with their attributes, whose gradients reach their scores.
+
+    Raises:
+        TypeError: `fsas` is neither an Fsa nor a list of them.
+
+    Examples:
+        >>> import k2grad
+        >>> k2grad.union(k2grad.get_backend().linear_fsa([[1], [2, 3]])).labels.tolist()
+        [0, 0, 1, -1, 2, 3, -1]
     """
     vector = join(fsas) if isinstance(fsas, list | tuple) else fsas
     values, state_splits, arc_splits = checked_arrays(backend_of("fsas", vector).read_arcs(vector))

@@ -6,16 +6,13 @@ attributes and their fillers, and a ragged tensor's `shape`, `values` and `index
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from k2grad.runtime.checks import check_score_count
-
-Fsa: TypeAlias = Any
-DenseFsaVec: TypeAlias = Any
-RaggedTensor: TypeAlias = Any
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 
 # A smaller graph is read anew at each call, which costs less than the call's other work.
 MIN_KEPT_ARCS = 1 << 14

@@ -27,17 +27,15 @@ from k2grad.backend.interface import (
     Backend,
     BeamSearch,
     Dense,
-    DenseFsaVec,
     ExactSearch,
-    Fsa,
     Lattice,
-    RaggedTensor,
 )
 from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.rounding import largest_finite, outgrows_float32
 from k2grad.runtime.devices import has_numba
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
 _MAX_16_BIT = 2**16 - 2

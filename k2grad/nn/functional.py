@@ -7,7 +7,6 @@ from torch import Tensor
 
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.backend.interface import Fsa
 from k2grad.ops.ctc.targets import ctc_arguments
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
 from k2grad.runtime.checks import (
@@ -18,6 +17,7 @@ from k2grad.runtime.checks import (
     kernel_input,
     spans_of,
 )
+from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager_on_old_torch
 
 __all__ = ["ctc_loss", "lfmmi_loss"]
@@ -43,10 +43,36 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.ctc_loss: (T, N, C) or (T, C), and padded or concatenated targets.
+    """(T, N, C) log-probabilities and their targets -> the CTC loss, with torch's values.
 
-    The values are torch's. The gradient is the true one for `log_probs`, which equals torch's
-    once it has passed through a log_softmax. A row with no path has loss +inf and gradient 0.
+    The gradient is the true one for `log_probs`. It equals torch's once it has passed through a
+    `log_softmax`. A row with no path has loss +inf and gradient 0.
+
+    Args:
+        log_probs: (T, N, C): frames, rows and classes. (T, C) is one utterance.
+        targets: Integers, padded to (N, U) or concatenated in 1-D. They hold no blank.
+        input_lengths: (N,): the frames of each row.
+        target_lengths: (N,): the tokens of each row.
+        blank: The class of the blank.
+        reduction: "none", "sum" or "mean". "mean" first divides each loss by its target's length,
+            where an empty target counts as 1.
+        zero_infinity: Whether a row with no path has loss 0.
+
+    Returns:
+        (N,) losses with "none", else one. They are float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: A shape, a length or a label does not fit `log_probs`.
+        TypeError: `log_probs` does not hold floats, or a length or target is no integer.
+
+    Examples:
+        Of the four paths over two frames, three spell the token 1:
+
+        >>> import torch, k2grad
+        >>> log_probs = torch.full((2, 1, 2), 0.5).log()
+        >>> loss = k2grad.nn.functional.ctc_loss(log_probs, torch.tensor([[1]]), [2], [1])
+        >>> round(loss.neg().exp().item(), 4)
+        0.75
     """
     check_reduction(reduction)
     check_floats("log_probs", log_probs)
@@ -82,11 +108,37 @@ def lfmmi_loss(
     reduction: str = "sum",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """(N, T, C), a numerator for each row, and one denominator -> den_scale * den - num.
+    """(N, T, C) log-probabilities and two sets of graphs -> the LF-MMI loss, with no pruning.
 
-    Where either graph has no path, a row's loss is +inf (0 with `zero_infinity`) and its
-    gradient is 0. "mean" divides the sum by the number of frames. `lengths` and `segments` are
-    those of `intersect_tot_scores`.
+    A row's loss is `den_scale * den - num`, where `den` and `num` are its totals on the two graphs.
+    Where either has no path, the loss is +inf and the gradient is 0. Gradients also reach the
+    graphs' scores, if those require them.
+
+    Args:
+        log_probs: (N, T, C): rows, frames and classes. A graph's labels are these classes.
+        num_graphs: The numerators: an FsaVec with a graph for each row.
+        den_graph: The denominator, which all rows share. `prepare_graphs` lays it out only once.
+        lengths: (N,): the frames of each row. By default, all.
+        segments: (S, 3), in place of `lengths`: a row, a start and a duration for each numerator.
+        den_scale: The weight of the denominator.
+        reduction: "none", "sum" or "mean". "mean" divides the sum by the number of frames.
+        zero_infinity: Whether a row with no path has loss 0.
+
+    Returns:
+        A loss for each row or segment with "none", else one. They are float64 for float64 input,
+            else float32.
+
+    Raises:
+        ValueError: A graph has a label past the classes, or the graphs or lengths do not fit the
+            rows.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> log_probs = torch.full((1, 2, 2), 0.5).log()
+        >>> loss = k2grad.nn.functional.lfmmi_loss(log_probs, k2.ctc_graph([[1]]), k2.ctc_topo(1))
+        >>> round(loss.neg().exp().item(), 4)
+        0.75
     """
     check_reduction(reduction)
     check_floats("log_probs", log_probs, 3, "(N, T, C)")

@@ -4,13 +4,30 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs, prepare_graphs
-from k2grad.backend.interface import Fsa
 from k2grad.nn.functional import ctc_loss, lfmmi_loss
 from k2grad.runtime.checks import Integers, check_reduction
+from k2grad.runtime.k2_types import Fsa
 
 
 class CTCLoss(torch.nn.Module):
-    """torch.nn.CTCLoss, on `k2grad.nn.functional.ctc_loss`."""
+    """(T, N, C) log-probabilities and their targets -> the CTC loss, in place of torch.nn.CTCLoss.
+
+    Args:
+        blank: The class of the blank.
+        reduction: "none", "sum" or "mean". "mean" first divides each loss by its target's length.
+        zero_infinity: Whether a row with no path has loss 0, and not +inf.
+
+    Raises:
+        ValueError: The reduction is unknown.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> criterion = k2grad.nn.CTCLoss(reduction="none")
+        >>> log_probs = torch.full((2, 2, 2), 0.5).log()
+        >>> losses = criterion(log_probs, torch.tensor([[1, 0], [1, 1]]), [2, 2], [1, 2])
+        >>> [round(loss, 4) for loss in losses.tolist()]  # two equal tokens need three frames
+        [0.2877, inf]
+    """
 
     def __init__(
         self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
@@ -22,14 +39,47 @@ class CTCLoss(torch.nn.Module):
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Integers, target_lengths: Integers
     ) -> Tensor:
+        """Compute `k2grad.nn.functional.ctc_loss`, which has the details.
+
+        Args:
+            log_probs: (T, N, C), or (T, C) for one utterance.
+            targets: Padded (N, U), or concatenated.
+            input_lengths: (N,): the frames of each row.
+            target_lengths: (N,): the tokens of each row.
+
+        Returns:
+            (N,) losses with the reduction "none", else one.
+        """
         options = (self.blank, self.reduction, self.zero_infinity)
         return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
 
 
 class LFMMILoss(torch.nn.Module):
-    """`k2grad.nn.functional.lfmmi_loss` with its own copy of the denominator, laid out once.
+    """(N, T, C) log-probabilities and numerators -> the LF-MMI loss against one denominator.
 
-    `den_scores` holds the denominator's scores: a Parameter with `learn_den`, else a buffer.
+    The module has its own copy of the denominator, which it lays out once.
+
+    Args:
+        den_graph: The denominator: one graph.
+        den_scale: The weight of the denominator.
+        reduction: "none", "sum" or "mean". "mean" divides the sum by the number of frames.
+        zero_infinity: Whether a row with no path has loss 0, and not +inf.
+        learn_den: Whether the denominator's scores are trained.
+
+    Attributes:
+        den_scores: (arcs,): the denominator's scores. A Parameter with `learn_den`, else a buffer.
+
+    Raises:
+        ValueError: `den_graph` holds several graphs, or the reduction is unknown.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> criterion = k2grad.nn.LFMMILoss(k2.ctc_topo(2), learn_den=True)
+        >>> log_probs = torch.randn(2, 9, 3).log_softmax(-1)
+        >>> criterion(log_probs, k2.ctc_graph([[1, 2], [2]]), [9, 6]).backward()
+        >>> tuple(criterion.den_scores.grad.shape)
+        (12,)
     """
 
     den_scores: Tensor
@@ -64,6 +114,17 @@ class LFMMILoss(torch.nn.Module):
         *,
         segments: Integers | None = None,
     ) -> Tensor:
+        """Compute `k2grad.nn.functional.lfmmi_loss`, which has the details.
+
+        Args:
+            log_probs: (N, T, C): rows, frames and classes.
+            num_graphs: The numerators: an FsaVec with a graph for each row.
+            lengths: (N,): the frames of each row. By default, all.
+            segments: (S, 3), in place of `lengths`: a row, start and duration for each numerator.
+
+        Returns:
+            A loss for each row or segment with the reduction "none", else one.
+        """
         return lfmmi_loss(
             log_probs,
             num_graphs,

@@ -11,10 +11,10 @@ from typing import Any
 
 from k2grad.autograd.intersect import read_dense
 from k2grad.autograd.readings import Stamp, kept_reading
-from k2grad.backend.interface import DenseFsaVec, Fsa
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
 from k2grad.patching.mends import OUTGROWN, outgrown_arcs, present_arcs
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 
 _Function = Callable[..., Any]
 

@@ -14,12 +14,13 @@ from k2grad.autograd.attributes import check_determinize_gradient, derive, join,
 from k2grad.backend.arcs import arcs_from_sizes, stateless_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.forking import is_forked
-from k2grad.backend.interface import MIN_KEPT_ARCS, Fsa
+from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import check_index
 from k2grad.ops.index.routes import checked_copy
 from k2grad.patching.mends import IS_CHECKED, real_k2
 from k2grad.runtime.devices import has_numba
+from k2grad.runtime.k2_types import Fsa
 
 _Function = Callable[..., Any]
 

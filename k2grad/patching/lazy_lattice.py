@@ -10,8 +10,9 @@ from torch import Tensor
 from k2grad.autograd import intersect, scores
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
-from k2grad.backend.interface import DenseFsaVec, ExactSearch, Fsa
+from k2grad.backend.interface import ExactSearch
 from k2grad.ops.graph.totals import is_worth_fusing
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import eager
 
 

@@ -21,11 +21,12 @@ from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.readings import forget
 from k2grad.backend.arcs import holds_scores, score_address, score_column
 from k2grad.backend.checks import check_dense_scores
-from k2grad.backend.interface import MIN_KEPT_ARCS, DenseFsaVec, Fsa
+from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device, check_tensor
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 
 _Function = Callable[..., Any]
 

@@ -29,8 +29,27 @@ class _Restorer:
 def patch(fuse: bool = False) -> _Restorer:
     """Route the library that `get_backend` returns through k2grad, until `unpatch`.
 
-    With `fuse`, totals of `intersect_dense` and `ctc_loss` skip the lattice, and are
-    unpruned. It also works in a `with`.
+    k2 code then runs unchanged, with true gradients, and with errors in place of crashes.
+
+    Args:
+        fuse: Whether `ctc_loss`, and the totals of `intersect_dense`, skip the lattice. They are
+            then faster, and are not pruned.
+
+    Returns:
+        A context manager. If it is used in a `with`, leaving that undoes this call.
+
+    Raises:
+        RuntimeError: This k2 lacks a name that must be replaced. Nothing has then changed.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2 = k2grad.get_backend()
+        >>> segments = torch.tensor([[0, 0, 1], [0, 0, 2]], dtype=torch.int32)  # in any order
+        >>> with k2grad.patch(fuse=True):
+        ...     dense = k2.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), segments)
+        ...     losses = k2.ctc_loss(k2.ctc_graph([[1], [1]]), dense, reduction="none")
+        >>> [round(loss, 4) for loss in losses.tolist()]
+        [0.6931, 0.2877]
     """
     with _lock:
         restorer = _Restorer(_fuse)
@@ -39,7 +58,7 @@ def patch(fuse: bool = False) -> _Restorer:
 
 
 def unpatch() -> None:
-    """Put back every object that `patch` replaced."""
+    """Put back every object that `patch` replaced. With nothing patched, it does nothing."""
     _switch(None)
 
 

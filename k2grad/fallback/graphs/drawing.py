@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from k2grad.backend.interface import Fsa
+from k2grad.runtime.k2_types import Fsa
 
 
 def _spell(labels: int | list[int], symbols: Any) -> str:

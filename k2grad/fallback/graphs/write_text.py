@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Fsa
 from k2grad.fallback.tensors.shape import bracketed
+from k2grad.runtime.k2_types import Fsa
 
 
 def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from k2grad.autograd.intersect import intersect_dense_pruned
 from k2grad.autograd.shortest_path import shortest_path
-from k2grad.backend.interface import Fsa
 from k2grad.fallback.algorithms.wiring import arcs_of
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import shape_from_splits
 from k2grad.runtime.checks import check_floats, one_per_row
+from k2grad.runtime.k2_types import Fsa
 
 
 def get_lattice(

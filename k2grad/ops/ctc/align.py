@@ -23,10 +23,30 @@ def forced_align(
     target_lengths: Integers,
     blank: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """(N, T, C) and padded (N, U) -> the best CTC path's labels (N, T) and log-probs (N, T).
+    """(N, T, C) log-probabilities and their targets -> the best CTC path of each row.
 
-    Padding gets -1 and 0. A row with no path gets -1 and -inf throughout, and a row with NaN
-    on a path gets -1 and NaN. The log-probs are differentiable.
+    Args:
+        log_probs: (N, T, C): rows, frames and classes. The rows come first, unlike in `ctc_loss`.
+        targets: Integers, padded to (N, U) or concatenated in 1-D. They hold no blank.
+        input_lengths: (N,): the frames of each row.
+        target_lengths: (N,): the tokens of each row.
+        blank: The class of the blank.
+
+    Returns:
+        labels: (N, T): the path's class at each frame. It is -1 on padding, and throughout a row
+            that has no path or has NaN on one.
+        log_probs: (N, T): those classes' log-probabilities, which are differentiable. They are 0 on
+            padding, -inf in a row with no path, and NaN in a row with NaN on a path.
+
+    Raises:
+        ValueError: A shape, a length or a label does not fit `log_probs`.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> log_probs = torch.tensor([[[0.9, 0.1], [0.2, 0.8], [0.7, 0.3]]]).log()
+        >>> labels, _ = k2grad.forced_align(log_probs, torch.tensor([[1]]), [3], [1])
+        >>> labels.tolist()
+        [[0, 1, 0]]
     """
     values = kernel_input(log_probs)
     arguments = ctc_arguments(values.shape[0], targets, input_lengths, target_lengths, blank)
@@ -39,9 +59,22 @@ def forced_align(
 
 @eager
 def ctc_min_frames(targets: Tensor, target_lengths: Integers) -> Tensor:
-    """Padded (N, U) or concatenated targets -> (N,) int64: the frames that each one needs.
+    """N targets -> (N,): the frames that each one needs. A row with fewer has no CTC path.
 
-    That is a frame a token, and one more between repeats. A row with fewer has no path.
+    Args:
+        targets: Integers, padded to (N, U) or concatenated in 1-D.
+        target_lengths: (N,): the tokens of each row.
+
+    Returns:
+        Int64 counts: a frame for each token, and one more for the blank between equal tokens.
+
+    Raises:
+        ValueError: The lengths do not fit the targets.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2grad.ctc_min_frames(torch.tensor([[1, 2, 3], [4, 4, 0]]), [3, 2]).tolist()
+        [3, 3]
     """
     lengths = as_integers("target_lengths", target_lengths)
     rows = lengths.numel()

@@ -9,6 +9,7 @@ from k2grad.ops.index import routes
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_same_device, check_tensor
 from k2grad.runtime.function import as_function, needs_autograd
+from k2grad.runtime.k2_types import RaggedTensor
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_compiling, is_transformed
 
@@ -179,9 +180,25 @@ _index_add_op = differentiable_operator(
 
 @eager_on_old_torch
 def index_select(src: Tensor, index: Tensor, default_value: float = 0) -> Tensor:
-    """(n, ...) and (m,) -> (m, ...): src[index[i]], differentiably.
+    """(n, ...) values and an (m,) index -> (m, ...): `src[index[i]]`, where -1 means no source.
 
-    Where index[i] is -1 the result is `default_value` for a 1-D `src` and, as in k2, 0 otherwise.
+    Args:
+        src: (n, ...), of any dtype. Gradients reach it.
+        index: (m,), int32 or int64, on the device of `src`.
+        default_value: The result for -1. As in k2, only a 1-D `src` uses it, and others get 0.
+
+    Returns:
+        A new tensor, in the dtype of `src`.
+
+    Raises:
+        IndexError: An entry of `index` is below -1, or is n or more.
+        TypeError: `index` has another dtype.
+        ValueError: The devices differ, or `default_value` does not fit the dtype.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> k2grad.index_select(torch.tensor([1.0, 2.0]), torch.tensor([1, -1, 1])).tolist()
+        [2.0, 0.0, 2.0]
     """
     if is_compiling():
         result: Tensor = _index_select_op(src, index, default_value)
@@ -200,9 +217,26 @@ def _overlaps(a: Tensor, b: Tensor) -> bool:
 
 @eager_on_old_torch
 def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
-    """(m,), (m, ...) and (n, ...): in_out[index[i]] += value[i], in place.
+    """Add (m, ...) values to an (n, ...) tensor in place: `in_out[index[i]] += value[i]`.
 
     Autograd records it like any in-place operation. After an error, nothing has been written.
+
+    Args:
+        index: (m,), int32 or int64. The values at -1 are skipped.
+        value: (m, ...), with the dtype and device of `in_out`.
+        in_out: (n, ...): the sums are added to it.
+
+    Raises:
+        IndexError: An entry of `index` is below -1, or is n or more.
+        TypeError: The dtypes do not fit.
+        ValueError: The shapes or devices do not fit, or `in_out` cannot be written in place.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> sums = torch.zeros(2)
+        >>> k2grad.index_add(torch.tensor([1, -1, 1]), torch.tensor([1.0, 2.0, 4.0]), sums)
+        >>> sums.tolist()
+        [0.0, 5.0]
     """
     if is_compiling():
         in_out.copy_(_index_add_op(index, value, in_out))
@@ -228,8 +262,26 @@ def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
 
 
 @eager
-def index_and_sum(src: Tensor, indexes: Any) -> Tensor:
-    """(n, ...) and a ragged tensor of m rows -> (m, ...): the sum of src over each row."""
+def index_and_sum(src: Tensor, indexes: RaggedTensor) -> Tensor:
+    """(n, ...) values and m rows of indexes -> (m, ...): the sum of the values in each row.
+
+    Args:
+        src: (n, ...). Gradients reach it.
+        indexes: A ragged tensor with two axes, of indexes into `src`. -1 adds nothing.
+
+    Returns:
+        A sum for each row. That of an empty row is 0.
+
+    Raises:
+        IndexError: An index is below -1, or is n or more.
+        TypeError: `indexes` is no ragged tensor of integers.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> rows = k2grad.get_backend().RaggedTensor([[0, 1], [], [1]])
+        >>> k2grad.index_and_sum(torch.tensor([1.0, 2.0]), rows).tolist()
+        [3.0, 0.0, 2.0]
+    """
     values, row_ids, num_rows = ragged_parts("indexes", indexes)
     check_index("indexes.values", values, "src", src)
     picked = gather(src, _trusted("indexes.values", values, len(src), src))
@@ -237,5 +289,16 @@ def index_and_sum(src: Tensor, indexes: Any) -> Tensor:
 
 
 def compose_arc_maps(step1_arc_map: Tensor, step2_arc_map: Tensor) -> Tensor:
-    """The map from the second step's output to the first step's input."""
+    """The arc maps of two steps -> the map from the second step's output to the first one's input.
+
+    Args:
+        step1_arc_map: (m,): for each arc that the first step made, its source, or -1.
+        step2_arc_map: (k,): for each arc that the second step made, one of those m, or -1.
+
+    Returns:
+        (k,) indexes, with -1 where either step has no source.
+
+    Raises:
+        IndexError: An entry of the second map is below -1, or is m or more.
+    """
     return index_select(step1_arc_map, step2_arc_map, default_value=-1)
