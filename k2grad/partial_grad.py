@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.grad_utils import checked_mask, scale_rows
 from k2grad.runtime.checks import as_int, check_floats
-from k2grad.runtime.versions import eager, eager_on_old_torch
+from k2grad.runtime.versions import backward_hooks, eager, eager_on_old_torch
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
 _NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"
@@ -125,7 +125,10 @@ class _Deferred(torch.autograd.Function):
 @contextlib.contextmanager
 def _hooks_off(tensors: list[Tensor]) -> Iterator[None]:
     """Their hooks run when the caller's backward pass reaches them, and must not run twice."""
-    tables = [(x._backward_hooks, dict(x._backward_hooks)) for x in tensors if x._backward_hooks]
+    found = list(map(backward_hooks, tensors))
+    if None in found:
+        raise NotImplementedError("on this torch, PartialGrad's func can have no trainable tensors")
+    tables = [(table, dict(table)) for table in found if table]
     for table, _ in tables:
         table.clear()
     try:

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -41,7 +42,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
-        if os.environ.get("CI") and os.environ.get("K2GRAD_BACKEND") == "fallback":
+        has_no_k2 = os.environ.get("K2GRAD_BACKEND") == "fallback"
+        if os.environ.get("CI") and has_no_k2 and sys.platform == "linux":
             pytest.fail("CI must have Triton")
         pytest.skip("needs Triton")
 
@@ -86,8 +88,10 @@ def kernels(request, monkeypatch):
     name, _, device = request.param.partition("-")
     if name == "triton" and (os.environ["TRITON_INTERPRET"] == "1") == bool(device):
         pytest.skip("needs TRITON_INTERPRET=1 for CPU tensors, and 0 for a GPU")
+    if request.param == "triton" and request.node.get_closest_marker("hypothesis"):
+        pytest.skip("too slow for Triton's interpreter, which has cases picked for the boundaries")
     monkeypatch.setenv("K2GRAD_KERNELS", name)
     monkeypatch.setattr(route, "device", device or "cpu")
     monkeypatch.setattr(route, "is_slow", request.param == "triton")
-    monkeypatch.setattr(route, "seeds", {"triton": 4, "torch": 20}.get(request.param, route.seeds))
+    monkeypatch.setattr(route, "seeds", 20 if request.param == "torch" else route.seeds)
     return name

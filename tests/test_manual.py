@@ -49,7 +49,7 @@ def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
+        if anchor and not anchor.startswith("k2grad."):  # mkdocs makes and checks those
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
@@ -59,7 +59,8 @@ def test_the_readme_has_a_sample_and_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in read(README)] == []
 
 
-def test_the_api_page_has_every_public_name():
-    modules = (k2grad, k2grad.lhotse, k2grad.nn, k2grad.nn.functional)
-    quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / "api.md")))
-    assert {name for m in modules for name in m.__all__} - set(re.findall(r"\w+", quoted)) == set()
+@pytest.mark.parametrize("page", ["api.md", "reference.md"])
+def test_the_page_has_every_public_name(page):
+    modules = (k2grad, k2grad.lhotse, k2grad.library, k2grad.nn, k2grad.nn.functional)
+    names = {f"{m.__name__}.{n}" for m in modules for n in m.__all__ if callable(getattr(m, n))}
+    assert names - set(re.findall(r"k2grad\.[\w.]+", read(ROOT / "docs" / page))) == set()

@@ -1,10 +1,13 @@
+import ast
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 import k2grad
-from support import k2, run_python
+from k2grad.runtime.numba import jit
+from support import k2, log_probs, run_python
 
 PACKAGE = Path(k2grad.__file__).parent
 
@@ -20,6 +23,50 @@ def test_public_names_load_and_are_typed():
     assert sorted(declared) == k2grad.__all__
     assert all(getattr(k2grad, name).__doc__ for name in declared)
     assert (PACKAGE / "py.typed").exists()
+
+
+@pytest.mark.parametrize("operation", ["ctc", "graph", "ctc graph"])
+def test_a_call_passes_through_few_files(operation):
+    values, graph = log_probs(5, 5, 3), k2grad.prepare_graphs(k2.ctc_topo(2))
+    spelled = k2grad.prepare_graphs(k2.ctc_graph([[1]]))
+    call = {
+        "ctc": lambda: k2grad.nn.functional.ctc_loss(values, [[1]] * 5, [2] * 5, [1] * 5),
+        "graph": lambda: k2grad.intersect_tot_scores(graph, values).sum(),
+        "ctc graph": lambda: k2grad.intersect_tot_scores(spelled, values).sum(),
+    }[operation]
+    call().backward()
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        call().backward()
+    finally:
+        sys.setprofile(None)
+    ours = [str(path.relative_to(PACKAGE)) for path in files if PACKAGE in path.parents]
+    assert 0 < len(ours) <= 10, " ".join(sorted(ours))
+
+
+def names_in_kernels(nodes):
+    for node in nodes:
+        decorators = set(map(ast.unparse, getattr(node, "decorator_list", [])))
+        for statement in node.body if decorators & {"kernel", "helper", "inlined"} else []:
+            yield from (each.id for each in ast.walk(statement) if isinstance(each, ast.Name))
+
+
+def test_the_cache_stamp_covers_all_that_kernels_take_from_other_files():
+    """Numba compiles the functions and the constants that a kernel names into its cached code."""
+    sources = []
+    for path in PACKAGE.rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        nodes = ast.parse(text).body if "numba.jit import" in text else []
+        used = set(names_in_kernels(nodes))
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("k2grad."):
+                module = PACKAGE.parent.joinpath(*node.module.split("."))
+                for name in (x.name for x in node.names if (x.asname or x.name) in used):
+                    source = (module / name if module.is_dir() else module).with_suffix(".py")
+                    assert source in jit.stamped_files(path.parent), (path, name)
+                    sources.append(source)
+    assert PACKAGE / "runtime" / "scores.py" in sources
 
 
 def test_quickstart():

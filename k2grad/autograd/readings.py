@@ -12,6 +12,7 @@ from torch import Tensor
 from k2grad.backend.checks import check_arcs
 from k2grad.backend.interface import MIN_KEPT_ARCS, Arcs, Backend
 from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.versions import edit_mark
 
 
 def has_poison(scores: Tensor) -> bool:
@@ -28,9 +29,8 @@ class Stamp:
         scores = backend.read_scores(fsa)
         # An optimizer may update learned scores in ways that leave no trace.
         self._parts = None if scores.requires_grad else backend.editable_parts(fsa)
-        self._versions = [scores.data_ptr()] + [
-            x._version for x in self._parts or () if isinstance(x, Tensor) and not x.is_inference()
-        ]
+        tensors = [x for x in self._parts or () if isinstance(x, Tensor) and not x.is_inference()]
+        self._versions = [scores.data_ptr(), *map(edit_mark, tensors)]
 
     @property
     def is_telling(self) -> bool:

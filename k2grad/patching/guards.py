@@ -18,7 +18,7 @@ from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import check_index
 from k2grad.ops.index.routes import checked_copy
-from k2grad.patching.mends import IS_CHECKED, real_k2
+from k2grad.patching.mends import IS_CHECKED, imported_k2
 from k2grad.runtime.devices import has_numba
 from k2grad.runtime.k2_types import Fsa
 
@@ -27,7 +27,7 @@ _Function = Callable[..., Any]
 
 def with_checked_arcs(original: _Function) -> _Function:
     """Refuse graphs on the CPU whose arcs an edit has made to point outside them."""
-    fsa_type = real_k2().Fsa
+    fsa_type = imported_k2().Fsa
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -63,7 +63,7 @@ def vector_of_any(original: _Function) -> _Function:
     def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
         if graphs := list(fsas):
             return original(graphs)
-        return backend_of("fsas", real_k2().linear_fsa([])).make_fsa(
+        return backend_of("fsas", imported_k2().linear_fsa([])).make_fsa(
             stateless_graphs(0), single=False
         )
 
@@ -72,7 +72,7 @@ def vector_of_any(original: _Function) -> _Function:
 
 def _graph_counts(*values: Any) -> list[int]:
     """Of those that are an FsaVec."""
-    fsa_type = real_k2().Fsa
+    fsa_type = imported_k2().Fsa
     return [x.shape[0] for x in values if isinstance(x, fsa_type) and len(x.shape) == 3]
 
 
@@ -155,7 +155,7 @@ def _for_each_graph(algorithm: Callable[[Fsa], Fsa], fsa: Fsa) -> Fsa:
 
 def determinize_any(original: _Function) -> _Function:
     """k2's refuses gradients, and crashes on an FsaVec."""
-    k2 = real_k2()
+    k2 = imported_k2()
     no_pushing = k2.DeterminizeWeightPushingType.kNoWeightPushing
 
     @functools.wraps(original)

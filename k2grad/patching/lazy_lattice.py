@@ -13,7 +13,7 @@ from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.interface import ExactSearch
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
-from k2grad.runtime.versions import eager
+from k2grad.runtime.versions import backward_hooks, eager
 
 
 class _AsBuilt(NamedTuple):
@@ -52,7 +52,7 @@ def _is_edited(plan: _Plan, lattice: Fsa) -> bool:
         and now.requires_grad == then.requires_grad
         # These two ask for a gradient through the lattice.
         and not now.scores.retains_grad
-        and not now.scores._backward_hooks
+        and backward_hooks(now.scores) == {}
         and torch.equal(now.score_bits, then.score_bits)
         and torch.equal(now.arcs, then.arcs)
     )

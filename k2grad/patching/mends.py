@@ -47,7 +47,7 @@ def begin_patch() -> None:
     _this_patch = object()
 
 
-def real_k2() -> Any:
+def imported_k2() -> Any:
     return sys.modules["k2"]
 
 
@@ -62,7 +62,8 @@ def _keep_for_decoders(fsa: Fsa, arcs: Any) -> None:
     kept = fsa.__dict__[OUTGROWN] = (*vars(fsa).get(OUTGROWN, ()), arcs)
     if len(kept) <= 2 or len(kept) * max(arcs.num_elements(), MIN_KEPT_ARCS) < _MAX_OUTGROWN_ARCS:
         return
-    kinds = tuple(getattr(real_k2(), name) for name in _DECODERS_GRAPHS if hasattr(real_k2(), name))
+    k2 = imported_k2()
+    kinds = tuple(getattr(k2, name) for name in _DECODERS_GRAPHS if hasattr(k2, name))
     for decoder in filter(lambda each: issubclass(type(each), kinds), gc.get_objects()):
         if any(vars(decoder).get(name) is fsa for name in _DECODERS_GRAPHS.values()):
             vars(decoder).setdefault(OUTGROWN, kept)
@@ -174,7 +175,7 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
     arcs, begin = stored.index(0, int(i))
     end = begin + arcs.num_elements()
     scores = fsas.scores[begin:end]
-    graph = real_k2().Fsa(_copy_arcs(arcs, scores))
+    graph = imported_k2().Fsa(_copy_arcs(arcs, scores))
     for name, value in fsas.named_tensor_attr(include_scores=False):
         is_plain = isinstance(value, Tensor)
         graph._tensor_attr[name] = value[begin:end] if is_plain else value.arange(0, begin, end)
@@ -185,12 +186,12 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
 
 def reduce_fsa(fsa: Fsa) -> tuple[Any, ...]:
     """A pickle that k2 loads by itself."""
-    return real_k2().Fsa.from_dict, (copyable_state(fsa),)
+    return imported_k2().Fsa.from_dict, (copyable_state(fsa),)
 
 
 def copy_fsa(fsa: Fsa) -> Fsa:
     """A shallow copy, which keeps the history."""
-    return real_k2().Fsa.from_dict(
+    return imported_k2().Fsa.from_dict(
         {"arcs": fsa.arcs, **dict(fsa.named_tensor_attr()), **plain_attributes(fsa)}
     )
 

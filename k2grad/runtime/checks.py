@@ -11,6 +11,7 @@ from torch import Tensor
 from k2grad.runtime.arrays import Array
 
 Integers: TypeAlias = Tensor | Sequence[Any] | int
+"""Integers in a tensor, an array, a list or a tuple, or one alone."""
 MAX_FRAMES = MAX_CLASSES = 2**24
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

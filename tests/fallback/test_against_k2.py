@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given
 
-from k2grad import fallback
+from k2grad import fallback, get_backend
 from support import (
     ROOT,
     close,
@@ -23,6 +23,10 @@ from support import (
 )
 
 pytestmark = pytest.mark.real_k2
+differs_in_1_24 = pytest.mark.xfail(
+    hasattr(get_backend(), "pruned_ranges_to_lattice"),
+    reason="the fallback has the names and the labels_version of k2 1.23.4",
+)
 
 
 def compare(build, *texts):
@@ -118,6 +122,7 @@ def test_builders(modified, rng):
     compare(lambda k2: k2.linear_fsa(lists[0]))
 
 
+@differs_in_1_24
 @given(rngs)
 def test_text_and_dicts(rng):
     import k2
@@ -307,6 +312,7 @@ def test_small_builders():
     compare(lambda k2: k2.levenshtein_graph([[1, 2], []]))
 
 
+@differs_in_1_24
 def test_every_name_of_k2_is_covered_or_refused_as_the_manual_says():
     import k2
 

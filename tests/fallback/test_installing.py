@@ -1,5 +1,6 @@
 """install() and the pytest plugin, each in a process of its own."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -26,8 +27,9 @@ def test_install_and_undo(tmp_path):
     """
     run_python("-c", code, cwd=tmp_path)
     assert b"_k2.ragged\nRaggedTensor" in (tmp_path / "graph.pt").read_bytes()
-    # Before torch 2.6, unpickling imports `_k2` by name.
-    setup = "get_backend()" if torch.__version__ >= "2.6" else "fallback.install()"
+    # Before torch 2.6, unpickling imports `_k2` by name. After it, real k2 would own that name.
+    needs_install = torch.__version__ < "2.6" or importlib.util.find_spec("_k2")
+    setup = "fallback.install()" if needs_install else "get_backend()"
     code = f"import k2grad, torch; k2grad.{setup}\n"
     code += "print(torch.load('graph.pt')['aux_labels'].tolist())"
     assert run_python("-c", code, cwd=tmp_path).strip() == "[[1, 2], []]"

@@ -24,32 +24,52 @@ pytestmark = on_all_kernels
 ctc_loss, torch_ctc = routed(k2grad.nn.functional.ctc_loss), torch.nn.functional.ctc_loss
 
 
+def check_against_torch(logits, spelled, lengths, blank, reduction, concatenated):
+    targets, sizes = pad(spelled)
+    given_lengths = torch.tensor(lengths), sizes
+    if concatenated:
+        targets = torch.tensor([token for target in spelled for token in target], dtype=torch.int32)
+        given_lengths = lengths, tuple(sizes.tolist())
+    arguments, options = (logits.log_softmax(-1), targets, *given_lengths), (blank, reduction)
+    close(ctc_loss(*arguments, *options), torch_ctc(*arguments, *options), 1e-10)
+    actual = routed(k2grad.nn.CTCLoss(*options, True))(*arguments)
+    same_with_gradients(actual, torch_ctc(*arguments, *options, True), [logits], 1e-10)
+
+
 @settings(max_examples=150)
 @given(rngs)
 def test_matches_torch(monkeypatch, rng):
     use_checkpoints(monkeypatch, rng.choice([True, False]))
-    rows, length, blank = (
-        rng.choice([1, 1, 3]),
-        rng.choice([5, 12 if route.is_slow else 40]),
-        rng.randrange(4),
-    )
+    rows, length, blank = rng.choice([1, 1, 3]), rng.choice([5, 40]), rng.randrange(4)
     tokens = [c for c in range(4) if c != blank]
     spelled = [rng.choices(tokens, k=rng.randint(0, 2 + length // 2)) for _ in range(rows)]
-    targets, sizes = pad(spelled)
-    if rng.random() < 0.5:
-        targets = torch.tensor([token for target in spelled for token in target], dtype=torch.int32)
-    lengths = torch.tensor([rng.randint(1, length) for _ in spelled])
+    lengths = [rng.randint(1, length) for _ in spelled]
     logits = log_probs(length, rows, 4, seed=rng.randrange(99), dtype=torch.float64)
-    options = blank, rng.choice(["none", "mean", "sum"])
-    given_lengths = (
-        (lengths, sizes) if rng.random() < 0.5 else (lengths.tolist(), tuple(sizes.tolist()))
-    )
-    arguments = logits.log_softmax(-1), targets, *given_lengths
-    close(ctc_loss(*arguments, *options), torch_ctc(*arguments, *options), 1e-10)
-    expected = torch_ctc(*arguments, *options, True)
-    same_with_gradients(
-        routed(k2grad.nn.CTCLoss(*options, True))(*arguments), expected, [logits], 1e-10
-    )
+    reduction = rng.choice(["none", "mean", "sum"])
+    check_against_torch(logits, spelled, lengths, blank, reduction, rng.random() < 0.5)
+
+
+# Targets, lengths, blank, reduction, whether the targets are concatenated, and checkpoints.
+BOUNDARIES = {
+    "one frame": ([[2], []], [1, 1], 0, "sum", False, False),
+    "a mean over an empty, a full and a short row": (
+        [[], [1, 2, 3], [3, 3]], [3, 3, 2], 0, "mean", False, False,
+    ),
+    "repeats that just fit, and the last class as blank": (
+        [[0, 0, 1, 1], [2]], [6, 2], 3, "none", True, False,
+    ),
+    "a mean over blocks that end at a row's end, and past it": (
+        [[0, 2, 2], [3]], [9, 4], 1, "mean", True, True,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", BOUNDARIES)
+def test_matches_torch_at_the_boundaries(monkeypatch, case):
+    spelled, lengths, *options, checkpoints = BOUNDARIES[case]
+    use_checkpoints(monkeypatch, checkpoints)
+    logits = log_probs(max(lengths), len(lengths), 4, dtype=torch.float64)
+    check_against_torch(logits, spelled, lengths, *options)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])

@@ -1,5 +1,6 @@
 """The Numba kernels: chooses rings and lanes, and runs the sweeps."""
 
+import functools
 import threading
 from typing import NamedTuple
 
@@ -66,6 +67,12 @@ class _Job(NamedTuple):
     graph: list[int]  # its row of the table
     segments: Array
     first_counts: Array
+
+
+@functools.cache
+def _ring(kind: type[Ring], width: int, dual: bool = False) -> Ring:
+    """Made once, since each one makes a type for Numba."""
+    return kind(width, dual)
 
 
 def _problem_of(request: GraphRequest) -> Problem:
@@ -170,13 +177,12 @@ def _plan(problem: Problem, dual: bool) -> list[_Job]:
         )
     jobs = []
     for graph, segments in _runs_of_copies(problem):
-        ring: Ring
         if not problem.log_semiring:
-            ring = Tropical(_LANES if len(segments) > 1 else 1)
+            ring = _ring(Tropical, _LANES if len(segments) > 1 else 1)
         elif len(segments) > 1 or graph[ARCS] >= _DENSE * graph[STATES]:
-            ring = Scaled(_LANES, dual)
+            ring = _ring(Scaled, _LANES, dual)
         else:
-            ring = Wide(_WIDE_LANES, dual)
+            ring = _ring(Wide, _WIDE_LANES, dual)
         if len(segments) > 1:
             segments = segments[np.argsort(-durations[segments], kind="stable")]
         jobs += _fill_lanes(ring, graph, segments, first_counts[segments])
@@ -199,7 +205,7 @@ def _run(problem: Problem, job: _Job, sums: Sums, direction: Direction) -> None:
         return
     for first in job.first_counts[lost]:
         sums.counts[first : first + job.graph[ARCS]] = 0.0
-    ring = Wide(_WIDE_LANES, job.ring.dual)
+    ring = _ring(Wide, _WIDE_LANES, job.ring.dual)
     retries = _fill_lanes(ring, job.graph, job.segments[lost], job.first_counts[lost])
     if problem.weights is not None:  # the other lanes' counts were in the same sum
         retries += _fill_lanes(job.ring, job.graph, job.segments[~lost], job.first_counts[~lost])

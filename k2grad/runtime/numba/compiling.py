@@ -5,10 +5,20 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numba.core import event, types
+from numba import njit, types
+from numba.core import event
 from numba.extending import intrinsic
 
 from k2grad.runtime.numba import threads
+
+
+@functools.cache
+def known_options(*names: str) -> dict[str, bool]:
+    """Switch on those of some undocumented options that this Numba has. They only save time."""
+    with contextlib.suppress(AttributeError):
+        known = njit(lambda: None).targetdescr.options
+        return {name: True for name in names if hasattr(known, name)}
+    return {}
 
 
 def _mending(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:

@@ -26,16 +26,20 @@ int64: Any = np.int64
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-@functools.cache
-def cache_stamp(folder: Path) -> str:
-    """A digest of all that a kernel in `folder` may compile: that folder, and what all share."""
+def stamped_files(folder: Path) -> list[Path]:
+    """All that a kernel in `folder` may compile: that folder, and what all kernels share."""
     shared = Path(__file__).parent
-    paths = [*sorted(folder.glob("*.py")), *sorted(shared.glob("*.py")), Path(scores.__file__)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:10]
+    return [*sorted(folder.glob("*.py")), *sorted(shared.glob("*.py")), Path(scores.__file__)]
+
+
+@functools.cache
+def _cache_stamp(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in stamped_files(folder))
+    return hashlib.sha256(sources).hexdigest()[:10]
 
 
 # No fastmath: the kernels rely on infinities. No parallel=True: its pool dies in a fork.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
 def kernel(function: _F) -> _F:
@@ -46,8 +50,8 @@ def kernel(function: _F) -> _F:
     if njit is None:
         return function
     # Numba names cache files by this, and would miss an edit to a helper in another file.
-    function.__qualname__ += f"_{cache_stamp(Path(function.__code__.co_filename).parent)}"
-    compiled = njit(**_OPTIONS)(function)
+    function.__qualname__ += f"_{_cache_stamp(Path(function.__code__.co_filename).parent)}"
+    compiled = njit(**_OPTIONS, **compiling.known_options("no_cfunc_wrapper"))(function)
     compiling.add_cache(compiled)
     compiling.make_interruptible(compiled)
     return cast(_F, compiled)
@@ -56,7 +60,8 @@ def kernel(function: _F) -> _F:
 def _called_by_kernels(function: _F, **options: bool) -> _F:
     if njit is None:
         return function
-    return cast(_F, njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function))
+    unwrapped = compiling.known_options("no_cfunc_wrapper", "no_cpython_wrapper")
+    return cast(_F, njit(**unwrapped, **options, **_OPTIONS)(function))
 
 
 def helper(function: _F) -> _F:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.types.containers import UniTuple
+from numba import types
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.runtime.numba.jit import inlined
@@ -49,6 +48,13 @@ class _Site(NamedTuple):
         return self.v.builder.add(self.v.builder.mul(index, _INT(step)), _INT(extra))
 
 
+def _aggregate(builder: Any, kind: Any, members: list[Any]) -> Any:
+    whole = kind(ir.Undefined)
+    for place, member in enumerate(members):
+        whole = builder.insert_value(whole, member, place)
+    return whole
+
+
 def _lower_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if isinstance(kind, _PackType):
         return [builder.extract_value(value, i) for i in range(kind.ring.fields)]
@@ -73,7 +79,7 @@ def _operation(result: Callable[[Ring], Any]) -> Callable[[Callable[..., Any]], 
                 ]
                 out = emit(_Site(ring, Vectors(builder, ring.width)), *arguments)
                 if isinstance(out, list):
-                    return cgutils.make_anonymous_struct(builder, out)
+                    return _aggregate(builder, ir.LiteralStructType([x.type for x in out]), out)
                 return context.get_dummy_value() if out is None else out
 
             return result(ring)(*kinds), lower
@@ -234,11 +240,12 @@ def repeat_lane(site: _Site, x: Fields, lane: Any) -> Any:
     return [site.v.shuffle(first, first, [0] * count) for first in firsts]
 
 
-@_operation(lambda _: UniTuple(types.float64, 2))
+@_operation(lambda _: types.UniTuple(types.float64, 2))
 def log_parts(site: _Site, x: Fields, lane: Any) -> Any:
     builder = site.v.builder
     parts = site.ring.log_parts(site.v, x)
-    return cgutils.pack_array(builder, [builder.extract_element(part, lane) for part in parts])
+    numbers = [builder.extract_element(part, lane) for part in parts]
+    return _aggregate(builder, ir.ArrayType(ir.DoubleType(), len(numbers)), numbers)
 
 
 def _prefetch(_context: Any, array: Any, index: Any) -> Any:
@@ -248,7 +255,7 @@ def _prefetch(_context: Any, array: Any, index: Any) -> Any:
             for pair in zip(signature.args, values, strict=True)
         )
         address, word = (
-            builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t),
+            builder.bitcast(builder.gep(data, [offset]), ir.IntType(8).as_pointer()),
             ir.IntType(32),
         )
         kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])

@@ -5,11 +5,12 @@ derivative along one direction as a last field, which turns a gradient sweep int
 Hessian-vector product.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeAlias
 
-from numba.core import types
+from numba import types
 
 from k2grad.runtime.numba.vector_ir import MIN_EXPONENT, Vector, Vectors
 
@@ -44,7 +45,7 @@ class Ring:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.width, self.dual)
 
-    @property
+    @functools.cached_property
     def for_weights(self) -> "Ring":
         """Lanes share arc weights, but not the weights' derivatives."""
         return self if self.dual else replace(self, width=1)

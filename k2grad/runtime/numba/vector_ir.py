@@ -4,7 +4,6 @@ import math
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 Vector: TypeAlias = Any
 
@@ -64,11 +63,8 @@ class Vectors:
     def exp(self, x: Vector) -> tuple[Vector, Vector]:
         """e ** x as a mantissa near 1 and a binary exponent, so that it cannot underflow."""
         power = self.builder.fmul(x, self.of(1 / math.log(2)))
-        rint = cgutils.get_or_insert_function(
-            self.builder.module,
-            ir.FunctionType(self.type, [self.type]),
-            f"llvm.rint.v{self.width}f64",
-        )
+        kind = ir.FunctionType(self.type, [self.type])
+        rint = self.builder.module.declare_intrinsic(f"llvm.rint.v{self.width}f64", fnty=kind)
         whole = self.builder.call(rint, [power])
         fraction = self.max(self.sub(power, whole), -0.5)
         square = self.mul(fraction, fraction)

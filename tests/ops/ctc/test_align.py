@@ -27,14 +27,7 @@ def collapse(labels, blank=0):
     return [x for x in labels.unique_consecutive().tolist() if x not in (blank, -1)]
 
 
-@given(rngs)
-def test_paths_are_best_and_spell_the_target(monkeypatch, rng):
-    use_checkpoints(monkeypatch, rng.choice([True, False]))
-    targets = [[rng.randint(1, 3) for _ in range(rng.randint(0, 9))] for _ in range(3)]
-    lengths, values = (
-        [rng.randint(0, 14) for _ in targets],
-        log_probs(3, 14, 4, seed=rng.randrange(99)),
-    )
+def check_paths(values, targets, lengths):
     padded, sizes = pad(targets)
     labels, scores = forced_align(values, padded, lengths, sizes)
     needed = k2grad.ctc_min_frames(padded, sizes)
@@ -47,6 +40,22 @@ def test_paths_are_best_and_spell_the_target(monkeypatch, rng):
         else:
             assert collapse(labels[row]) == target
             assert (labels[row, length:] == -1).all() and not scores[row, length:].any()
+
+
+@given(rngs)
+def test_paths_are_best_and_spell_the_target(monkeypatch, rng):
+    use_checkpoints(monkeypatch, rng.choice([True, False]))
+    targets = [[rng.randint(1, 3) for _ in range(rng.randint(0, 9))] for _ in range(3)]
+    lengths = [rng.randint(0, 14) for _ in targets]
+    check_paths(log_probs(3, 14, 4, seed=rng.randrange(99)), targets, lengths)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_paths_at_the_boundaries(monkeypatch, checkpoints):
+    use_checkpoints(monkeypatch, checkpoints)
+    # Nothing; only blanks; no frames; repeats that just fit; a frame too few; frames to spare.
+    targets = [[], [], [1], [2, 2, 3], [2, 2, 3], [3, 1, 1]]
+    check_paths(log_probs(6, 9, 4), targets, [0, 2, 0, 4, 3, 9])
 
 
 def test_real_speech():

@@ -28,6 +28,7 @@ from support import (
     same_with_gradients,
     segments_of,
     semirings,
+    transducer,
     use_checkpoints,
 )
 
@@ -44,18 +45,8 @@ def ctc_graphs(route, target, rows):
     return graphs, [graphs[row % graphs.shape[0]] for row in range(rows)]
 
 
-@semirings
-@pytest.mark.parametrize("checkpoints", [False, True])
-@given(rngs)
-def test_random_graphs(monkeypatch, checkpoints, log_semiring, rng):
-    use_checkpoints(monkeypatch, checkpoints)
-    count = rng.choice([1, 2, 3, 2 if support.route.is_slow else 11])
-    values = log_probs(
-        2, 12, 4, seed=rng.randrange(99), scale=rng.choice([2, 2, 200]), dtype=torch.float64
-    )
+def check_totals(graphs, values, segments, log_semiring):
     values = values.detach().masked_fill(torch.rand(values.shape) < 0.1, -INF).requires_grad_()
-    segments = [[rng.randrange(2), rng.randint(0, 2), rng.randint(0, 10)] for _ in range(count)]
-    graphs = [random_graph(rng) for _ in range(rng.choice([1, count]))]
     actual = tot_scores(
         k2.create_fsa_vec(graphs), values, segments=segments, log_semiring=log_semiring
     )
@@ -77,6 +68,39 @@ def test_random_graphs(monkeypatch, checkpoints, log_semiring, rng):
         for g, x in zip(grads(actual, inputs), inputs, strict=True)
     )
     close(picked, actual[actual > -INF].sum(), 1e-4)
+
+
+@semirings
+@pytest.mark.parametrize("checkpoints", [False, True])
+@given(rngs)
+def test_random_graphs(monkeypatch, checkpoints, log_semiring, rng):
+    use_checkpoints(monkeypatch, checkpoints)
+    count, scale = rng.choice([1, 2, 3, 11]), rng.choice([2, 2, 200])
+    values = log_probs(2, 12, 4, seed=rng.randrange(99), scale=scale, dtype=torch.float64)
+    segments = [[rng.randrange(2), rng.randint(0, 2), rng.randint(0, 10)] for _ in range(count)]
+    graphs = [random_graph(rng) for _ in range(rng.choice([1, count]))]
+    check_totals(graphs, values, segments, log_semiring)
+
+
+# It accepts no frames too, and has parallel arcs, a cycle, and a state that is a dead end.
+LOOPS = "0 0 1 0 .5;0 1 2 0 -1;0 1 2 0 .3;0 2 3 0 2;0 3 -1 -1 -2;1 0 0 0 .1;1 3 -1 -1 1;3"
+TWO_FRAMES = "0 1 0 0 .2;0 1 3 0 -.4;1 2 1 0 1;1 2 2 0 0;2 3 -1 -1 .5;3"
+
+
+@semirings
+@pytest.mark.parametrize(
+    ("texts", "segments", "scale", "checkpoints"),
+    [
+        ([LOOPS], [[0, 0, 0], [0, 1, 4], [0, 0, 5]], 2, True),
+        ([TWO_FRAMES, TWO_FRAMES, LOOPS], [[1, 3, 2], [1, 0, 1], [0, 0, 3]], 200, False),
+    ],
+    ids=["shared, over no frames and over overlapping blocks", "one each, steep, one with no path"],
+)
+def test_graphs_at_the_boundaries(monkeypatch, log_semiring, texts, segments, scale, checkpoints):
+    use_checkpoints(monkeypatch, checkpoints)
+    graphs = [transducer(text.replace(";", "\n")).requires_grad_(True) for text in texts]
+    values = log_probs(2, 5, 4, scale=scale, dtype=torch.float64)
+    check_totals(graphs, values, segments, log_semiring)
 
 
 @routes

@@ -1,0 +1,51 @@
+site_name: k2grad
+strict: true
+hooks: [tools/site_pages.py]
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            allow_inspection: false
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            docstring_section_style: list
+            docstring_options:
+              returns_named_value: false
+              returns_multiple_items: false
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+nav:
+  - Start: index.md
+  - Using k2grad:
+      - choosing.md
+      - examples.md
+      - lhotse.md
+      - moving.md
+      - arc-maps.md
+      - command-line.md
+      - installing.md
+      - patch.md
+      - fallback.md
+      - gpu.md
+      - performance.md
+  - Reference:
+      - api.md
+      - reference.md
+      - fallback-reference.md
+  - Inside k2grad:
+      - architecture.md
+      - kernels.md
+      - testing.md
