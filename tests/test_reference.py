@@ -46,9 +46,8 @@ def faults(value):
         return
     signature = inspect.signature(function)
     names = list(signature.parameters)
-    names = (
-        names[1:] if "." in function.__qualname__ and names[:1] in (["self"], ["cls"]) else names
-    )
+    if "." in function.__qualname__ and names[:1] in (["self"], ["cls"]):
+        del names[0]
     section = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
     if (listed := re.findall(r"^    \**(\w+):", section, re.MULTILINE)) != names:
         yield f"Args has {listed}, not {names}"
