@@ -8,41 +8,27 @@ import shutil
 import sys
 import tempfile
 import unicodedata
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from k2grad.text import read_file
 
 # These cannot be replaced. /dev/stdout may lead to a log file that the shell holds open.
 _STREAM = re.compile(r"-|/dev/(null|stdout|stderr|fd/\d+)")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its mark, gzipped or not. Every line end becomes a newline."""
-    data = path.read_bytes()
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path}: its compression is damaged: {error}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    """The text, less the byte order marks that joining files leaves at the starts of lines."""
+    text = read_file(path)
     if "\0" in text:
         raise ValueError(f"{path}: this is not a text file in UTF-8")
-    return re.sub(r"\r+\n?", "\n", text).replace("\n\ufeff", "\n").rstrip("\x1a")
+    return text.replace("\n\ufeff", "\n")
 
 
-def table_fields(line: str) -> list[str]:
-    """Kaldi's tables split only here, so that a symbol can hold a no-break or wide space."""
-    return re.findall(r"[^ \t]+", line)
-
-
-def read_fields(
-    path: Path, split: Callable[[str], list[str]] = str.split
-) -> list[tuple[int, list[str]]]:
+def read_fields(path: Path) -> list[tuple[int, list[str]]]:
     """The number and the words of each line that has any."""
     lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
-    return [(number, fields) for number, fields in enumerate(map(split, lines), 1) if fields]
+    return [(number, fields) for number, fields in enumerate(map(str.split, lines), 1) if fields]
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 import k2grad
 from common.command import say
-from common.files import read_fields, read_text, table_fields
+from common.files import read_fields, read_text
 from common.tokens import read_symbols
+from k2grad.text import table_fields
 
 k2 = k2grad.get_backend()
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-inf"

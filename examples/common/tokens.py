@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from common.files import read_fields, read_text, table_fields
+from common.files import read_text
+from k2grad.text import symbol_entries
 
 BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]", "<eps>")
 WORD_ENDS, WORD_START = ("|", "<space>", " "), "▁"
@@ -100,13 +101,11 @@ def _read_vocabulary(path: Path) -> dict[int, str]:
 
 def read_symbols(path: Path) -> dict[int, str]:
     """A table of `symbol id` lines. If no line has an id, the lines count from 0."""
-    lines = read_fields(path, table_fields)
-    if all(len(fields) == 1 for _, fields in lines):
-        return {i: fields[0] for i, (_, fields) in enumerate(lines)}
-    table: dict[int, str] = {}
-    for number, fields in lines:
-        if len(fields) != 2 or not fields[1].isdecimal():
-            raise ValueError(f"{path}: line {number} must be a symbol and its id, not {fields}")
-        if table.setdefault(int(fields[1]), fields[0]) != fields[0]:
-            raise ValueError(f"{path}: line {number} gives id {fields[1]} a second symbol")
+    text, table = unicodedata.normalize("NFC", read_text(path)), dict[int, str]()
+    try:
+        for number, symbol, i in symbol_entries(text, ids_optional=True):
+            if table.setdefault(i, symbol) != symbol:
+                raise ValueError(f"line {number} gives id {i} a second symbol")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return table

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from k2grad.fallback.missing import PartOfK2
+from k2grad.text import read_file, symbol_entries
 
 
 class SymbolTable(PartOfK2):
@@ -37,15 +38,7 @@ class SymbolTable(PartOfK2):
     @staticmethod
     def from_str(s: str) -> "SymbolTable":
         """Lines of `symbol id`."""
-        entries = []
-        for number, line in enumerate(re.split(r"\r\n?|\n", s.removeprefix("\ufeff")), 1):
-            fields = re.findall(r"[^ \t]+", line)  # any other space may be a symbol
-            if len(fields) == 2 and re.fullmatch(r"[0-9]+", fields[1]):
-                entries.append((number, fields[0], int(fields[1])))
-            elif line.strip():
-                raise ValueError(
-                    f"line {number} ({line[:100]!r}) must be a symbol and an id of 0 or more"
-                )
+        entries = symbol_entries(s)
         zeros = [(number, symbol) for number, symbol, index in entries if index == 0]
         eps_line, eps = zeros[0] if zeros else (0, "<eps>")
         table = SymbolTable(eps=eps)
@@ -58,10 +51,9 @@ class SymbolTable(PartOfK2):
 
     @staticmethod
     def from_file(filename: str | PathLike[str]) -> "SymbolTable":
-        data = Path(filename).read_bytes()
+        text = read_file(filename)
         try:
-            is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            return SymbolTable.from_str(data.decode("utf-16" if is_utf16 else "utf-8"))
+            return SymbolTable.from_str(text)
         except ValueError as error:
             raise ValueError(f"{filename}: {error}") from None
 
