@@ -22,6 +22,14 @@ _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", 
 
 
 class Parsed(NamedTuple):
+    """A graph as read from text.
+
+    Args:
+        arcs: The arcs of the one graph, with their scores.
+        aux_labels: A tensor for each column of extra labels, with a value for each arc.
+        ragged_labels: A ragged tensor for each column of lists, with a row for each arc.
+    """
+
     arcs: Arcs
     aux_labels: list[Tensor]
     ragged_labels: list[RaggedTensor]
@@ -114,6 +122,26 @@ def _check_k2_format(text: _Text, is_arc: Array, source: Array, dest: Array, lab
 
 
 def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) -> Parsed:
+    """Reads one graph from text.
+
+    An arc's line holds its source, destination, label, extra labels, lists and score, in that
+    order. A missing score is 0.
+
+    Args:
+        s: The text. It may have a byte order mark, blank lines and any kind of line end.
+        num_aux_labels: How many extra labels an arc has.
+        num_ragged_labels: How many lists an arc has, each written as in `[ 1 2 ]`.
+        openfst: Whether the text is in OpenFst's format and not k2's. If so, costs are negated
+            into scores, the start state becomes state 0, and the final states get arcs to one
+            new final state.
+
+    Returns:
+        The arcs, ordered by source state, and their extra labels and lists.
+
+    Raises:
+        TypeError: `s` is not a string.
+        ValueError: The text breaks the format. The message names the line and the cause.
+    """
     text, width = _Text(s), 3 + num_aux_labels + num_ragged_labels
     lines = np.arange(len(text.line_sizes))
     firsts = text.column(lines, 0)

@@ -12,7 +12,30 @@ from k2grad.text import read_file, symbol_entries
 
 
 class SymbolTable(PartOfK2):
-    """Symbols and their ids, looked up in either direction. Id 0 is epsilon."""
+    r"""Symbols and their ids, looked up in either direction.
+
+    Id 0 is epsilon. `table[key]` is `table.get(key)`, and `in` takes a symbol or an id.
+    `len(table)` counts epsilon too. Tables with the same pairs are equal.
+
+    Args:
+        _id2sym: Symbols to start with, by id.
+        _sym2id: Ids to start with, by symbol. One of the two dicts is enough.
+        _next_available_id: Ignored. A new symbol gets the highest id plus one.
+        eps: The symbol that has id 0.
+
+    Raises:
+        ValueError: A symbol has two ids, an id has two symbols, or an id is negative.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> words = k2.SymbolTable.from_str("yes 1\nno 2")
+        >>> words["no"], words[1]
+        (2, 'yes')
+        >>> words.add("maybe")
+        3
+        >>> words.symbols
+        ['<eps>', 'maybe', 'no', 'yes']
+    """
 
     def __init__(
         self,
@@ -37,7 +60,21 @@ class SymbolTable(PartOfK2):
 
     @staticmethod
     def from_str(s: str) -> "SymbolTable":
-        """Lines of `symbol id`."""
+        """Reads a table from lines of `symbol id`.
+
+        Spaces or tabs stand between the two, so another kind of space can be a symbol. Blank
+        lines are skipped.
+
+        Args:
+            s: The text. It may have a byte order mark and any kind of line end.
+
+        Returns:
+            The table. If no line has id 0, `<eps>` gets it.
+
+        Raises:
+            ValueError: A line is not a symbol and an id of 0 or more, or it repeats a symbol or
+                an id. The message names the line.
+        """
         entries = symbol_entries(s)
         zeros = [(number, symbol) for number, symbol, index in entries if index == 0]
         eps_line, eps = zeros[0] if zeros else (0, "<eps>")
@@ -51,6 +88,19 @@ class SymbolTable(PartOfK2):
 
     @staticmethod
     def from_file(filename: str | PathLike[str]) -> "SymbolTable":
+        """Reads a table from a file of `symbol id` lines, as `from_str` does from text.
+
+        Args:
+            filename: A file in UTF-8, or in UTF-16 with a byte order mark. It may be gzipped.
+
+        Returns:
+            The table.
+
+        Raises:
+            OSError: The file cannot be read.
+            ValueError: The file is damaged, is in another encoding, or has a bad line. The
+                message names the file and the cause.
+        """
         text = read_file(filename)
         try:
             return SymbolTable.from_str(text)
@@ -58,6 +108,14 @@ class SymbolTable(PartOfK2):
             raise ValueError(f"{filename}: {error}") from None
 
     def to_str(self) -> str:
+        """Writes the table as text that `from_str` reads.
+
+        Returns:
+            A line of `symbol id` for each symbol, in the order of the ids.
+
+        Raises:
+            ValueError: A symbol is empty, or holds a space, a tab or a line end.
+        """
         for symbol in self._sym2id:
             if not re.fullmatch(r"[^ \t\r\n]+", str(symbol)):
                 raise ValueError(
@@ -66,10 +124,30 @@ class SymbolTable(PartOfK2):
         return "".join(f"{self._id2sym[index]} {index}\n" for index in self.ids)
 
     def to_file(self, filename: str | PathLike[str]) -> None:
+        """Saves the text of `to_str` in UTF-8.
+
+        Args:
+            filename: The file to write. An existing one is overwritten.
+
+        Raises:
+            OSError: The file cannot be written.
+            ValueError: A symbol is empty, or holds a space, a tab or a line end.
+        """
         Path(filename).write_bytes(self.to_str().encode())
 
     def add(self, symbol: Hashable, index: int | None = None) -> int:
-        """The symbol's id: its old one if it has one, else `index` or the next that is free."""
+        """Adds a symbol, unless the table has it already.
+
+        Args:
+            symbol: The symbol.
+            index: The id for a new symbol. The default is the highest id plus one.
+
+        Returns:
+            The symbol's id. A known symbol keeps its old one, whatever `index` is.
+
+        Raises:
+            ValueError: The symbol is new, and `index` is negative or taken.
+        """
         if symbol not in self._sym2id:
             index = self._next_available_id if index is None else operator.index(index)
             if index < 0 or index in self._id2sym:
@@ -79,9 +157,31 @@ class SymbolTable(PartOfK2):
         return self._sym2id[symbol]
 
     def merge(self, other: "SymbolTable") -> "SymbolTable":
+        """Joins two tables, and changes neither.
+
+        Args:
+            other: The second table.
+
+        Returns:
+            A new table with the pairs of both.
+
+        Raises:
+            ValueError: The tables disagree on a symbol or an id.
+        """
         return SymbolTable(self._id2sym, other._sym2id, eps=self.eps)
 
     def get(self, k: Any) -> Any:
+        """Looks up an id or a symbol.
+
+        Args:
+            k: An `int` counts as an id. Anything else counts as a symbol.
+
+        Returns:
+            The id's symbol, or the symbol's id.
+
+        Raises:
+            KeyError: The table does not have `k`.
+        """
         return self._id2sym[k] if isinstance(k, int) else self._sym2id[k]
 
     __getitem__ = get
@@ -97,8 +197,10 @@ class SymbolTable(PartOfK2):
 
     @property
     def ids(self) -> list[int]:
+        """All the ids, from the lowest."""
         return sorted(self._id2sym)
 
     @property
     def symbols(self) -> list[Any]:
+        """All the symbols, sorted by their own order and not by id."""
         return sorted(self._sym2id)
