@@ -126,3 +126,9 @@ def test_a_graph_counts_its_lines_however_they_end(end):
 def test_the_docstring_example():
     result = doctest.testmod(symbol_table)
     assert result.attempted and not result.failed
+
+
+def test_a_vocabulary_with_an_infinite_id_is_named(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": Infinity}')
+    with pytest.raises(ValueError, match=r"vocab\.json: this is not a JSON object of tokens"):
+        Tokens.read(tmp_path / "vocab.json")

@@ -95,7 +95,7 @@ def _read_vocabulary(path: Path) -> dict[int, str]:
     text = read_text(path)
     try:
         return {int(i): symbol for symbol, i in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, OverflowError):
         raise ValueError(f"{path}: this is not a JSON object of tokens and their ids") from None
 
 
