@@ -12,22 +12,22 @@ _KALDI_ENTRY = re.compile(r"[ \t]*([^ \t]+)[ \t]+(\d+)[ \t]*")
 _K2_ENTRY = re.compile(r"\s*(\S+)\s+(\+?\d+)\s*")
 
 
-def plain_text(text: str) -> str:
-    """Without a byte order mark, and with a newline for every kind of line end."""
-    return re.sub(r"\r(?:\r*\n)?", "\n", text.removeprefix("\ufeff"))
+def unix_lines(text: str) -> str:
+    """With a newline for every kind of line end."""
+    return re.sub(r"\r(?:\r*\n)?", "\n", text)
 
 
 def read_file(path: str | PathLike[str]) -> str:
-    """The plain text of a file in UTF-8, or in UTF-16 with its mark, gzipped or not."""
+    """The text of a file in UTF-8, or in UTF-16 with its mark, gzipped or not."""
     data = Path(path).read_bytes()
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         # Three bytes hold the mark. Given more, json would take a NUL symbol for UTF-16.
-        return plain_text(data.decode(json.detect_encoding(data[:3]))).rstrip("\x1a")
+        return unix_lines(data.decode(json.detect_encoding(data[:3]))).rstrip("\x1a")
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: its compression is damaged: {error}") from None
     except UnicodeDecodeError as error:
-        line = plain_text(error.object[: error.start].decode(error.encoding)).count("\n") + 1
+        line = unix_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         cause = f"line {line} is not {error.encoding.upper()}"
         raise ValueError(f"{path}: {cause}; save the file as UTF-8") from None
 
@@ -42,7 +42,7 @@ def symbol_entries(text: str, ids_optional: bool = False) -> list[tuple[int, str
 
     With `ids_optional`, the symbols of a text in which no line has an id count from 0.
     """
-    numbered = enumerate(plain_text(text).split("\n"), 1)
+    numbered = enumerate(unix_lines(text).split("\n"), 1)
     lines = [(number, line) for number, line in numbered if line.strip(" \t")]
     if ids_optional and all(len(table_fields(line)) == 1 for _, line in lines):
         return [(number, line.strip(" \t"), i) for i, (number, line) in enumerate(lines)]

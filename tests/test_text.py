@@ -36,7 +36,6 @@ SAVED = {
     "mark": "\ufeff" + TEXT,
     "utf-16-le": ("\ufeff" + TEXT).encode("utf-16-le"),
     "utf-16-be": ("\ufeff" + TEXT).encode("utf-16-be"),
-    "two marks": ("\ufeff" + TEXT).encode("utf-16"),
     "gzip": gzip.compress(TEXT.encode()),
     "gzipped utf-16": gzip.compress(TEXT.encode("utf-16")),
     "crlf": TEXT.replace("\n", "\r\n"),
@@ -82,6 +81,12 @@ def test_a_bad_table_is_named_once_with_its_fault(saved, read, content, cause):
 @pytest.mark.parametrize("symbol", ["\xa0", "\u3000", "\x85", "\u2028", "a\xa0b", "a\u3000", "7"])
 def test_only_spaces_and_tabs_end_a_symbol(saved, read, symbol):
     assert read(saved(f"<eps> 0\n{symbol} 1\n")) == {0: "<eps>", 1: symbol}
+
+
+@both_readers
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_first_symbol_can_look_like_the_mark(saved, read, encoding):
+    assert read(saved("\ufeff 0\na 1".encode(encoding))) == {0: "\ufeff", 1: "a"}
 
 
 @pytest.mark.parametrize(

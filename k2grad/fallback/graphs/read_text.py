@@ -15,7 +15,7 @@ from k2grad.fallback.tensors.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.tensors.shape import shape_from_splits
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import off_main
-from k2grad.text import plain_text
+from k2grad.text import unix_lines
 
 _WORD = re.compile(rb"[^\s\[\]]+")
 _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
@@ -41,7 +41,7 @@ class _Text:
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
-        self._text = plain_text(text)
+        self._text = unix_lines(text.removeprefix("\ufeff"))
         data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
         codes = np.frombuffer(data, np.uint8)
         self._kinds, self._values, self._lines, starts = off_main(tokenize, codes)

@@ -75,7 +75,8 @@ class SymbolTable(PartOfK2):
             ValueError: A line is not a symbol and an id of 0 or more, or it repeats a symbol or
                 an id. The message names the line.
         """
-        entries = symbol_entries(s)
+        # A leading U+FEFF is a byte order mark, unless only an id follows it.
+        entries = symbol_entries(re.sub(r"^\ufeff(?![ \t]+\d+[ \t]*(\r|\n|$))", "", s))
         zeros = [(number, symbol) for number, symbol, index in entries if index == 0]
         eps_line, eps = zeros[0] if zeros else (0, "<eps>")
         table = SymbolTable(eps=eps)
