@@ -15,12 +15,21 @@ from k2grad.fallback.tensors.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.tensors.shape import shape_from_splits
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import off_main
+from k2grad.text import unix_lines
 
 _WORD = re.compile(rb"[^\s\[\]]+")
 _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
 class Parsed(NamedTuple):
+    """A graph as read from text.
+
+    Args:
+        arcs: The arcs of the one graph, with their scores.
+        aux_labels: A tensor for each column of extra labels, with a value for each arc.
+        ragged_labels: A ragged tensor for each column of lists, with a row for each arc.
+    """
+
     arcs: Arcs
     aux_labels: list[Tensor]
     ragged_labels: list[RaggedTensor]
@@ -32,7 +41,7 @@ class _Text:
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
-        self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self._text = unix_lines(text.removeprefix("\ufeff"))
         data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
         codes = np.frombuffer(data, np.uint8)
         self._kinds, self._values, self._lines, starts = off_main(tokenize, codes)
@@ -113,6 +122,26 @@ def _check_k2_format(text: _Text, is_arc: Array, source: Array, dest: Array, lab
 
 
 def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) -> Parsed:
+    """Reads one graph from text.
+
+    An arc's line holds its source, destination, label, extra labels, lists and score, in that
+    order. A missing score is 0.
+
+    Args:
+        s: The text. It may have a byte order mark, blank lines and any kind of line end.
+        num_aux_labels: How many extra labels an arc has.
+        num_ragged_labels: How many lists an arc has, each written as in `[ 1 2 ]`.
+        openfst: Whether the text is in OpenFst's format and not k2's. If so, costs are negated
+            into scores, the start state becomes state 0, and the final states get arcs to one
+            new final state.
+
+    Returns:
+        The arcs, ordered by source state, and their extra labels and lists.
+
+    Raises:
+        TypeError: `s` is not a string.
+        ValueError: The text breaks the format. The message names the line and the cause.
+    """
     text, width = _Text(s), 3 + num_aux_labels + num_ragged_labels
     lines = np.arange(len(text.line_sizes))
     firsts = text.column(lines, 0)
