@@ -12,7 +12,7 @@ import torch
 import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
-from k2grad.ops.index import routes as index_routes
+from k2grad.ops.index import k2_kernels
 from support import backend_free, run_python
 
 BOTH_CHOICES = """
@@ -82,7 +82,7 @@ def test_the_cuda_index_route_follows_what_is_imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "_k2", native)
     for k2, expected in ((None, None), (ModuleType("k2"), native), (k2grad.fallback, None)):
         monkeypatch.setitem(sys.modules, "k2", k2)
-        assert index_routes._native_k2() is expected
+        assert k2_kernels._native_k2() is expected
 
 
 @pytest.mark.parametrize("code", [KILLS, "raise SystemExit('no licence')", ""])

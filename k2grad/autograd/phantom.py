@@ -12,7 +12,7 @@ from k2grad.ops.index.functions import check_index, gather, ragged_parts, scatte
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
-from k2grad.runtime.versions import eager, eager_on_old_torch
+from k2grad.runtime.versions import eager
 
 
 class Source(NamedTuple):
@@ -34,7 +34,7 @@ class _Phantom(torch.autograd.Function):
         return scores.detach()
 
     @staticmethod
-    @eager_on_old_torch
+    @eager
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None]
         for needed, source in zip(ctx.needs_input_grad[1:], ctx.sources, strict=True):
