@@ -37,8 +37,9 @@ def keep_compiler_out(public: list[Any]) -> None:
     for module in filter(inspect.ismodule, list(public)):
         public += [value for name, value in vars(module).items() if name[0] != "_"]
     own = {x for x in public if callable(x) and getattr(x, "__module__", "").startswith(_PACKAGE)}
-    for cls in filter(inspect.isclass, own):
-        _wrap_methods(cls)
+    for cls in {base for each in filter(inspect.isclass, own) for base in each.__mro__}:
+        if cls.__module__.startswith(_PACKAGE):
+            _wrap_methods(cls)
     for module in [each for name, each in list(sys.modules.items()) if name.startswith(_PACKAGE)]:
         for name, value in list(vars(module).items()):
             if inspect.isfunction(value) and value in own:

@@ -1,16 +1,16 @@
 """k2.Fsa. It keeps no results, so none goes stale."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
 from k2grad.backend.arcs import MAX_INT32, score_column, stateless_graphs
 from k2grad.backend.checks import check_arcs, checked_arrays
-from k2grad.fallback.graphs import drawing, fsa_properties, read_text, write_text
+from k2grad.fallback.graphs import drawing, read_text, write_text
+from k2grad.fallback.graphs.fsa_base import FsaBase
 from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
@@ -32,16 +32,12 @@ def _aux_label_names(
     return [f"aux_labels{i + 1}" if i else "aux_labels" for i in range(count)]
 
 
-class Fsa:
+class Fsa(FsaBase):
     """One graph, or a vector of them, with attributes.
 
     Assigning a tensor or a ragged tensor makes an attribute with an entry an arc, which follows
     the arcs through algorithms. Any other value is passed along as it is.
     """
-
-    _arcs: RaggedArc
-    _tensor_attr: dict[str, Any]
-    _non_tensor_attr: dict[str, Any]
 
     def __init__(
         self,
@@ -62,51 +58,6 @@ class Fsa:
             _arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={"labels_version": 0}
         )
         return self
-
-    @property
-    def arcs(self) -> RaggedArc:
-        """The arcs, with the present scores written into them."""
-        score_column(self._arcs.values().data).copy_(self.scores.detach())
-        return self._arcs
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """(states, None), or for an FsaVec (graphs, None, None)."""
-        return (self._arcs.dim0(), *[None] * (self._arcs.num_axes() - 1))
-
-    @property
-    def num_arcs(self) -> int:
-        return self._arcs.num_elements()
-
-    @property
-    def device(self) -> torch.device:
-        return self._arcs.values().device
-
-    @property
-    def properties(self) -> int:
-        return fsa_properties._compute(ragged_arc.flatten(self._arcs))
-
-    @property
-    def properties_str(self) -> str:
-        return fsa_properties.to_str(self.properties)
-
-    @property
-    def requires_grad(self) -> bool:
-        return bool(self.scores.requires_grad)
-
-    @property
-    def grad(self) -> Any:
-        return self.scores.grad
-
-    def requires_grad_(self, requires_grad: bool) -> "Fsa":
-        self.scores.requires_grad_(requires_grad)
-        return self
-
-    def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
-
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RESERVED:  # which are absent while a copy is being made
@@ -167,40 +118,6 @@ class Fsa:
         self._tensor_attr.pop(name, None)
         self._non_tensor_attr.pop(name, None)
 
-    def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
-        return iter(
-            [item for item in self._tensor_attr.items() if include_scores or item[0] != "scores"]
-        )
-
-    def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
-        return iter(list(self._non_tensor_attr.items()))
-
-    def get_filler(self, attribute_name: str) -> float:
-        """An attribute's value on arcs that have no source."""
-        filler: float = getattr(self, f"{attribute_name}_filler", 0)
-        if attribute_name == "aux_labels" and filler != 0:
-            raise ValueError("the filler of aux_labels must be 0")
-        return filler
-
-    def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> "Fsa":
-        """Move an attribute, and the plain ones named after it. Labels and scores are copied."""
-        if src_name == dest_name or (src_name not in self._tensor_attr and src_name != "labels"):
-            raise ValueError(
-                f"cannot rename {src_name!r} to {dest_name!r}: no such other attribute"
-            )
-        value = getattr(self, src_name)
-        setattr(self, dest_name, value.clone() if src_name == "labels" else value)
-        if src_name not in ("labels", "scores"):
-            del self._tensor_attr[src_name]
-        plain, moved = self._non_tensor_attr, {}
-        for name in [name for name in plain if name != "labels_version"]:
-            if name.startswith(src_name):
-                moved[dest_name + name.removeprefix(src_name)] = plain.pop(name)
-            elif name.startswith(dest_name):
-                del plain[name]
-        plain.update(moved)
-        return self
-
     def invert_(self) -> "Fsa":
         """Swap labels and aux_labels, and their symbol tables."""
         outputs = getattr(self, "aux_labels", None)
@@ -213,21 +130,6 @@ class Fsa:
 
     def invert(self) -> "Fsa":
         return self.clone().invert_()
-
-    def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> "Fsa":
-        """Turn an int32 attribute into lists of one value, or of none where it is 0."""
-        value = self._tensor_attr.get(name)
-        if not isinstance(value, Tensor) or value.dtype != torch.int32 or value.dim() != 1:
-            raise ValueError(f"{name!r} is not a 1-D int32 attribute")
-        lists = RaggedTensor(value[:, None])
-        setattr(self, name, lists.remove_values_eq(0) if remove_eps else lists)
-        return self
-
-    def set_scores_stochastic_(self, scores: Tensor) -> None:
-        """Assign `scores`, normalised so that each state's arcs have a total probability of 1."""
-        self.scores = (
-            RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
-        )
 
     def draw(self, filename: str | None, title: str | None = None) -> Any:
         return drawing.draw(self, filename, title)
@@ -264,25 +166,6 @@ class Fsa:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fsa.from_dict, (copyable_state(self),)
-
-    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_tot_scores(self, use_double_scores, log_semiring)
-
-    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_forward_scores(self, use_double_scores, log_semiring)
-
-    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_backward_scores(self, use_double_scores, log_semiring)
-
-    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_arc_post(self, use_double_scores, log_semiring)
-
-    def arcs_as_tensor(self) -> Tensor:
-        return ragged_arc.to_tensor(self.arcs)
-
-    def as_dict(self) -> dict[str, Any]:
-        attributes = dict(self.named_tensor_attr(include_scores=False))
-        return {"arcs": self.arcs_as_tensor(), **attributes, **self._non_tensor_attr}
 
     @classmethod
     def from_dict(cls, dict_in: dict[str, Any]) -> "Fsa":

@@ -1,7 +1,5 @@
 """k2.ragged: tensors whose rows differ in length."""
 
-import math
-import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,12 +7,13 @@ import torch
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
-from k2grad.fallback.missing import PartOfK2, refuse
+from k2grad.fallback.missing import refuse
 from k2grad.fallback.tensors import shape as shapes
+from k2grad.fallback.tensors.ragged_base import RaggedBase
 from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
-from k2grad.ops.index.rows import Rows
-from k2grad.runtime.checks import as_int, as_integers, check_same_device, check_tensor
+from k2grad.runtime.checks import as_int, check_same_device
 
 __all__ = [
     "RaggedShape",
@@ -44,7 +43,7 @@ def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tens
         raise ValueError(f"the values do not fit {dtype}: {error}") from None
 
 
-class RaggedTensor(PartOfK2):
+class RaggedTensor(RaggedBase):
     """From nested lists, k2's bracketed text, a tensor, or a shape and its flat values."""
 
     def __init__(
@@ -77,61 +76,7 @@ class RaggedTensor(PartOfK2):
             shape, value = shape.to(device or "cpu"), value.to(device or "cpu")
         else:
             raise TypeError(f"a RaggedTensor cannot be made from {type(data).__name__}")
-        self._shape: RaggedShape = shape
-        self._values: Tensor = value
-
-    @property
-    def shape(self) -> RaggedShape:
-        return self._shape
-
-    @property
-    def values(self) -> Tensor:
-        return self._values
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._values.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._values.device
-
-    @property
-    def is_cuda(self) -> bool:
-        return self._values.is_cuda
-
-    @property
-    def num_axes(self) -> int:
-        return self._shape.num_axes
-
-    @property
-    def dim0(self) -> int:
-        return self._shape.dim0
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._values.requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, requires_grad: bool) -> None:
-        self._values.requires_grad_(requires_grad)
-
-    @property
-    def grad(self) -> Tensor | None:
-        return self._values.grad
-
-    def requires_grad_(self, requires_grad: bool = True) -> "RaggedTensor":
-        self._values.requires_grad_(requires_grad)
-        return self
-
-    def numel(self) -> int:
-        return len(self._values)
-
-    def tot_size(self, axis: int) -> int:
-        return self._shape.tot_size(axis)
-
-    def tolist(self) -> list[Any]:
-        return shapes.nest(self._shape, self._values.tolist())
+        self._shape, self._values = shape, value
 
     def clone(self) -> "RaggedTensor":
         return RaggedTensor(self._shape, self._values.clone())
@@ -157,29 +102,9 @@ class RaggedTensor(PartOfK2):
         kept = flat.splits_from_sizes(mask)[last.long()]
         return RaggedTensor(shapes.shape_from_splits([*outer, kept]), self._values[mask])
 
-    def _rows(self) -> Rows:
-        return Rows(self._shape, self._values)
-
-    def sum(self, initial_value: float = 0) -> Tensor:
-        """The sum of each innermost list. This and the next four reductions are differentiable."""
-        return self._rows().sum(self._values) + initial_value
-
-    def logsumexp(self, initial_value: float = -math.inf) -> Tensor:
-        return self._rows().logsumexp(initial_value)
-
-    def max(self, initial_value: float | None = None) -> Tensor:
-        return self._rows().best(True, initial_value)[0]
-
-    def min(self, initial_value: float | None = None) -> Tensor:
-        return self._rows().best(False, initial_value)[0]
-
     def normalize(self, use_log: bool) -> "RaggedTensor":
         """Make each innermost list sum to 1, as probabilities or as their logs."""
         return RaggedTensor(self._shape, self._rows().normalized(use_log))
-
-    def argmax(self, initial_value: float | None = None) -> Tensor:
-        """Where in `values` each list's last maximum is; -1 if it is below `initial_value`."""
-        return self._rows().best(True, initial_value)[1]
 
     def add(self, value: Tensor, alpha: float = 1) -> "RaggedTensor":
         """Add alpha * value[i] to innermost list i."""
@@ -189,23 +114,6 @@ class RaggedTensor(PartOfK2):
         return RaggedTensor(
             self._shape, self._values + (alpha * gather(value, rows.ids)).to(self.dtype)
         )
-
-    def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
-        """Sort each innermost list in place. If asked, returns each value's old place."""
-        order = self._rows().order(descending)
-        if self.requires_grad:  # a copy, so that gradients follow the values
-            self._values = index_select(self._values, order)
-        else:
-            self._values.copy_(gather(self._values, order))
-        return order if need_new2old_indexes else None
-
-    def pad(self, mode: str, padding_value: float) -> Tensor:
-        """A 2-D tensor. "replicate" repeats a row's last value, and "constant" does not."""
-        if mode not in ("constant", "replicate") or self.num_axes != 2:
-            raise ValueError(
-                "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
-            )
-        return self._rows().padded(mode == "replicate", padding_value)
 
     def unique(
         self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
@@ -276,26 +184,6 @@ class RaggedTensor(PartOfK2):
             and torch.equal(self._values, other._values)
         )
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return shapes.pickled_state(self._shape, self._values)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._shape, self._values = shapes.read_pickled_state(state)
-
-    def to_str_simple(self) -> str:
-        """The printed form on one line."""
-        return re.sub(r"\s+", " ", repr(self))
-
-    def __repr__(self) -> str:
-        def show(item: Any, indent: int) -> str:
-            if not isinstance(item, list):
-                return f"{item:g}" if isinstance(item, float) else str(item)
-            gap = ",\n" + " " * indent if item and isinstance(item[0], list) else ", "
-            return "[" + gap.join(show(part, indent + 1) for part in item) + "]"
-
-        device = "" if self._values.is_cpu else f"device='{self.device}', "
-        return f"RaggedTensor({show(self.tolist(), 14)}, {device}dtype={self.dtype})"
-
 
 create_ragged_tensor = RaggedTensor
 
@@ -314,46 +202,6 @@ def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
     if picked.shape.max_size(1) > 1:
         raise ValueError("a row of indexes picks more than one nonzero entry")
     return picked.sum()
-
-
-def random_ragged_shape(
-    set_row_ids: bool = False,
-    min_num_axes: int = 2,
-    max_num_axes: int = 4,
-    min_num_elements: int = 0,
-    max_num_elements: int = 2000,
-) -> RaggedShape:
-    """`torch.manual_seed` fixes it."""
-    if not (2 <= min_num_axes <= max_num_axes and 0 <= min_num_elements <= max_num_elements):
-        raise ValueError("the bounds must be in order, with at least 2 axes and 0 elements")
-    size, layers = int(torch.randint(min_num_elements, max_num_elements + 1, ())), []
-    for _ in range(int(torch.randint(min_num_axes, max_num_axes + 1, ())) - 1):
-        rows = int(torch.randint(1, size // 2 + 2, ()))
-        layers.append(flat.splits_from_sizes(torch.randint(rows, (size,)).bincount(minlength=rows)))
-        size = rows
-    return shapes.shape_from_splits(layers[::-1])
-
-
-def create_ragged_shape2(
-    row_splits: Tensor | None = None, row_ids: Tensor | None = None, cached_tot_size: int = -1
-) -> RaggedShape:
-    """A shape of two axes, from its row splits or its row ids."""
-    name, given = ("row_ids", row_ids) if row_splits is None else ("row_splits", row_splits)
-    if given is None:
-        raise ValueError("give row_splits or row_ids")
-    check_tensor(name, given, 1)
-    given = as_integers(name, given)
-    if (given.diff() < 0).any() or (given < 0).any():
-        raise ValueError(f"{name} must not be negative or decrease")
-    if row_splits is not None and given[:1].tolist() != [0]:
-        raise ValueError("row_splits must start with 0")
-    sizes = torch.bincount(given) if row_splits is None else given.diff()
-    shape = shapes.shape_from_splits([flat.splits_from_sizes(sizes)])
-    if cached_tot_size not in (-1, shape.numel()):
-        raise ValueError(
-            f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
-        )
-    return shape
 
 
 def cat(srcs: Sequence[RaggedTensor], axis: int) -> RaggedTensor:

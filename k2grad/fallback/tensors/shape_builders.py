@@ -1,0 +1,49 @@
+"""The functions of k2.ragged that build a shape."""
+
+import torch
+from torch import Tensor
+
+from k2grad.backend import arcs as flat
+from k2grad.fallback.tensors import shape as shapes
+from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.runtime.checks import as_integers, check_tensor
+
+
+def random_ragged_shape(
+    set_row_ids: bool = False,
+    min_num_axes: int = 2,
+    max_num_axes: int = 4,
+    min_num_elements: int = 0,
+    max_num_elements: int = 2000,
+) -> RaggedShape:
+    """`torch.manual_seed` fixes it."""
+    if not (2 <= min_num_axes <= max_num_axes and 0 <= min_num_elements <= max_num_elements):
+        raise ValueError("the bounds must be in order, with at least 2 axes and 0 elements")
+    size, layers = int(torch.randint(min_num_elements, max_num_elements + 1, ())), []
+    for _ in range(int(torch.randint(min_num_axes, max_num_axes + 1, ())) - 1):
+        rows = int(torch.randint(1, size // 2 + 2, ()))
+        layers.append(flat.splits_from_sizes(torch.randint(rows, (size,)).bincount(minlength=rows)))
+        size = rows
+    return shapes.shape_from_splits(layers[::-1])
+
+
+def create_ragged_shape2(
+    row_splits: Tensor | None = None, row_ids: Tensor | None = None, cached_tot_size: int = -1
+) -> RaggedShape:
+    """A shape of two axes, from its row splits or its row ids."""
+    name, given = ("row_ids", row_ids) if row_splits is None else ("row_splits", row_splits)
+    if given is None:
+        raise ValueError("give row_splits or row_ids")
+    check_tensor(name, given, 1)
+    given = as_integers(name, given)
+    if (given.diff() < 0).any() or (given < 0).any():
+        raise ValueError(f"{name} must not be negative or decrease")
+    if row_splits is not None and given[:1].tolist() != [0]:
+        raise ValueError("row_splits must start with 0")
+    sizes = torch.bincount(given) if row_splits is None else given.diff()
+    shape = shapes.shape_from_splits([flat.splits_from_sizes(sizes)])
+    if cached_tot_size not in (-1, shape.numel()):
+        raise ValueError(
+            f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
+        )
+    return shape
