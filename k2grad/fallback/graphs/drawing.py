@@ -18,7 +18,22 @@ def _spell(labels: int | list[int], symbols: Any) -> str:
 
 
 def to_dot(fsa: Fsa, title: str | None = None) -> Any:
-    """A graphviz.Digraph of a single Fsa, using labels_sym and aux_labels_sym if it has them."""
+    """Draw a single Fsa as a Graphviz graph.
+
+    Each arc shows `label/score`, or `label:aux_label/score`. Labels are spelled with the symbol
+    tables in `labels_sym` and `aux_labels_sym`, if the Fsa has them.
+
+    Args:
+        fsa: A single Fsa.
+        title: A caption for the drawing.
+
+    Returns:
+        A `graphviz.Digraph`, which a notebook displays. `Fsa.draw` also writes a file.
+
+    Raises:
+        ImportError: If the graphviz package, from k2grad's `draw` extra, is missing.
+        ValueError: If `fsa` is an FsaVec.
+    """
     try:
         import graphviz
     except ImportError as error:

@@ -33,10 +33,50 @@ def _aux_label_names(
 
 
 class Fsa(FsaBase):
-    """One graph, or a vector of them, with attributes.
+    """A weighted graph, or a vector of graphs, whose scores can have gradients.
 
-    Assigning a tensor or a ragged tensor makes an attribute with an entry an arc, which follows
-    the arcs through algorithms. Any other value is passed along as it is.
+    A single Fsa has axes `[state][arc]`, and an FsaVec has axes `[fsa][state][arc]`. In each graph,
+    state 0 is the start and the last state is the final one. Exactly the arcs into the final state
+    have label -1, and label 0 is epsilon. A path's score is the sum of its arcs' scores, and higher
+    is better. Most graphs come from `Fsa.from_str`, a builder such as `ctc_graph`, or an algorithm.
+
+    Assigning a tensor or a ragged tensor with an entry for each arc makes an attribute, which
+    follows the arcs through algorithms. Any other value, such as a symbol table in `labels_sym`, is
+    passed along as it is. An Fsa with the attribute `aux_labels` is a transducer, and those are its
+    outputs.
+
+    Args:
+        arcs: An int32 tensor (num_arcs, 4) whose rows hold the source, the destination, the label
+            and the bits of a float32 score, ordered by source. It can also be the result of
+            `arcs_as_tensor`, or another graph's `arcs`. It is copied.
+        aux_labels: The output labels, as a tensor (num_arcs,), which is converted to int32, or as a
+            ragged tensor with a list for each arc.
+        properties: Accepted for k2's sake. It has no effect.
+
+    Attributes:
+        scores (Tensor): The score of each arc, float32 (num_arcs,). It can be assigned.
+        labels (Tensor): The label of each arc, int32 (num_arcs,). It can be assigned. As in k2,
+            final arcs then keep -1, and a -1 on any other arc becomes 0.
+
+    Raises:
+        TypeError: If `arcs` is not int32.
+        ValueError: If the arcs are out of order or break the rule for label -1, or `aux_labels` has
+            another length.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str('''
+        ...     0 1 1 0.5
+        ...     0 1 2 1.5
+        ...     1 2 -1 0
+        ...     2
+        ... ''').requires_grad_(True)
+        >>> fsa.shape, fsa.labels.tolist()
+        ((3, None), [1, 2, -1])
+        >>> best = fsa.get_tot_scores(use_double_scores=True, log_semiring=False)
+        >>> best.sum().backward()
+        >>> best.tolist(), fsa.grad.tolist()
+        ([1.5], [0.0, 1.0, 1.0])
     """
 
     def __init__(
@@ -119,7 +159,15 @@ class Fsa(FsaBase):
         self._non_tensor_attr.pop(name, None)
 
     def invert_(self) -> "Fsa":
-        """Swap labels and aux_labels, and their symbol tables."""
+        """Swap `labels` and `aux_labels`, and their symbol tables, in place.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If `aux_labels` is missing or ragged, or has a value below -1. The function
+                `invert` takes ragged ones.
+        """
         outputs = getattr(self, "aux_labels", None)
         if not isinstance(outputs, Tensor):
             raise ValueError("only an Fsa with a plain tensor of aux_labels can be inverted")
@@ -129,9 +177,24 @@ class Fsa(FsaBase):
         return self.rename_tensor_attribute_("__swapped", "aux_labels")
 
     def invert(self) -> "Fsa":
+        """Return a copy with `labels` and `aux_labels` swapped, as `invert_` swaps them."""
         return self.clone().invert_()
 
     def draw(self, filename: str | None, title: str | None = None) -> Any:
+        """Draw a single Fsa with Graphviz, as `to_dot` does, and render it to a file.
+
+        Args:
+            filename: The file to write, in the format of its suffix, such as `.svg` or `.png`. This
+                needs Graphviz's `dot` program. None writes no file.
+            title: A caption for the drawing.
+
+        Returns:
+            A `graphviz.Digraph`, which a notebook displays.
+
+        Raises:
+            ImportError: If the graphviz package, from k2grad's `draw` extra, is missing.
+            ValueError: If this is an FsaVec, or `filename` has no suffix.
+        """
         return drawing.draw(self, filename, title)
 
     def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], Any]) -> "Fsa":
@@ -143,14 +206,28 @@ class Fsa(FsaBase):
         return other
 
     def clone(self) -> "Fsa":
+        """Return a copy with its own arcs and tensor attributes. Gradients flow back through it."""
         return self._rebuild(self._arcs.clone(), lambda value: value.clone())
 
     def detach(self) -> "Fsa":
+        """Return an Fsa with its own arcs, whose scores and tensor attributes are detached.
+
+        As with `Tensor.detach`, those tensors share memory with this Fsa's. Ragged attributes are
+        passed along as they are.
+        """
         return self._rebuild(
             self._arcs.clone(), lambda v: v.detach() if isinstance(v, Tensor) else v
         )
 
     def to(self, device: torch.device | str) -> "Fsa":
+        """Move the arcs and the tensor attributes to a device, differentiably.
+
+        Args:
+            device: The device to move to.
+
+        Returns:
+            This Fsa if it is already there, and otherwise a copy.
+        """
         arcs = self._arcs.to(device)
         if arcs.values() is self._arcs.values():
             return self
@@ -160,6 +237,18 @@ class Fsa(FsaBase):
         return self._rebuild(self._arcs.clone(), lambda value: value)
 
     def __getitem__(self, i: int) -> "Fsa":
+        """Copy one graph out of an FsaVec, with its attributes, differentiably.
+
+        Args:
+            i: The number of the graph. It cannot be negative.
+
+        Returns:
+            A single Fsa.
+
+        Raises:
+            IndexError: If there is no such graph.
+            ValueError: If this is a single Fsa.
+        """
         arcs, begin = self._arcs.index(0, as_int("the index", i))
         span = slice(begin, begin + arcs.num_elements())
         return self._rebuild(arcs.clone(), lambda value: value[span].clone())
@@ -169,6 +258,17 @@ class Fsa(FsaBase):
 
     @classmethod
     def from_dict(cls, dict_in: dict[str, Any]) -> "Fsa":
+        """Rebuild an Fsa or an FsaVec from the result of `as_dict`.
+
+        Args:
+            dict_in: The arcs under the key "arcs". Every other entry becomes an attribute.
+
+        Returns:
+            The graph, on the device of its arcs.
+
+        Raises:
+            ValueError: If the arcs are missing or invalid.
+        """
         if "arcs" not in dict_in:
             raise ValueError("the dict has no 'arcs', so it did not come from Fsa.as_dict")
         fsa = cls(dict_in["arcs"], dict_in.get("aux_labels"))
@@ -187,7 +287,41 @@ class Fsa(FsaBase):
         ragged_label_names: Sequence[str] = (),
         openfst: bool = False,
     ) -> "Fsa":
-        """Lines of `source dest label [aux labels] [ragged labels] [score]`, then a final state."""
+        """Read a single Fsa from text.
+
+        Each arc is a line `source dest label [aux labels] [ragged labels] [score]`, and a missing
+        score is 0. Arcs are ordered by source, and the first leaves state 0. The last line holds
+        just the final state, which has the highest number.
+
+        Give at most one of `acceptor`, `num_aux_labels` and `aux_label_names`. With none of them,
+        there are no aux labels.
+
+        Args:
+            s: The text.
+            acceptor: False reads one column of `aux_labels`, and True reads none.
+            num_aux_labels: The number of columns of aux labels. They become the int32 attributes
+                `aux_labels`, `aux_labels2`, `aux_labels3` and so on.
+            aux_label_names: An attribute name for each column of aux labels.
+            ragged_label_names: An attribute name for each column of lists, such as `[ 1 2 ]`.
+            openfst: Whether the text is in OpenFst's format; see `from_openfst`.
+
+        Returns:
+            The Fsa, on the CPU.
+
+        Raises:
+            ValueError: If the text is malformed, in which case the message names the line, or if
+                the aux labels are described twice.
+
+        Examples:
+            >>> from k2grad import fallback as k2
+            >>> fst = k2.Fsa.from_str('''
+            ...     0 1 1 10 -0.5
+            ...     1 2 -1 -1 0
+            ...     2
+            ... ''', acceptor=False)
+            >>> fst.labels.tolist(), fst.aux_labels.tolist(), fst.scores.tolist()
+            ([1, -1], [10, -1], [-0.5, 0.0])
+        """
         names = _aux_label_names(acceptor, num_aux_labels, aux_label_names)
         parsed = read_text.parse(s, len(names), len(ragged_label_names), openfst)
         fsa = adopt(ragged_arc.unflatten(parsed.arcs, single=True))
@@ -205,14 +339,50 @@ class Fsa(FsaBase):
         aux_label_names: Sequence[str] | None = None,
         ragged_label_names: Sequence[str] = (),
     ) -> "Fsa":
-        """OpenFst's text: costs, any start state, and a line `state [cost]` for each final one."""
+        """Read a single Fsa from text in OpenFst's format.
+
+        Arcs are written as for `from_str`, but in any order and with costs, which are negated into
+        scores. The first line's state is the start, and swaps numbers with state 0. Each line
+        `state [cost]` marks a final state, which gets an arc with label -1 to a new last state.
+
+        Args:
+            s: The text, with numbers for labels.
+            acceptor: As in `from_str`.
+            num_aux_labels: As in `from_str`.
+            aux_label_names: As in `from_str`.
+            ragged_label_names: As in `from_str`.
+
+        Returns:
+            The Fsa, on the CPU.
+
+        Raises:
+            ValueError: If the text is malformed or has no final state. The message names the line.
+        """
         return cls.from_str(s, acceptor, num_aux_labels, aux_label_names, ragged_label_names, True)
 
     @staticmethod
     def from_fsas(fsas: Sequence["Fsa"]) -> "Fsa":
+        """Join single graphs into an FsaVec, as `create_fsa_vec` does.
+
+        Args:
+            fsas: Single graphs with the same tensor attributes.
+
+        Returns:
+            The FsaVec.
+        """
         return create_fsa_vec(fsas)
 
     def to_str(self, openfst: bool = False) -> str:
+        """Describe the arcs, properties and attributes for a person to read, as `print` does.
+
+        For text that `from_str` can read back, use the function `to_str`.
+
+        Args:
+            openfst: Whether to list the arcs in OpenFst's format.
+
+        Returns:
+            The description, with scores to six digits.
+        """
         return write_text.describe(self, openfst)
 
     def __str__(self) -> str:
@@ -225,7 +395,28 @@ def adopt(arcs: RaggedArc) -> Fsa:
 
 
 def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
-    """Join single graphs, with the same tensor attributes, into an FsaVec."""
+    """Join single graphs into an FsaVec, differentiably.
+
+    Args:
+        fsas: Single graphs on one device, with the same tensor attributes. The list can be empty.
+
+    Returns:
+        An FsaVec with axes `[fsa][state][arc]`. Its scores and tensor attributes are those of the
+            graphs, end to end.
+
+    Raises:
+        TypeError: If an item is not a single Fsa of the fallback. `cat` joins FsaVecs.
+        ValueError: If the graphs differ in device, in which tensor attributes they have, or in the
+            value of another attribute.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> vec = k2.create_fsa_vec([k2.linear_fsa([1, 2]), k2.linear_fsa([3])])
+        >>> vec.shape, vec.labels.tolist()
+        ((2, None, None), [1, 2, -1, 3, -1])
+        >>> vec[1].labels.tolist()
+        [3, -1]
+    """
     graphs = list(fsas)
     for i, fsa in enumerate(graphs):
         if not isinstance(fsa, Fsa) or len(fsa.shape) != 2:

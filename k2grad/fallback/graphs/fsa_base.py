@@ -27,66 +27,115 @@ class FsaBase:
 
     @property
     def arcs(self) -> RaggedArc:
-        """The arcs, with the present scores written into them."""
+        """The arcs as a `RaggedArc`, with the present scores written into them."""
         score_column(self._arcs.values().data).copy_(self.scores.detach())
         return self._arcs
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """(states, None), or for an FsaVec (graphs, None, None)."""
+        """`(num_states, None)` for a single Fsa, and `(num_fsas, None, None)` for an FsaVec."""
         return (self._arcs.dim0(), *[None] * (self._arcs.num_axes() - 1))
 
     @property
     def num_arcs(self) -> int:
+        """The number of arcs, over all graphs."""
         return self._arcs.num_elements()
 
     @property
     def device(self) -> torch.device:
+        """The device of the arcs and the tensor attributes."""
         return self._arcs.values().device
 
     @property
     def properties(self) -> int:
+        """The bits of `fsa_properties` that hold for every graph, computed at each access."""
         return fsa_properties._compute(ragged_arc.flatten(self._arcs))
 
     @property
     def properties_str(self) -> str:
+        """The names of the bits in `properties`, joined by `|`."""
         return fsa_properties.to_str(self.properties)
 
     @property
     def requires_grad(self) -> bool:
+        """Whether `scores` requires a gradient. It can be assigned."""
         return bool(self.scores.requires_grad)
 
     @property
     def grad(self) -> Any:
+        """The gradient of `scores`, (num_arcs,), or None if there is none."""
         return self.scores.grad
 
     def requires_grad_(self, requires_grad: bool) -> "Self":
+        """Set whether `scores` requires a gradient.
+
+        Args:
+            requires_grad: The new setting.
+
+        Returns:
+            This Fsa.
+        """
         self.scores.requires_grad_(requires_grad)
         return self
 
     def is_cpu(self) -> bool:
+        """Return whether the Fsa is on the CPU."""
         return self.device.type == "cpu"
 
     def is_cuda(self) -> bool:
+        """Return whether the Fsa is on a CUDA device."""
         return self.device.type == "cuda"
 
     def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
+        """List the attributes that have an entry for each arc. `labels` is not among them.
+
+        Args:
+            include_scores: Whether to list `scores` too.
+
+        Returns:
+            An iterator of pairs of a name and a tensor or ragged tensor.
+        """
         return iter(
             [item for item in self._tensor_attr.items() if include_scores or item[0] != "scores"]
         )
 
     def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
+        """Iterate over the names and values of the other attributes, such as symbol tables."""
         return iter(list(self._non_tensor_attr.items()))
 
     def get_filler(self, attribute_name: str) -> float:
-        """An attribute's value on arcs that have no source."""
+        """Return the value that an attribute gets on an arc that an algorithm adds.
+
+        Args:
+            attribute_name: The name of a tensor attribute.
+
+        Returns:
+            The value of `<attribute_name>_filler` if the Fsa has that attribute, and otherwise 0.
+
+        Raises:
+            ValueError: If the name is "aux_labels" and its filler is not 0.
+        """
         filler: float = getattr(self, f"{attribute_name}_filler", 0)
         if attribute_name == "aux_labels" and filler != 0:
             raise ValueError("the filler of aux_labels must be 0")
         return filler
 
     def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> "Self":
-        """Move an attribute, and the plain ones named after it. Labels and scores are copied."""
+        """Rename a tensor attribute in place.
+
+        Non-tensor attributes whose names start with `src_name`, such as its symbol table and its
+        filler, are renamed with it. Those that started with `dest_name` are deleted.
+
+        Args:
+            src_name: The attribute to rename. `labels` and `scores` are copied, and so stay.
+            dest_name: The new name. An attribute of that name is replaced.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If there is no such tensor attribute, or the two names are the same.
+        """
         if src_name == dest_name or (src_name not in self._tensor_attr and src_name != "labels"):
             raise ValueError(
                 f"cannot rename {src_name!r} to {dest_name!r}: no such other attribute"
@@ -105,7 +154,18 @@ class FsaBase:
         return self
 
     def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> "Self":
-        """Turn an int32 attribute into lists of one value, or of none where it is 0."""
+        """Turn an int32 attribute into a ragged one, with a list for each arc, in place.
+
+        Args:
+            name: The name of an int32 attribute of shape (num_arcs,).
+            remove_eps: Whether a 0 becomes an empty list. Every other value becomes a list of one.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If there is no 1-D int32 attribute of that name.
+        """
         value = self._tensor_attr.get(name)
         if not isinstance(value, Tensor) or value.dtype != torch.int32 or value.dim() != 1:
             raise ValueError(f"{name!r} is not a 1-D int32 attribute")
@@ -114,26 +174,94 @@ class FsaBase:
         return self
 
     def set_scores_stochastic_(self, scores: Tensor) -> None:
-        """Assign `scores`, normalised so that each state's arcs have a total probability of 1."""
+        """Assign scores, normalised so that each state's arcs have a total probability of 1.
+
+        Args:
+            scores: Unnormalised log-probabilities, float32 (num_arcs,). Gradients reach them.
+        """
         self.scores = (
             RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
         )
 
     def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the total score of each graph's paths, differentiably.
+
+        The graphs must be acyclic, but their states can be in any order.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_fsas,), or (1,) for a single Fsa. A graph with no path gets -inf.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
         return scoring.get_tot_scores(self, use_double_scores, log_semiring)
 
     def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths from the start to each state, differentiably.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_states,) over all graphs, with -inf for a state that no path reaches.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
         return scoring.get_forward_scores(self, use_double_scores, log_semiring)
 
     def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths from each state to the final one, differentiably.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_states,) over all graphs, with -inf for a state with no such path.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
         return scoring.get_backward_scores(self, use_double_scores, log_semiring)
 
     def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths through each arc, less its graph's total, differentiably.
+
+        In the log semiring, this is the log of the arc's posterior probability.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_arcs,), with -inf for an arc that is on no path.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
         return scoring.get_arc_post(self, use_double_scores, log_semiring)
 
     def arcs_as_tensor(self) -> Tensor:
+        """Copy the arcs and their scores into one tensor, which `Fsa` takes back.
+
+        Returns:
+            An int32 tensor. For a single Fsa it is (num_arcs, 4), as `RaggedArc.values` is. For an
+                FsaVec it is 1-D, and a header with the graphs' sizes comes before the arcs.
+        """
         return ragged_arc.to_tensor(self.arcs)
 
     def as_dict(self) -> dict[str, Any]:
+        """Put the graph into a dict for `torch.save`, in k2's format.
+
+        Returns:
+            The result of `arcs_as_tensor` under "arcs", which holds the scores without their
+                gradient, and every other attribute under its name. `Fsa.from_dict` reads it.
+        """
         attributes = dict(self.named_tensor_attr(include_scores=False))
         return {"arcs": self.arcs_as_tensor(), **attributes, **self._non_tensor_attr}

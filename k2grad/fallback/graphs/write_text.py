@@ -35,12 +35,41 @@ def _label_attributes(fsa: Fsa) -> list[Any]:
 
 
 def to_str(fsa: Fsa, openfst: bool = False) -> str:
-    """The arcs with all their integer attributes. The scores read back to the same bits."""
+    """Write a single Fsa as text that `Fsa.from_str` can read.
+
+    Each arc's label is followed by its int32 attributes and then its ragged ones, each group in the
+    order of their names. The score comes last, in the shortest digits that read back to the same
+    bits.
+
+    Args:
+        fsa: A single Fsa.
+        openfst: Whether to use OpenFst's format, in which scores are negated into costs, and a
+            final arc becomes a line `state cost` without its attributes.
+
+    Returns:
+        The text, which is empty if there are no arcs.
+
+    Raises:
+        ValueError: If `fsa` is an FsaVec.
+    """
     return _lines(fsa, openfst, _label_attributes(fsa), exact=True)
 
 
 def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
-    """The arcs with their aux_labels, and scores to six digits."""
+    """Write a single Fsa as short text, with scores to six digits.
+
+    Of the attributes, only `aux_labels` is written, and only if it is not ragged.
+
+    Args:
+        fsa: A single Fsa.
+        openfst: Whether to use OpenFst's format, as in `to_str`.
+
+    Returns:
+        The text, which is empty if there are no arcs.
+
+    Raises:
+        ValueError: If `fsa` is an FsaVec.
+    """
     outputs = getattr(fsa, "aux_labels", None)
     return _lines(fsa, openfst, [outputs] if isinstance(outputs, Tensor) else [], exact=False)
 

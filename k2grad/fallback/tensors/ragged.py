@@ -44,7 +44,36 @@ def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tens
 
 
 class RaggedTensor(RaggedBase):
-    """From nested lists, k2's bracketed text, a tensor, or a shape and its flat values."""
+    """Nested lists of numbers whose lengths differ, stored as a shape and a flat tensor.
+
+    There are at least two axes, as in `[utterance][word]`. Reductions such as `sum` and `max` work
+    on the innermost lists. `RaggedTensor(shape, values)` pairs a shape with its values, and does
+    not copy them.
+
+    Args:
+        data: Nested lists, text such as `"[ [1 2] [] ]"`, a tensor of 2 or more dimensions, or a
+            `RaggedShape`.
+        dtype: For lists and text, the dtype of the values. The default is int32, or float32 if any
+            value is a float. After a `RaggedShape`, this argument is the values.
+        device: For lists and text, the device. The default is the CPU.
+        shape: The shape, in place of `data`.
+        value: The values for a shape, as a 1-D tensor of length `shape.numel()`.
+
+    Raises:
+        TypeError: If `data` is of another type, or has floats and `dtype` is an integer type.
+        ValueError: If there are fewer than 2 axes, the lists are not nested equally deep, or the
+            values do not fit the shape or the dtype.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> lists = k2.RaggedTensor([[1, 2], [], [3]])
+        >>> lists.values.tolist(), lists.shape.row_splits(1).tolist()
+        ([1, 2, 3], [0, 2, 2, 3])
+        >>> lists.sum().tolist()
+        [3, 0, 3]
+        >>> k2.RaggedTensor(lists.shape, lists.values * 10).tolist()
+        [[10, 20], [], [30]]
+    """
 
     def __init__(
         self,
@@ -79,22 +108,59 @@ class RaggedTensor(RaggedBase):
         self._shape, self._values = shape, value
 
     def clone(self) -> "RaggedTensor":
+        """Return a copy with its own values. Gradients flow back through it."""
         return RaggedTensor(self._shape, self._values.clone())
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "RaggedTensor":
+        """Move the values to a device, or convert them to a dtype, differentiably.
+
+        Args:
+            device: A device or a dtype. It is ignored if `dtype` is given.
+            dtype: The dtype to convert to.
+
+        Returns:
+            This ragged tensor if nothing changes, and otherwise a copy.
+        """
         values = self._values.to(dtype or device)
         return (
             self if values is self._values else RaggedTensor(self._shape.to(values.device), values)
         )
 
     def remove_axis(self, axis: int) -> "RaggedTensor":
+        """Remove one level of nesting, so that the contents of its items move up into their rows.
+
+        Args:
+            axis: Any axis but the last.
+
+        Returns:
+            A ragged tensor with one axis fewer, which shares the values.
+
+        Raises:
+            ValueError: If there are only 2 axes.
+        """
         shapes.check_axis(axis, 0, self.num_axes - 1)
         return RaggedTensor(self._shape.remove_axis(axis), self._values)
 
     def remove_values_eq(self, target: float) -> "RaggedTensor":
+        """Drop the values that equal a number.
+
+        Args:
+            target: The number.
+
+        Returns:
+            A ragged tensor with the same lists, some of which may now be empty.
+        """
         return self._keep(self._values != target)
 
     def remove_values_leq(self, cutoff: float) -> "RaggedTensor":
+        """Drop the values that are less than or equal to a number.
+
+        Args:
+            cutoff: The number. For labels, 0 drops the epsilons and the final -1.
+
+        Returns:
+            A ragged tensor with the same lists, some of which may now be empty.
+        """
         return self._keep(~(self._values <= cutoff))
 
     def _keep(self, mask: Tensor) -> "RaggedTensor":
@@ -103,11 +169,29 @@ class RaggedTensor(RaggedBase):
         return RaggedTensor(shapes.shape_from_splits([*outer, kept]), self._values[mask])
 
     def normalize(self, use_log: bool) -> "RaggedTensor":
-        """Make each innermost list sum to 1, as probabilities or as their logs."""
+        """Make each innermost list of floats sum to 1, differentiably.
+
+        Args:
+            use_log: Whether the values are logs, whose exponentials are to sum to 1.
+
+        Returns:
+            A ragged tensor of the same shape.
+        """
         return RaggedTensor(self._shape, self._rows().normalized(use_log))
 
     def add(self, value: Tensor, alpha: float = 1) -> "RaggedTensor":
-        """Add alpha * value[i] to innermost list i."""
+        """Add `alpha * value[i]` to every value of innermost list i, differentiably.
+
+        Args:
+            value: A 1-D tensor with an entry for each innermost list.
+            alpha: The factor.
+
+        Returns:
+            A ragged tensor of the same shape and dtype.
+
+        Raises:
+            ValueError: If `value` has another shape.
+        """
         rows = self._rows()
         if value.shape != (rows.count,):
             raise ValueError(f"value must have shape ({rows.count},), but has {tuple(value.shape)}")
@@ -118,7 +202,22 @@ class RaggedTensor(RaggedBase):
     def unique(
         self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
     ) -> tuple[Any, Any, Any]:
-        """The distinct innermost lists within each outer one; if asked, their counts and places."""
+        """Drop repeated innermost lists: overall with 2 axes, and within each row with 3.
+
+        As in k2, lists are compared and ordered by a 64-bit hash, so their order changes.
+
+        Args:
+            need_num_repeats: Whether to count how often each list occurred.
+            need_new2old_indexes: Whether to say where each list first occurred.
+
+        Returns:
+            The distinct lists, their counts, and their old numbers as a 1-D int32 tensor. The
+                counts are ragged, with a row for each row of 3 axes, or one row for 2 axes. What
+                was not asked for is None.
+
+        Raises:
+            ValueError: If the values are floats, or there are more than 3 axes.
+        """
         if self.num_axes > 3 or self.dtype.is_floating_point:
             raise ValueError("unique needs a ragged tensor of integers, with 2 or 3 axes")
         groups = (
@@ -142,10 +241,31 @@ class RaggedTensor(RaggedBase):
 
     @staticmethod
     def cat(srcs: Sequence["RaggedTensor"], axis: int) -> "RaggedTensor":
+        """Join ragged tensors, as `ragged.cat` does.
+
+        Args:
+            srcs: One or more ragged tensors with the same number of axes and dtype.
+            axis: 0 or 1.
+
+        Returns:
+            The joined ragged tensor.
+        """
         return cat(srcs, axis)
 
     def arange(self, axis: int, begin: int, end: int) -> "RaggedTensor":
-        """Rows `begin` to `end` of an axis, which becomes the first. It shares the values."""
+        """Take a range of an axis, which becomes the first axis.
+
+        Args:
+            axis: Any axis but the last.
+            begin: The first item, numbered across all rows.
+            end: One past the last item.
+
+        Returns:
+            A ragged tensor with `num_axes - axis` axes, which shares the values.
+
+        Raises:
+            IndexError: If the axis or the range is out of bounds.
+        """
         shapes.check_axis(axis, 0, self.num_axes - 1)
         if not 0 <= begin <= end <= self.tot_size(axis):
             raise IndexError(f"rows {begin} to {end} are not among {self.tot_size(axis)}")
@@ -154,10 +274,20 @@ class RaggedTensor(RaggedBase):
         return RaggedTensor(shape, self._values[span])
 
     def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
-        """Items of an axis. On the first, -1 gives an empty row.
+        """Select items of an axis, differentiably.
 
-        A tensor of indexes gives (rows, value indexes or None). A ragged one gives the rows,
-        nested as the indexes are.
+        Args:
+            indexes: A 1-D integer tensor, as in `RaggedShape.index`. On axis 0, -1 gives an empty
+                row. A ragged tensor selects from axis 0, and the other arguments are ignored.
+            axis: The axis to select from.
+            need_value_indexes: Whether to say where the values come from.
+
+        Returns:
+            For a tensor of indexes, a pair of the result and either each value's old place in
+                `values` or None. For ragged indexes, just the rows, nested as the indexes are.
+
+        Raises:
+            IndexError: If the axis or an index is out of range.
         """
         if isinstance(indexes, RaggedTensor):
             rows = self.index(indexes.values)[0]
@@ -167,6 +297,15 @@ class RaggedTensor(RaggedBase):
         return RaggedTensor(shape, values), sources if need_value_indexes else None
 
     def __getitem__(self, key: int | slice | Tensor) -> Any:
+        """Select from the first axis.
+
+        Args:
+            key: A row number, which cannot be negative, a slice with step 1, or a 1-D tensor.
+
+        Returns:
+            For a number, that row, which is a plain tensor if there are 2 axes. Otherwise, a ragged
+                tensor of the rows.
+        """
         if isinstance(key, Tensor) and key.dim():
             return self.index(key)[0]
         if isinstance(key, slice):
@@ -186,18 +325,43 @@ class RaggedTensor(RaggedBase):
 
 
 create_ragged_tensor = RaggedTensor
+"""Another name for `RaggedTensor`."""
 
 
 regular_ragged_shape = RaggedShape.regular_ragged_shape
+"""Another name for `RaggedShape.regular_ragged_shape`."""
 
 
 def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None) -> RaggedTensor:
-    """A 1-D tensor's entries, in the shape of `indexes`."""
+    """Look up a ragged tensor of indexes in a plain tensor, differentiably.
+
+    Args:
+        src: A 1-D tensor.
+        indexes: Places in `src`, or -1.
+        default_value: The result for index -1. None stands for 0.
+
+    Returns:
+        The entries of `src`, in the shape of `indexes`.
+
+    Raises:
+        IndexError: If an index is out of range.
+    """
     return RaggedTensor(indexes.shape, index_select(src, indexes.values, default_value or 0))
 
 
 def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
-    """The one nonzero entry of `src` that each row of `indexes` picks, or 0."""
+    """Take the one nonzero entry of `src` that each row of `indexes` picks.
+
+    Args:
+        src: A 1-D tensor.
+        indexes: Places in `src`, with 2 axes.
+
+    Returns:
+        A 1-D tensor with an entry for each row. It is 0 where the row picks no nonzero entry.
+
+    Raises:
+        ValueError: If a row picks more than one nonzero entry.
+    """
     picked = index(src, indexes).remove_values_eq(0)
     if picked.shape.max_size(1) > 1:
         raise ValueError("a row of indexes picks more than one nonzero entry")
@@ -205,7 +369,18 @@ def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
 
 
 def cat(srcs: Sequence[RaggedTensor], axis: int) -> RaggedTensor:
-    """Join the first axes, or with axis 1 the rows that have the same number."""
+    """Join ragged tensors, differentiably.
+
+    Args:
+        srcs: One or more ragged tensors with the same number of axes and dtype.
+        axis: 0 puts all their rows one after another. 1 joins the rows that have the same number.
+
+    Returns:
+        A ragged tensor with the same number of axes.
+
+    Raises:
+        ValueError: If there are none, their axes or dtypes differ, or on axis 1 their `dim0` does.
+    """
     shapes.check_axis(axis, 0, 2)
     if len({(src.num_axes, src.dtype) for src in srcs}) != 1:
         raise ValueError("cat needs one or more ragged tensors, with the same axes and dtype")

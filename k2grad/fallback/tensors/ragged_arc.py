@@ -17,7 +17,19 @@ MAX_UNUSED_STATES = 10_000_000
 
 
 class RaggedArc(PartOfK2):
-    """Arcs by state, or by graph and state."""
+    """The arcs of a graph, as `Fsa.arcs` gives them.
+
+    The axes are `[state][arc]` for a single Fsa, and `[fsa][state][arc]` for an FsaVec. As in k2,
+    `shape`, `values` and the sizes are methods here, although `RaggedTensor` has them as
+    properties.
+
+    Args:
+        shape: A shape of 2 or 3 axes, with an element for each arc.
+        values: An int32 tensor (num_arcs, 4); see `values`.
+
+    Raises:
+        ValueError: If the shape has more axes, or the values do not fit it or are not int32.
+    """
 
     def __init__(self, shape: RaggedShape, values: Tensor) -> None:
         if values.dtype != torch.int32 or values.shape != (shape.numel(), 4) or shape.num_axes > 3:
@@ -27,40 +39,77 @@ class RaggedArc(PartOfK2):
         self._shape, self._values = shape, values.contiguous()
 
     def shape(self) -> RaggedShape:
+        """Return the shape that groups the arcs by state, and the states by graph."""
         return self._shape
 
     def values(self) -> Tensor:
-        """(arcs, 4) int32: source, destination, label, and the bits of the score."""
+        """Return the arcs' own int32 tensor (num_arcs, 4).
+
+        A row holds the source, the destination, the label, and the bits of the float32 score. Each
+        graph numbers its states from 0.
+        """
         return self._values
 
     def num_axes(self) -> int:
+        """Return 2 for a single Fsa, and 3 for an FsaVec."""
         return self._shape.num_axes
 
     def dim0(self) -> int:
+        """Return the number of states of a single Fsa, or of graphs of an FsaVec."""
         return self._shape.dim0
 
     def num_elements(self) -> int:
+        """Return the number of arcs."""
         return len(self._values)
 
     def tot_size(self, axis: int) -> int:
+        """Count the items of an axis.
+
+        Args:
+            axis: In an FsaVec, 0 for graphs, 1 for states and 2 for arcs. In a single Fsa, 0 for
+                states and 1 for arcs.
+
+        Returns:
+            The number of items, over all graphs.
+        """
         return self._shape.tot_size(axis)
 
     def row_splits(self, axis: int) -> Tensor:
+        """Return where each graph's states, or each state's arcs, start.
+
+        Args:
+            axis: The axis of the states or of the arcs; see `tot_size`.
+
+        Returns:
+            An int32 tensor of length `tot_size(axis - 1) + 1`. Do not edit it.
+        """
         return self._shape.row_splits(axis)
 
     def row_ids(self, axis: int) -> Tensor:
+        """Return the graph of each state, or the state of each arc.
+
+        Args:
+            axis: The axis of the states or of the arcs; see `tot_size`.
+
+        Returns:
+            An int32 tensor of length `tot_size(axis)`. States are numbered across all graphs.
+        """
         return self._shape.row_ids(axis)
 
     def tot_sizes(self) -> list[int]:
+        """Return the number of items on each axis."""
         return list(self._shape.tot_sizes())
 
     def is_cpu(self) -> bool:
+        """Return whether the arcs are on the CPU."""
         return self._values.is_cpu
 
     def is_cuda(self) -> bool:
+        """Return whether the arcs are on a CUDA device."""
         return self._values.is_cuda
 
     def cpu(self) -> "RaggedArc":
+        """Return the arcs on the CPU."""
         return self.to("cpu")
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -75,13 +124,34 @@ class RaggedArc(PartOfK2):
         return shapes.bracketed(shapes.nest(self._shape, arcs))
 
     def clone(self) -> "RaggedArc":
+        """Return a copy with its own values."""
         return RaggedArc(self._shape, self._values.clone())
 
     def to(self, device: torch.device | str) -> "RaggedArc":
+        """Move the arcs to a device.
+
+        Args:
+            device: The device to move to.
+
+        Returns:
+            The arcs on that device. They share memory with these if they were already there.
+        """
         return RaggedArc(self._shape.to(device), self._values.to(device))
 
     def index(self, axis: int, i: int) -> tuple["RaggedArc", int]:
-        """Graph i of an FsaVec, and the number of its first arc."""
+        """Take the arcs of one graph of an FsaVec.
+
+        Args:
+            axis: It must be 0.
+            i: The number of the graph.
+
+        Returns:
+            The graph's arcs, which share memory with these, and the number of its first arc.
+
+        Raises:
+            IndexError: If there is no such graph.
+            ValueError: If `axis` is not 0, or these are the arcs of a single Fsa.
+        """
         if axis != 0 or self.num_axes() != 3:
             raise ValueError("only an FsaVec can be indexed, on axis 0; see create_fsa_vec")
         if not 0 <= i < self.dim0():

@@ -25,34 +25,42 @@ class RaggedBase(PartOfK2):
 
     @property
     def shape(self) -> RaggedShape:
+        """The structure of the lists, without their values."""
         return self._shape
 
     @property
     def values(self) -> Tensor:
+        """All values in order, as the ragged tensor's own 1-D tensor."""
         return self._values
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of the values and the shape."""
         return self._values.device
 
     @property
     def is_cuda(self) -> bool:
+        """Whether the values are on a CUDA device."""
         return self._values.is_cuda
 
     @property
     def num_axes(self) -> int:
+        """The number of axes, which is 2 for a list of lists."""
         return self._shape.num_axes
 
     @property
     def dim0(self) -> int:
+        """The number of rows on the first axis."""
         return self._shape.dim0
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the values require a gradient. It can be assigned."""
         return self._values.requires_grad
 
     @requires_grad.setter
@@ -61,43 +69,114 @@ class RaggedBase(PartOfK2):
 
     @property
     def grad(self) -> Tensor | None:
+        """The gradient of `values`, as a 1-D tensor, or None if there is none."""
         return self._values.grad
 
     def requires_grad_(self, requires_grad: bool = True) -> "Self":
+        """Set whether the values require a gradient.
+
+        Args:
+            requires_grad: The new setting.
+
+        Returns:
+            This ragged tensor.
+        """
         self._values.requires_grad_(requires_grad)
         return self
 
     def numel(self) -> int:
+        """Return the number of values."""
         return len(self._values)
 
     def tot_size(self, axis: int) -> int:
+        """Count the items of an axis.
+
+        Args:
+            axis: From 0 to `num_axes - 1`.
+
+        Returns:
+            The number of items, over all rows.
+        """
         return self._shape.tot_size(axis)
 
     def tolist(self) -> list[Any]:
+        """Return the values as nested Python lists."""
         return shapes.nest(self._shape, self._values.tolist())
 
     def _rows(self) -> Rows:
         return Rows(self._shape, self._values)
 
     def sum(self, initial_value: float = 0) -> Tensor:
-        """The sum of each innermost list. This and the next four reductions are differentiable."""
+        """Add up each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that is added to every sum.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
         return self._rows().sum(self._values) + initial_value
 
     def logsumexp(self, initial_value: float = -math.inf) -> Tensor:
+        """Take the log-sum-exp of each innermost list of floats, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
         return self._rows().logsumexp(initial_value)
 
     def max(self, initial_value: float | None = None) -> Tensor:
+        """Find the maximum of each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list, so that an empty
+                list gives it. None stands for the dtype's lowest finite value.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
         return self._rows().best(True, initial_value)[0]
 
     def min(self, initial_value: float | None = None) -> Tensor:
+        """Find the minimum of each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list, so that an empty
+                list gives it. None stands for the dtype's highest finite value.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
         return self._rows().best(False, initial_value)[0]
 
     def argmax(self, initial_value: float | None = None) -> Tensor:
-        """Where in `values` each list's last maximum is; -1 if it is below `initial_value`."""
+        """Find where in `values` the maximum of each innermost list is. The last of a tie wins.
+
+        Args:
+            initial_value: The least that a maximum must be. None stands for the dtype's lowest
+                finite value.
+
+        Returns:
+            A 1-D int32 tensor with an entry for each innermost list. It is -1 where the list is
+                empty, or its maximum is below `initial_value`.
+        """
         return self._rows().best(True, initial_value)[1]
 
     def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
-        """Sort each innermost list in place. If asked, returns each value's old place."""
+        """Sort each innermost list in place. Equal values keep their order.
+
+        If the values require a gradient, a sorted copy replaces them, so that gradients follow.
+
+        Args:
+            descending: Whether the largest value comes first.
+            need_new2old_indexes: Whether to say where the values come from.
+
+        Returns:
+            An int32 tensor with each value's old place in `values` if asked, and otherwise None.
+        """
         order = self._rows().order(descending)
         if self.requires_grad:  # a copy, so that gradients follow the values
             self._values = index_select(self._values, order)
@@ -106,7 +185,18 @@ class RaggedBase(PartOfK2):
         return order if need_new2old_indexes else None
 
     def pad(self, mode: str, padding_value: float) -> Tensor:
-        """A 2-D tensor. "replicate" repeats a row's last value, and "constant" does not."""
+        """Pad the rows at their ends into an ordinary 2-D tensor, differentiably.
+
+        Args:
+            mode: "constant" pads with `padding_value`, and "replicate" repeats a row's last value.
+            padding_value: The value to pad with. With "replicate", only empty rows get it.
+
+        Returns:
+            A tensor with `dim0` rows, as wide as the longest row.
+
+        Raises:
+            ValueError: If there are more than 2 axes, or the mode is unknown.
+        """
         if mode not in ("constant", "replicate") or self.num_axes != 2:
             raise ValueError(
                 "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
@@ -120,7 +210,7 @@ class RaggedBase(PartOfK2):
         self._shape, self._values = shapes.read_pickled_state(state)
 
     def to_str_simple(self) -> str:
-        """The printed form on one line."""
+        """Return the printed form on one line."""
         return re.sub(r"\s+", " ", repr(self))
 
     def __repr__(self) -> str:

@@ -14,7 +14,28 @@ from k2grad.ops.index.routes import checked_copy
 
 
 class RaggedShape(PartOfK2):
-    """Nested lists' structure: for each axis after the first, where every row starts in it."""
+    """The structure of nested lists, without their values.
+
+    A shape has at least two axes. The items of one axis are rows that hold the items of the next,
+    and the items of the last axis are the elements. Items are numbered across all rows. For each
+    axis after the first, the shape stores row splits, which say where every row starts in it.
+
+    `create_ragged_shape2` and `regular_ragged_shape` in `ragged` build a shape from numbers.
+
+    Args:
+        s: Nested brackets with an `x` for each element, such as `"[ [x x] [] [x] ]"`.
+
+    Raises:
+        ValueError: If the brackets do not balance, or the elements are not nested equally deep.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> shape = k2.RaggedShape("[ [x x] [] [x] ]")
+        >>> shape.num_axes, shape.dim0, shape.numel()
+        (2, 3, 3)
+        >>> shape.row_splits(1).tolist(), shape.row_ids(1).tolist()
+        ([0, 2, 2, 3], [0, 0, 2])
+    """
 
     _splits: tuple[Tensor, ...]
 
@@ -23,49 +44,125 @@ class RaggedShape(PartOfK2):
 
     @property
     def num_axes(self) -> int:
+        """The number of axes, which is at least 2."""
         return len(self._splits) + 1
 
     @property
     def dim0(self) -> int:
+        """The number of rows on the first axis."""
         return len(self._splits[0]) - 1
 
     @property
     def device(self) -> torch.device:
+        """The device of the row splits."""
         return self._splits[0].device
 
     def row_splits(self, axis: int) -> Tensor:
+        """Return where each row starts among the items of an axis.
+
+        Args:
+            axis: From 1 to `num_axes - 1`.
+
+        Returns:
+            The shape's own int32 tensor, of length `tot_size(axis - 1) + 1`. Row i holds the items
+                from entry i up to entry i + 1. Do not edit it.
+        """
         check_axis(axis, 1, self.num_axes)
         return self._splits[axis - 1]
 
     def row_ids(self, axis: int) -> Tensor:
+        """Return the row that each item of an axis is in.
+
+        Args:
+            axis: From 1 to `num_axes - 1`.
+
+        Returns:
+            An int32 tensor of length `tot_size(axis)`.
+        """
         return flat.row_ids(self.row_splits(axis)).int()
 
     def tot_size(self, axis: int) -> int:
+        """Count the items of an axis.
+
+        Args:
+            axis: From 0 to `num_axes - 1`.
+
+        Returns:
+            The number of items, over all rows.
+        """
         return int(self.row_splits(axis)[-1]) if axis else self.dim0
 
     def tot_sizes(self) -> tuple[int, ...]:
+        """Return the number of items on each axis."""
         return tuple(self.tot_size(axis) for axis in range(self.num_axes))
 
     def numel(self) -> int:
+        """Return the number of elements, which are the items of the last axis."""
         return int(self._splits[-1][-1])
 
     def max_size(self, axis: int) -> int:
+        """Find the length of the longest row.
+
+        Args:
+            axis: The axis whose items are counted, from 1 to `num_axes - 1`.
+
+        Returns:
+            The most items that one row holds, or 0 if there are no rows.
+        """
         sizes = self.row_splits(axis).diff()
         return int(sizes.max()) if len(sizes) else 0
 
     def to(self, device: torch.device | str) -> "RaggedShape":
+        """Move the shape to a device.
+
+        Args:
+            device: The device to move to.
+
+        Returns:
+            An equal shape on that device.
+        """
         return shape_from_splits([splits.to(device) for splits in self._splits])
 
     def get_layer(self, layer: int) -> "RaggedShape":
+        """Take two neighbouring axes as a shape of their own.
+
+        Args:
+            layer: The first of the two axes, from 0 to `num_axes - 2`.
+
+        Returns:
+            The shape of axes `layer` and `layer + 1`.
+        """
         return shape_from_splits([self.row_splits(layer + 1)])
 
     def compose(self, other: "RaggedShape") -> "RaggedShape":
-        """The shape in which each element of this one is a row of `other`."""
+        """Nest another shape in this one, so that each element becomes a row of `other`.
+
+        Args:
+            other: A shape whose `dim0` is this one's `numel()`.
+
+        Returns:
+            A shape with `num_axes + other.num_axes - 1` axes.
+
+        Raises:
+            ValueError: If those two sizes differ.
+        """
         if self.numel() != other.dim0:
             raise ValueError(f"a shape of {self.numel()} elements cannot hold {other.dim0} rows")
         return shape_from_splits(self._splits + other._splits)
 
     def remove_axis(self, axis: int) -> "RaggedShape":
+        """Remove one level of nesting.
+
+        Args:
+            axis: The axis to remove. The contents of its items move up into their rows. Without the
+                last axis, the innermost lists become the elements.
+
+        Returns:
+            A shape with one axis fewer.
+
+        Raises:
+            ValueError: If the shape has only 2 axes.
+        """
         check_axis(axis, 0, self.num_axes)
         if self.num_axes == 2:
             raise ValueError("a ragged shape must keep at least 2 axes")
@@ -78,9 +175,23 @@ class RaggedShape(PartOfK2):
     def index(
         self, axis: int, indexes: Tensor, need_value_indexes: bool = True
     ) -> tuple["RaggedShape", Tensor | None]:
-        """The shape with only these items of an axis, and where its elements come from.
+        """Select items of an axis, with all that they hold.
 
-        On axis 0, -1 gives an empty row. On others, the items must keep the order of their rows.
+        Args:
+            axis: The axis to select from.
+            indexes: A 1-D int32 or int64 tensor of items, numbered across all rows. On axis 0, -1
+                gives an empty row. On other axes the items stay in their rows, so they must keep
+                the order of those rows.
+            need_value_indexes: Whether to say where the elements come from.
+
+        Returns:
+            The new shape, and an int32 tensor with the old place of each of its elements, or None
+                if that was not asked for.
+
+        Raises:
+            IndexError: If the axis or an index is out of range.
+            ValueError: If, on an axis after the first, an index is -1 or goes back to an earlier
+                row.
         """
         check_axis(axis, 0, self.num_axes)
         check_index("indexes", indexes, "the shape", self._splits[0])
@@ -102,12 +213,36 @@ class RaggedShape(PartOfK2):
         return shape_from_splits(splits), sources if need_value_indexes else None
 
     def __getitem__(self, i: int) -> "RaggedShape":
+        """Take the shape of one row of the first axis.
+
+        Args:
+            i: The number of the row. It cannot be negative.
+
+        Returns:
+            A shape with one axis fewer.
+
+        Raises:
+            IndexError: If there is no such row.
+            ValueError: If the shape has only 2 axes.
+        """
         if not 0 <= i < self.dim0:
             raise IndexError(f"row {i} is not among {self.dim0}")
         return narrow(self, i, i + 1)[0].remove_axis(0)
 
     @staticmethod
     def regular_ragged_shape(dim0: int, dim1: int) -> "RaggedShape":
+        """Build a shape of two axes whose rows are equally long.
+
+        Args:
+            dim0: The number of rows.
+            dim1: The number of elements in each row.
+
+        Returns:
+            The shape, on the CPU.
+
+        Raises:
+            ValueError: If a size is negative.
+        """
         if dim0 < 0 or dim1 < 0:
             raise ValueError(f"sizes cannot be negative, but are {dim0} and {dim1}")
         return shape_from_sizes(torch.full((dim0,), dim1))

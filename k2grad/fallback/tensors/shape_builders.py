@@ -16,7 +16,21 @@ def random_ragged_shape(
     min_num_elements: int = 0,
     max_num_elements: int = 2000,
 ) -> RaggedShape:
-    """`torch.manual_seed` fixes it."""
+    """Draw a random shape, for tests. `torch.manual_seed` fixes it.
+
+    Args:
+        set_row_ids: Accepted for k2's sake. It has no effect.
+        min_num_axes: The fewest axes, at least 2.
+        max_num_axes: The most axes.
+        min_num_elements: The fewest elements.
+        max_num_elements: The most elements.
+
+    Returns:
+        The shape, on the CPU.
+
+    Raises:
+        ValueError: If a minimum is too low, or above its maximum.
+    """
     if not (2 <= min_num_axes <= max_num_axes and 0 <= min_num_elements <= max_num_elements):
         raise ValueError("the bounds must be in order, with at least 2 axes and 0 elements")
     size, layers = int(torch.randint(min_num_elements, max_num_elements + 1, ())), []
@@ -30,7 +44,22 @@ def random_ragged_shape(
 def create_ragged_shape2(
     row_splits: Tensor | None = None, row_ids: Tensor | None = None, cached_tot_size: int = -1
 ) -> RaggedShape:
-    """A shape of two axes, from its row splits or its row ids."""
+    """Build a shape of two axes from its row splits or its row ids.
+
+    Args:
+        row_splits: An integer tensor (rows + 1,) that starts with 0 and never decreases. It holds
+            where each row starts, and then the number of elements.
+        row_ids: An integer tensor (elements,) that never decreases, with the row of each element.
+            It is ignored if `row_splits` is given.
+        cached_tot_size: The number of elements, or -1. It is only checked.
+
+    Returns:
+        The shape, on the device of the tensor.
+
+    Raises:
+        ValueError: If neither tensor is given, the tensor breaks its rules, or `cached_tot_size` is
+            wrong.
+    """
     name, given = ("row_ids", row_ids) if row_splits is None else ("row_splits", row_splits)
     if given is None:
         raise ValueError("give row_splits or row_ids")
