@@ -1,4 +1,11 @@
-"""A look-alike of k2 that needs no k2, on the same gradient layer as real k2."""
+"""A look-alike of k2 that needs no k2, on the same gradient layer as real k2.
+
+Use it as `from k2grad import fallback as k2`, or call `install()` so that `import k2` gives it.
+
+Algorithms carry scores, gradients and attributes from their inputs to their results. As in k2, some
+return their input itself when they have nothing to do, so clone a result before you edit it if you
+still need the input.
+"""
 
 import sys
 from typing import TYPE_CHECKING
@@ -140,6 +147,7 @@ __all__ = [
 
 __dev_version__ = version.__version__
 properties_to_str = fsa_properties.to_str
+"""Name the bits of `Fsa.properties`. This is another name for `fsa_properties.to_str`."""
 # k2 defines the algorithms in these two modules.
 autograd = fsa_algo = sys.modules[__name__]
 

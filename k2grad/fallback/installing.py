@@ -77,7 +77,18 @@ def _forget_failed_import() -> None:
 
 
 def install() -> _Uninstaller:
-    """Make `import k2` give the fallback, until `uninstall`. It also works in a `with`."""
+    """Make `import k2` and `import _k2` give the fallback, until `uninstall`.
+
+    While it is installed, graphs, ragged tensors and symbol tables are pickled under k2's names. A
+    second call does nothing.
+
+    Returns:
+        A context manager, which you can ignore. In a `with`, it gives the fallback's module and
+            uninstalls at the end, unless the fallback was installed already.
+
+    Raises:
+        RuntimeError: If real k2 is already imported.
+    """
     undo = _Uninstaller(bool(_installed))
     if _installed:
         return undo
@@ -102,7 +113,7 @@ def install() -> _Uninstaller:
 
 
 def uninstall() -> None:
-    """Undo `install`. Modules that have imported k2 keep the fallback."""
+    """Undo `install`, if it is in effect. Modules that have imported k2 keep the fallback."""
     while _installed:
         name, module = _installed.popitem()
         if sys.modules.get(name) is module:

@@ -1,4 +1,4 @@
-"""k2.autograd_utils."""
+"""k2.autograd_utils: functions that declare where an Fsa's scores came from, for gradients."""
 
 from k2grad.autograd.phantom import (
     phantom_index_and_sum_scores,

@@ -60,7 +60,18 @@ def from_candidates(
 
 
 def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
-    """The transducer that passes any sequence of tokens 1 to `max_token` through."""
+    """Build the transducer that passes any sequence of tokens through unchanged.
+
+    Args:
+        max_token: The highest token. Tokens start at 1.
+        device: The device of the result. None stands for the CPU.
+
+    Returns:
+        A single Fsa of two states, with a self-loop on the start for each token. All scores are 0.
+
+    Raises:
+        ValueError: If `max_token` is negative, or is 2^28 or more.
+    """
     if not 0 <= as_int("max_token", max_token) < _MAX_TOPOLOGY_ARCS:
         raise ValueError(f"max_token is {max_token}, but must be from 0 to {_MAX_TOPOLOGY_ARCS}")
     labels = np.r_[np.arange(1, max_token + 1), -1]
@@ -69,7 +80,15 @@ def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
 
 
 def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
-    """Each segment as a chain of states, with an arc for every frame and class."""
+    """Spell out a DenseFsaVec as ordinary graphs, differentiably.
+
+    Args:
+        dense_fsa_vec: S segments with C classes.
+
+    Returns:
+        An FsaVec of S chains of states. Each frame has C parallel arcs, with labels 0 to C - 1 and
+            its log-probabilities as scores, and a final arc follows the last frame.
+    """
     scores, sizes = dense_fsa_vec.scores, dense_fsa_vec.duration.numpy().astype(np.int64) + 1
     graph, frame = expand(sizes)
     exists = (frame == sizes[graph] - 1)[:, None] == (np.arange(scores.shape[1]) == 0)
@@ -83,7 +102,31 @@ def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
 
 
 def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
-    """A list of labels -> the Fsa that accepts it. Several lists -> an FsaVec."""
+    """Build the graph with one path, which accepts a sequence of labels.
+
+    Args:
+        labels: A list of labels, or several lists, or an int32 ragged tensor with 2 axes. Leave out
+            the final -1, which is added.
+        device: The device of the result. None stands for the CPU. A ragged tensor's own device
+            takes its place.
+
+    Returns:
+        A single Fsa for one list, and otherwise an FsaVec. All scores are 0.
+
+    Raises:
+        TypeError: If the labels are not int32, or are nested too deep.
+        ValueError: If a label is negative.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> print(k2.to_str(k2.linear_fsa([5, 7])), end="")
+        0 1 5 0
+        1 2 7 0
+        2 3 -1 0
+        3
+        >>> k2.linear_fsa([[5, 7], [9]]).shape
+        (2, None, None)
+    """
     single = isinstance(labels, list | tuple) and not any(
         isinstance(x, list | tuple) for x in labels
     )
@@ -94,9 +137,36 @@ def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
 
 
 def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> Fsa:
-    """Lists of tokens -> an FsaVec that accepts each one's CTC alignments.
+    """Build, for each transcript, the graph that accepts its CTC alignments.
 
-    A modified graph needs no blank between repeated tokens.
+    Args:
+        symbols: Lists of tokens, or an int32 ragged tensor with axes `[transcript][token]`. Tokens
+            start at 1, since 0 is the blank.
+        modified: Whether a repeated token can follow itself with no blank between.
+        device: The device of the result. A ragged tensor's own device takes its place.
+
+    Returns:
+        An FsaVec in which a transcript of n tokens has 2n + 2 states, and all scores are 0. Its
+            `aux_labels` hold each token on the arcs where it starts, and 0 on blanks and repeats.
+
+    Raises:
+        TypeError: If `symbols` is not lists of int32 tokens.
+        ValueError: If a token is negative.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> graphs = k2.ctc_graph([[1], [1, 2]])
+        >>> graphs.shape
+        (2, None, None)
+        >>> print(k2.to_str(graphs[0]), end="")  # source, destination, label, aux label, score
+        0 0 0 0 0
+        0 1 1 1 0
+        1 2 0 0 0
+        1 1 1 0 0
+        1 3 -1 -1 0
+        2 2 0 0 0
+        2 3 -1 -1 0
+        3
     """
     token, position, sizes = ended_lists("symbols", symbols)
     previous, blank, zero = np.roll(token, 1), 2 * position, np.zeros_like(token)
@@ -115,9 +185,30 @@ def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> 
 
 
 def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> Fsa:
-    """The transducer from CTC alignments to tokens 1 to `max_token`.
+    """Build the transducer from any CTC alignment to its tokens.
 
-    The standard one has max_token ** 2 arcs, and the modified one 4 * max_token.
+    Its labels are the classes of frames, where 0 is the blank. Its `aux_labels` hold a token where
+    it starts, and 0 on blanks and repeats.
+
+    Args:
+        max_token: The highest token, which is the number of classes less 1.
+        modified: Whether a repeated token can follow itself with no blank between. The standard
+            graph has about `max_token ** 2` arcs, and the modified one about `4 * max_token`.
+        device: The device of the result. None stands for the CPU.
+
+    Returns:
+        A single Fsa in which all scores are 0. Only the standard one is arc-sorted.
+
+    Raises:
+        ValueError: If `max_token` is negative, or would give over 2^28 arcs.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> topo = k2.ctc_topo(max_token=2)
+        >>> alignment = k2.linear_fsa([1, 1, 0, 1, 2])
+        >>> path = k2.connect(k2.intersect(topo, alignment, treat_epsilons_specially=False))
+        >>> path.aux_labels.tolist()
+        [1, 0, 0, 1, 2, -1]
     """
     count = as_int("max_token", max_token) + 1
     if count < 1 or count * (4 if modified else count) > _MAX_TOPOLOGY_ARCS:

@@ -77,9 +77,28 @@ def intersect_device(
     sorted_match_a: bool = False,
     ret_arc_maps: bool = False,
 ) -> Any:
-    """Intersect graph i of `b_fsas` with graph b_to_a_map[i] of `a_fsas`. Label 0 is ordinary.
+    """Intersect each graph of `b_fsas` with a chosen graph of `a_fsas`.
 
-    `sorted_match_a` is for an arc-sorted `a_fsas`, and is faster where it has many arcs a state.
+    Label 0 is a label like any other, and the graphs need not be arc-sorted. Scores and attributes
+    combine as in `intersect`. The name is k2's; here the work is done on the CPU.
+
+    Args:
+        a_fsas: An FsaVec.
+        b_fsas: An FsaVec on the same device.
+        b_to_a_map: An integer tensor with an entry for each graph of `b_fsas`, which is the number
+            of its partner in `a_fsas`.
+        sorted_match_a: Whether to make use of an arc-sorted `a_fsas`. This is faster where it has
+            many arcs a state.
+        ret_arc_maps: Whether to return the arc maps too.
+
+    Returns:
+        An FsaVec with as many graphs as `b_fsas`. With `ret_arc_maps`, a triple of that and two
+            int32 tensors (num_arcs,), with each arc's source in `a_fsas` and in `b_fsas`.
+
+    Raises:
+        IndexError: If an entry of `b_to_a_map` is out of range.
+        ValueError: If `b_to_a_map` has another length, if `sorted_match_a` is set and `a_fsas` is
+            not arc-sorted, or for a shared attribute or too large a result, as in `intersect`.
     """
     a, b = arcs_of("a_fsas", a_fsas), arcs_of("b_fsas", b_fsas)
     partners = as_integers("b_to_a_map", b_to_a_map)
@@ -103,10 +122,43 @@ def intersect_device(
 def intersect(
     a_fsa: Fsa, b_fsa: Fsa, treat_epsilons_specially: bool = True, ret_arc_maps: bool = False
 ) -> Any:
-    """The paths that two arc-sorted graphs share. A single graph pairs with each of a vector.
+    """Build the graph of the label sequences that two graphs share, with their scores added.
 
-    As in k2, special epsilons have no filter: if both graphs have some, a path can appear more
-    than once, which keeps best paths right but raises log totals.
+    The result has the attributes of both graphs, and float attributes that both have add up. It may
+    have states that are on no path, which `connect` removes.
+
+    As in k2, special epsilons have no filter: if both graphs have some, a path can appear more than
+    once, which keeps best paths right but raises log totals.
+
+    Args:
+        a_fsa: An arc-sorted Fsa or FsaVec.
+        b_fsa: Another, on the same device. Graphs pair up in order, and a single graph pairs with
+            each of a vector.
+        treat_epsilons_specially: Whether a graph can take an arc with label 0 while the other
+            stands still. Otherwise 0 is a label like any other.
+        ret_arc_maps: Whether to return the arc maps too.
+
+    Returns:
+        A single Fsa if both inputs are single, and otherwise an FsaVec. With `ret_arc_maps`, a
+            triple of that and two int32 tensors (num_arcs,), with each arc's source in `a_fsa` and
+            in `b_fsa`, or -1 where that graph stood still.
+
+    Raises:
+        ValueError: If an input is not arc-sorted, if the numbers of graphs do not pair up, if both
+            have a tensor attribute of the same name that is not floating-point, or if the result
+            would have more arcs than 30 million plus 20 for each input arc.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> one_or_two = k2.Fsa.from_str('''
+        ...     0 1 1 0.5
+        ...     0 1 2 1.5
+        ...     1 2 -1 0
+        ...     2
+        ... ''')
+        >>> both = k2.intersect(one_or_two, k2.linear_fsa([2]))
+        >>> both.labels.tolist(), both.scores.tolist()
+        ([2, -1], [1.5, 0.0])
     """
     a, b = arcs_of("a_fsa", a_fsa), arcs_of("b_fsa", b_fsa)
     for name, fsa in (("a_fsa", a_fsa), ("b_fsa", b_fsa)):
@@ -123,9 +175,33 @@ def intersect(
 def compose(
     a_fsa: Fsa, b_fsa: Fsa, treat_epsilons_specially: bool = True, inner_labels: str | None = None
 ) -> Fsa:
-    """Feed the aux_labels of `a_fsa` to the arc-sorted `b_fsa`.
+    """Feed the outputs of one transducer to another graph, by matching `aux_labels` with `labels`.
 
-    `inner_labels` names an attribute in which to keep the labels that were matched.
+    Graphs pair up, and scores, attributes and epsilons combine, as in `intersect`.
+
+    Args:
+        a_fsa: A single Fsa or an FsaVec whose `aux_labels` are a plain tensor. It need not be
+            arc-sorted.
+        b_fsa: An arc-sorted Fsa or FsaVec. It can have `aux_labels`, plain or ragged.
+        treat_epsilons_specially: Whether a graph can take an arc whose matched label is 0 while the
+            other stands still. Otherwise 0 is a label like any other.
+        inner_labels: The name of an attribute in which to keep the labels that were matched.
+
+    Returns:
+        A transducer with the `labels` of `a_fsa` and the `aux_labels` of `b_fsa`. If `b_fsa` has
+            none, they are the labels that were matched.
+
+    Raises:
+        ValueError: If `a_fsa` has no plain `aux_labels`, if `inner_labels` is given and `b_fsa` has
+            no `aux_labels`, or as in `intersect`.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> first = k2.linear_fst([1, 2], [10, 20])
+        >>> second = k2.linear_fst([10, 20], [100, 200])
+        >>> both = k2.compose(first, second, inner_labels="middle")
+        >>> both.labels.tolist(), both.middle.tolist(), both.aux_labels.tolist()
+        ([1, 2, -1], [10, 20, -1], [100, 200, -1])
     """
     check_arcs(arcs_of("a_fsa", a_fsa), MAX_INT32)
     arcs_of("b_fsa", b_fsa)

@@ -21,9 +21,14 @@ _BUDGET, _BUDGET_PER_ARC = 20_000_000, 30
 
 
 class DeterminizeWeightPushingType(enum.Enum):
+    """How `determinize` spreads a path's score over its arcs. Path totals are the same in all."""
+
     kTropicalWeightPushing = kernel.TROPICAL_PUSHING
+    """Move scores earlier, by the best of the paths that a new state merges."""
     kLogWeightPushing = kernel.LOG_PUSHING
+    """Move scores earlier, by the log-sum of the paths that a new state merges."""
     kNoWeightPushing = kernel.NO_PUSHING
+    """Give each new arc the sum of the old arcs that it stands for. Only this has a gradient."""
 
 
 _NO_PUSHING = DeterminizeWeightPushingType.kNoWeightPushing
@@ -43,9 +48,38 @@ def determinize(
     fsa: Fsa,
     weight_pushing_type: DeterminizeWeightPushingType = _NO_PUSHING,
 ) -> Fsa:
-    """A graph with one path for each label sequence, which has that sequence's best score.
+    """Build a graph with one path for each label sequence, which has that sequence's best score.
 
-    Label 0 is a label like any other. With weight pushing there is no gradient.
+    Label 0 is a label like any other, so call `remove_epsilon` first if it stands for epsilon. Each
+    new arc stands for a list of old ones. Float attributes add up over that list, and integer ones,
+    such as `aux_labels`, become ragged.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+        weight_pushing_type: Whether to move scores to earlier arcs. By default they are not moved.
+            With weight pushing there is no gradient.
+
+    Returns:
+        A graph in which no state has two arcs with the same label. It may not be arc-sorted. An
+            input that is already arc-sorted and deterministic is returned itself.
+
+    Raises:
+        ValueError: If weights are pushed while the scores need a gradient, or if the work passes
+            the limit of 20 million arcs and path ends plus 30 for each input arc. A graph with no
+            deterministic form does that, as when disambiguation symbols are missing.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str('''
+        ...     0 1 1 0.5
+        ...     0 2 1 1.5
+        ...     1 3 -1 0
+        ...     2 3 -1 0
+        ...     3
+        ... ''')
+        >>> result = k2.determinize(fsa)
+        >>> result.labels.tolist(), result.scores.sum().item()
+        ([1, -1], 1.5)
     """
     old, pushing = Wiring(fsa), DeterminizeWeightPushingType(weight_pushing_type).value
     if fsa.properties & fsa_properties.ARC_SORTED_AND_DETERMINISTIC:

@@ -133,7 +133,35 @@ def _remove(fsa: Fsa, remove_filler: bool, add_loops: bool) -> Fsa:
 
 @eager
 def remove_epsilon(fsa: Fsa) -> Fsa:
-    """A graph with no label 0, in which each label sequence has the same best score."""
+    """Remove the arcs with label 0, so that each label sequence keeps its best score.
+
+    Of parallel epsilon paths only the best one stays, so totals in the log semiring can fall. Each
+    new arc stands for a run of old ones. Their scores and float attributes add up. Integer
+    attributes, such as `aux_labels`, become ragged, without their fillers and the final arcs' -1.
+
+    Args:
+        fsa: A single Fsa or an FsaVec. It can be cyclic.
+
+    Returns:
+        A graph with no label 0. It may have states that are on no path, which `connect` removes.
+
+    Raises:
+        ValueError: If an epsilon cycle has a positive score, if the result would have more arcs
+            than 30 million plus 20 for each input arc, or if the epsilon paths have over 2^28 arcs
+            in all.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fst = k2.Fsa.from_str('''
+        ...     0 1 0 7 0.5
+        ...     1 2 1 8 1
+        ...     2 3 -1 -1 0
+        ...     3
+        ... ''', acceptor=False)
+        >>> result = k2.remove_epsilon(fst)
+        >>> result.labels.tolist(), result.scores.tolist(), result.aux_labels.tolist()
+        ([1, -1], [1.5, 0.0], [[7, 8], []])
+    """
     result = _remove(fsa, remove_filler=True, add_loops=False)
     outputs = getattr(result, "aux_labels", None)
     if isinstance(outputs, RaggedTensor):
@@ -143,6 +171,20 @@ def remove_epsilon(fsa: Fsa) -> Fsa:
 
 @eager
 def remove_epsilon_and_add_self_loops(fsa: Fsa, remove_filler: bool = True) -> Fsa:
+    """Remove the epsilon arcs, and then give every state but the final one an epsilon self-loop.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+        remove_filler: Whether to drop fillers, and the final arcs' -1, from the integer attributes
+            that become ragged.
+
+    Returns:
+        A graph whose only epsilon arcs are the loops. Attributes change as in `remove_epsilon`,
+            unless `fsa` had no epsilons, in which case they stay plain.
+
+    Raises:
+        ValueError: As in `remove_epsilon`.
+    """
     if fsa.properties & fsa_properties.EPSILON_FREE:
         looped: Fsa = add_epsilon_self_loops(fsa)
         return looped

@@ -34,7 +34,24 @@ def _lists_before_final(old: Wiring, lists: RaggedTensor) -> tuple[Array, Array,
 def expand_ragged_attributes(
     fsas: Fsa, ret_arc_map: bool = False, ragged_attribute_names: Sequence[str] | None = None
 ) -> Any:
-    """Make ragged attributes plain, by turning arcs into chains with a value an arc."""
+    """Turn ragged attributes into plain ones, by making each arc a chain with one value an arc.
+
+    The first arc of a chain has the old arc's score, label and other attributes, and the rest are
+    epsilon arcs. Only label -1 moves to the end of its chain. Shorter lists are padded with 0.
+
+    Args:
+        fsas: A single Fsa or an FsaVec.
+        ret_arc_map: Whether to return the arc map too.
+        ragged_attribute_names: The attributes to expand. None stands for all ragged ones.
+
+    Returns:
+        The expanded graph, which is `fsas` itself if there is no attribute to expand. With
+            `ret_arc_map`, a pair of that and the arc map: int32 (num_arcs,), the input arc that
+            each arc comes from, or -1 after the first arc of a chain.
+
+    Raises:
+        ValueError: If one of the attributes is not a ragged int32 tensor with 2 axes.
+    """
     old = Wiring(fsas, "fsas")
     ragged = {name: v for name, v in fsas.named_tensor_attr() if isinstance(v, RaggedTensor)}
     names = list(ragged if ragged_attribute_names is None else ragged_attribute_names)
@@ -64,7 +81,20 @@ def expand_ragged_attributes(
 
 @eager
 def invert(fsa: Fsa, ret_arc_map: bool = False) -> Any:
-    """Swap labels and aux_labels. Ragged aux_labels are expanded first."""
+    """Swap the `labels` and `aux_labels` of a transducer, and their symbol tables.
+
+    Args:
+        fsa: A single Fsa or an FsaVec with `aux_labels`. Ragged ones are first expanded, as by
+            `expand_ragged_attributes`, which can add states and arcs.
+        ret_arc_map: Whether to return the arc map too.
+
+    Returns:
+        A new graph with plain `aux_labels`. With `ret_arc_map`, a pair of that and the arc map:
+            int32 (num_arcs,), the input arc that each arc comes from, or -1 for an added arc.
+
+    Raises:
+        ValueError: If `fsa` has no `aux_labels`.
+    """
     arcs_of("fsa", fsa)
     if not isinstance(getattr(fsa, "aux_labels", None), RaggedTensor):
         return unchanged(fsa.invert(), ret_arc_map)
@@ -76,7 +106,27 @@ def invert(fsa: Fsa, ret_arc_map: bool = False) -> Any:
 def replace_fsa(
     src: Fsa, index: Fsa, symbol_begin_range: int = 1, ret_arc_map: bool = False
 ) -> Any:
-    """Replace each arc of `index` that has label symbol_begin_range + i by graph i of `src`."""
+    """Replace the arcs that have certain labels by whole graphs.
+
+    An arc of `index` with label `symbol_begin_range + i` becomes an epsilon arc, with the same
+    score, into a copy of graph i of `src`. The final arcs of the copy become epsilon arcs to the
+    old arc's destination. Arcs with other labels stay as they are.
+
+    Args:
+        src: The FsaVec of graphs to insert.
+        index: The single Fsa or FsaVec to insert them into.
+        symbol_begin_range: The label that stands for graph 0 of `src`.
+        ret_arc_map: Whether to return the arc maps too.
+
+    Returns:
+        A graph with the axes of `index` and the attributes of both. With `ret_arc_map`, a triple of
+            that, the arc map into `index`, and the arc map into `src`. Each map is int32
+            (num_arcs,), with -1 for the arcs that come from the other input.
+
+    Raises:
+        ValueError: If `symbol_begin_range` is negative, a graph to insert is empty, or both inputs
+            have a tensor attribute of the same name that is not floating-point.
+    """
     parts, old = Wiring(src, "src"), Wiring(index, "index")
     if symbol_begin_range < 0:
         raise ValueError(f"symbol_begin_range cannot be negative, but is {symbol_begin_range}")

@@ -20,7 +20,19 @@ _OFFSETS = "__ins_del_score_offset_internal_attr_"
 
 
 def linear_fst(labels: Any, aux_labels: Any) -> Fsa:
-    """A list of labels and one of aux_labels -> an Fsa. Lists of those -> an FsaVec."""
+    """Build the transducer with one path, from a sequence of labels to one of outputs.
+
+    Args:
+        labels: A list of labels, or several lists, as for `linear_fsa`.
+        aux_labels: The output labels, in lists of the same lengths.
+
+    Returns:
+        A single Fsa for one list, and an FsaVec for several. All scores are 0, and each final arc
+            has -1 on both sides.
+
+    Raises:
+        ValueError: If the lengths differ, or a label is negative.
+    """
     fsa, outputs = builders.linear_fsa(labels), builders.linear_fsa(aux_labels)
     if fsa.arcs.shape() != outputs.arcs.shape():
         raise ValueError("labels and aux_labels must have the same lengths")
@@ -40,13 +52,34 @@ def _with_loops(old: Wiring, fsas: Fsa) -> Fsa:
 
 
 def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
-    """Linear graphs' labels alone, with epsilon self-loops in place of their epsilon arcs."""
+    """Rebuild linear graphs with epsilon self-loops in place of their epsilon arcs.
+
+    Args:
+        fsas: A linear Fsa or FsaVec, such as best paths. Only its labels are used.
+
+    Returns:
+        Linear graphs of the positive labels, with a loop on every state but the final one. All
+            scores are 0, and there are no attributes.
+    """
     old = Wiring(fsas, "fsas")
     return _with_loops(old, _without_epsilons(old))
 
 
 def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
-    """The same for transducers. An epsilon arc's score and outputs move to the next arc."""
+    """Rebuild linear transducers with epsilon self-loops in place of their epsilon arcs.
+
+    An epsilon arc's score and output move to the next arc that has another label.
+
+    Args:
+        fsts: A linear Fsa or FsaVec whose `aux_labels` are a plain tensor.
+
+    Returns:
+        Linear graphs of the positive labels, with a loop on every state but the final one. Their
+            `aux_labels` are ragged, without 0 and -1, and they have no other attributes.
+
+    Raises:
+        ValueError: If `aux_labels` is missing or ragged.
+    """
     arcs_of("fsts", fsts)
     fsts = with_final_arcs(fsts)
     old = Wiring(fsts, "fsts")
@@ -61,7 +94,23 @@ def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
 
 
 def levenshtein_graph(symbols: Any, ins_del_score: float = -0.501, device: Any = "cpu") -> Fsa:
-    """Lists of labels -> graphs whose intersection scores each edit -0.5 from either side."""
+    """Build the graphs that `levenshtein_alignment` compares label sequences with.
+
+    At each position, a graph can match its symbol for a score of 0, pass it unmatched for -0.5, or
+    stand still for `ins_del_score`. An edit takes one of the last two from each of two graphs.
+
+    Args:
+        symbols: Lists of positive labels, or an int32 ragged tensor with 2 axes.
+        ins_del_score: The score of standing still, which an insertion or a deletion needs. Just
+            below -0.5, it settles ties in favour of substitutions.
+        device: The device of the result. A ragged tensor's own device takes its place.
+
+    Returns:
+        An arc-sorted FsaVec with a graph for each list, and the symbols in `aux_labels`.
+
+    Raises:
+        ValueError: If a symbol is negative.
+    """
     token, position, sizes = builders.ended_lists("symbols", symbols)
     zero = np.zeros_like(token)
     # At each position: stand still, pass the token unmatched, or match it.
@@ -82,7 +131,34 @@ def levenshtein_graph(symbols: Any, ins_del_score: float = -0.501, device: Any =
 def levenshtein_alignment(
     refs: Fsa, hyps: Fsa, hyp_to_ref_map: Tensor, sorted_match_ref: bool = False
 ) -> Fsa:
-    """Each hypothesis's best alignment, with ref_labels and hyp_labels. Its total is -errors."""
+    """Align each hypothesis with its reference, by edit distance.
+
+    Args:
+        refs: The references, from `levenshtein_graph`.
+        hyps: The hypotheses, from `levenshtein_graph`.
+        hyp_to_ref_map: An integer tensor with the number of each hypothesis's reference.
+        sorted_match_ref: Whether to make use of `refs` being arc-sorted, as `sorted_match_a` does
+            in `intersect_device`.
+
+    Returns:
+        An FsaVec with a linear graph for each hypothesis, whose total score is minus its number of
+            errors. The attributes `ref_labels` and `hyp_labels` hold the aligned symbols, with 0 on
+            the side that has none.
+
+    Raises:
+        IndexError: If an entry of `hyp_to_ref_map` is out of range.
+        ValueError: If the graphs are not from `levenshtein_graph`, or the map has another length.
+
+    Examples:
+        >>> import torch
+        >>> from k2grad import fallback as k2
+        >>> refs, hyps = k2.levenshtein_graph([[1, 2, 3]]), k2.levenshtein_graph([[1, 3]])
+        >>> path = k2.levenshtein_alignment(refs, hyps, torch.tensor([0], dtype=torch.int32))
+        >>> path.ref_labels.tolist(), path.hyp_labels.tolist()
+        ([1, 2, 3, -1], [1, 0, 3, -1])
+        >>> round(-path.get_tot_scores(True, False).item())
+        1
+    """
     if not all(
         hasattr(graphs, _OFFSETS) and hasattr(graphs, "aux_labels") for graphs in (refs, hyps)
     ):

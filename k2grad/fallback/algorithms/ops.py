@@ -19,7 +19,19 @@ __all__ = ["cat", "compose_arc_maps", "index_add", "index_fsa", "index_select"]
 
 @eager
 def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
-    """The FsaVec of these graphs of `src`, where -1 gives one with no states."""
+    """Select graphs of an FsaVec, with their attributes, differentiably.
+
+    Args:
+        src: An FsaVec. A single Fsa counts as a vector of one.
+        indexes: A 1-D int32 or int64 tensor of graph numbers, on the device of `src`. They can
+            repeat, and -1 gives a graph with no states.
+
+    Returns:
+        An FsaVec with a graph for each index.
+
+    Raises:
+        IndexError: If an index is out of range.
+    """
     arcs = arcs_of("src", src)
     check_arcs(arcs, MAX_INT32)
     check_index("indexes", indexes, "src", arcs.values)
@@ -30,7 +42,19 @@ def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
 
 @eager
 def cat(srcs: Sequence[Fsa]) -> Fsa:
-    """Join FsaVecs. Tensor attributes stay if all have them; of other values, the first does."""
+    """Join FsaVecs into one, differentiably.
+
+    Args:
+        srcs: One or more FsaVecs on one device. A single Fsa counts as a vector of one.
+
+    Returns:
+        An FsaVec of all the graphs, in order. It has the tensor attributes that all inputs have.
+            Any other attribute takes its value from the first input that has it.
+
+    Raises:
+        ValueError: If the list is empty, the devices differ, or an attribute is ragged in only some
+            inputs.
+    """
     for i, src in enumerate(srcs):
         arcs_of(f"graph {i}", src)
     common = (

@@ -29,7 +29,30 @@ def unchanged(fsa: Fsa, ret_arc_map: bool) -> Any:
 
 @eager
 def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
-    """Order each state's arcs by label, with -1 last, and then by destination."""
+    """Order each state's arcs by label, with -1 last, and then by destination.
+
+    `intersect` needs both of its graphs sorted, and `compose` its second.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+        ret_arc_map: Whether to return the arc map too.
+
+    Returns:
+        The sorted graph, which is `fsa` itself if it was sorted already. With `ret_arc_map`, a pair
+            of that and the arc map: int32 (num_arcs,), the input arc that each arc comes from.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str('''
+        ...     0 1 2 0
+        ...     0 1 1 0
+        ...     1 2 -1 0
+        ...     2
+        ... ''')
+        >>> ordered, arc_map = k2.arc_sort(fsa, ret_arc_map=True)
+        >>> ordered.labels.tolist(), arc_map.tolist()
+        ([1, 2, -1], [1, 0, 2])
+    """
     old = Wiring(fsa)
     if fsa.properties & fsa_properties.ARC_SORTED:
         return unchanged(fsa, ret_arc_map)
@@ -39,7 +62,29 @@ def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
 
 @eager
 def connect(fsa: Fsa) -> Fsa:
-    """Keep the states that lie on a path from the start to the final state, in their order."""
+    """Keep only the states that lie on a path from the start to the final state, in their order.
+
+    As in k2, a graph whose properties include `ACCESSIBLE` and `COACCESSIBLE` is returned itself.
+    It can then still have a cycle of states that is on no path.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+
+    Returns:
+        The trimmed graph. One with no path has no states.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str('''
+        ...     0 1 1 0
+        ...     0 2 2 0
+        ...     1 3 -1 0
+        ...     3
+        ... ''')
+        >>> connected = k2.connect(fsa)  # state 2 is a dead end
+        >>> connected.shape, connected.labels.tolist()
+        ((3, None), [1, -1])
+    """
     old = Wiring(fsa)
     looks_connected = fsa_properties.ACCESSIBLE | fsa_properties.COACCESSIBLE
     if fsa.properties & looks_connected == looks_connected:
@@ -51,7 +96,17 @@ def connect(fsa: Fsa) -> Fsa:
 
 @eager
 def top_sort(fsa: Fsa) -> Fsa:
-    """Number the states so that no arc points back. Self-loops are allowed."""
+    """Renumber the states so that no arc leads to a lower one.
+
+    Args:
+        fsa: A single Fsa or an FsaVec. Self-loops are allowed.
+
+    Returns:
+        A graph with the same states and arcs, in the new order.
+
+    Raises:
+        ValueError: If a graph has a longer cycle, or an arc from another state into its start.
+    """
     old = Wiring(fsa)
     order = np.empty(old.num_states, np.int32)
     stuck = paths.sorted_states(old.dest, old.state_splits, old.arc_splits, order)
@@ -66,7 +121,20 @@ def top_sort(fsa: Fsa) -> Fsa:
 
 @eager
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
-    """Give every state but the final one a self-loop with label 0, as its first arc."""
+    """Give every state but the final one a self-loop with label 0 and score 0, as its first arc.
+
+    The loops let a graph wait while another takes its epsilon arcs, in an intersection that treats
+    label 0 as ordinary.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+        ret_arc_map: Whether to return the arc map too.
+
+    Returns:
+        The graph with the loops, on which attributes have their fillers. With `ret_arc_map`, a pair
+            of that and the arc map: int32 (num_arcs,), the input arc that each arc comes from, or
+            -1 for a loop.
+    """
     old = Wiring(fsa)
     states = np.delete(np.arange(old.num_states), old.finals)
     zeros = np.zeros_like(states)
@@ -77,13 +145,31 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
 
 @eager
 def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
+    """Drop the self-loops that have label 0.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+
+    Returns:
+        A graph with the same states and all other arcs.
+    """
     old = Wiring(fsa)
     return old.select(np.flatnonzero((old.labels != 0) | (old.source != old.dest)))[0]
 
 
 @eager
 def closure(fsa: Fsa) -> Fsa:
-    """Any number of the graph's paths in a row, none included."""
+    """Build the Kleene closure, which accepts any number of a graph's paths in a row, even none.
+
+    Each final arc becomes an epsilon arc back to the start, and the start gets a new final arc with
+    score 0. Plain `aux_labels` are -1 on exactly the final arcs of the result.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+
+    Returns:
+        A graph with the same states. It is cyclic, and may not be arc-sorted.
+    """
     old = Wiring(fsa)
     starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
     ends, added = old.labels == -1, np.full(len(starts), -1)
@@ -106,7 +192,17 @@ def fix_final_outputs(fsa: Fsa) -> None:
 
 @eager
 def reverse(fsa: Fsa) -> Fsa:
-    """The graph of the reversed paths. The start and the final state swap, and one is added."""
+    """Build the graph that accepts each path backwards, with the same score.
+
+    The start and the final state swap numbers, and a new final state is added. The old final arcs
+    become epsilon arcs. As in k2, they keep their attributes, including a -1 in `aux_labels`.
+
+    Args:
+        fsa: A single Fsa or an FsaVec.
+
+    Returns:
+        The reversed graph, with one more state and one more arc.
+    """
     old = Wiring(fsa)
     splits = splits_of(old.sizes + (old.sizes > 0))
     numbers = np.arange(old.num_states) + np.repeat((splits - old.state_splits)[:-1], old.sizes)
@@ -119,7 +215,19 @@ def reverse(fsa: Fsa) -> Fsa:
 
 @eager
 def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
-    """Drop the arcs whose posterior is below `threshold_prob`. All states stay."""
+    """Drop the arcs whose posterior probability is below a threshold.
+
+    Args:
+        fsas: An acyclic Fsa or FsaVec, such as lattices.
+        threshold_prob: The least probability that an arc must have, strictly between 0 and 1.
+        use_double_scores: Whether to compute the posteriors in float64 rather than float32.
+
+    Returns:
+        The pruned graph. All states stay; `connect` removes those that are now unused.
+
+    Raises:
+        ValueError: If the threshold is out of range, or a graph has a cycle.
+    """
     if not 0 < threshold_prob < 1:
         raise ValueError(f"threshold_prob must be between 0 and 1, but is {threshold_prob}")
     old = Wiring(fsas, "fsas")
@@ -130,7 +238,23 @@ def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool)
 
 @eager
 def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTensor:
-    """[graph][path][arc]: paths drawn by their probability; as in k2, at evenly spaced points."""
+    """Draw paths from each graph, in proportion to their probability.
+
+    As in k2, the paths lie at evenly spaced points of the distribution, so every call gives the
+    same ones. A likely path appears many times.
+
+    Args:
+        fsas: An acyclic Fsa or FsaVec, such as lattices.
+        use_double_scores: Accepted for k2's sake. It has no effect, since float64 is always used.
+        num_paths: How many paths to draw from each graph.
+
+    Returns:
+        An int32 ragged tensor with axes `[fsa][path][arc]`, whose values number the arcs across all
+            graphs. A graph with no path has an empty row.
+
+    Raises:
+        ValueError: If `num_paths` is below 1, or a graph has a cycle.
+    """
     if as_int("num_paths", num_paths) < 1:
         raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
     old = Wiring(fsas, "fsas")

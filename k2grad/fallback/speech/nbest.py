@@ -1,4 +1,4 @@
-"""k2.Nbest."""
+"""k2.Nbest: lists of paths from lattices."""
 
 from typing import Any
 
@@ -20,7 +20,32 @@ from k2grad.ops.index.functions import index_select
 
 
 class Nbest:
-    """Linear graphs in `fsa`, grouped by utterance in `shape`: [utterance][path]."""
+    """Several paths for each utterance, as linear graphs. Most come from `Nbest.from_lattice`.
+
+    The three arguments are kept as attributes of the same names.
+
+    Args:
+        fsa: An FsaVec with a linear graph for each path, ordered by utterance.
+        shape: A shape with axes `[utterance][path]`, and an element for each graph of `fsa`.
+        kept_path: The lattice's arcs on each path, with axes `[path][arc]`, if they are known.
+
+    Raises:
+        ValueError: If `fsa` is not an FsaVec, or `shape` does not fit it.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> lattice = k2.Fsa.from_str('''
+        ...     0 1 1 10 -1
+        ...     0 1 2 20 -2
+        ...     1 2 -1 -1 0
+        ...     2
+        ... ''', acceptor=False)
+        >>> nbest = k2.Nbest.from_lattice(k2.create_fsa_vec([lattice]), num_paths=10)
+        >>> nbest.total_scores().tolist()
+        [[-1.0, -2.0]]
+        >>> k2.get_aux_labels(nbest.top_k(1).fsa)
+        [[10]]
+    """
 
     def __init__(self, fsa: Fsa, shape: RaggedShape, kept_path: RaggedTensor | None = None) -> None:
         if len(fsa.shape) != 3 or shape.num_axes != 2 or shape.numel() != fsa.shape[0]:
@@ -36,7 +61,24 @@ class Nbest:
     def from_lattice(
         lattice: Fsa, num_paths: int, use_double_scores: bool = True, nbest_scale: float = 0.5
     ) -> "Nbest":
-        """Draw paths with the scores times `nbest_scale`, and keep one for each word sequence."""
+        """Draw paths from lattices by `random_paths`, and keep one for each word sequence.
+
+        The path that is kept is the first one drawn, which need not be the sequence's best.
+
+        Args:
+            lattice: An FsaVec with a lattice for each utterance, and words in `aux_labels`.
+            num_paths: How many paths to draw from each lattice, before repeats are dropped.
+            use_double_scores: Accepted for k2's sake. It has no effect.
+            nbest_scale: The factor on the scores while paths are drawn. Lower gives more varied
+                paths.
+
+        Returns:
+            The paths, not ordered by score. They have the lattice's labels, `aux_labels` and
+                unscaled scores, and gradients flow back to it.
+
+        Raises:
+            ValueError: If `num_paths` is below 1, or a lattice has a cycle.
+        """
         flattened = lattice.detach()
         flattened.scores = flattened.scores * nbest_scale
         drawn = random_paths(flattened, use_double_scores, num_paths)
@@ -55,7 +97,19 @@ class Nbest:
         return Nbest(graphs, grouped.shape.get_layer(0), paths)
 
     def intersect(self, lats: Fsa) -> "Nbest":
-        """Each path's best match in its utterance's lattice, without epsilons."""
+        """Rescore each path by its best match in its utterance's lattice.
+
+        Args:
+            lats: An FsaVec with a lattice for each utterance. Its labels are matched with the
+                paths' labels, and its scores are added to theirs.
+
+        Returns:
+            An Nbest of the same shape, with the best matches, without epsilons.
+
+        Raises:
+            ValueError: If the number of lattices is wrong, or the paths and the lattices have an
+                integer attribute of the same name, such as `aux_labels`. Rename or delete one.
+        """
         if len(lats.shape) != 3 or lats.shape[0] != self.shape.dim0:
             raise ValueError(f"lats must be an FsaVec of {self.shape.dim0} lattices")
         looped = add_epsilon_self_loops(self.fsa)
@@ -63,10 +117,21 @@ class Nbest:
         return Nbest(remove_epsilon(shortest_path(matched, use_double_scores=True)), self.shape)
 
     def total_scores(self) -> RaggedTensor:
+        """Return each path's score, in float32 with axes `[utterance][path]`, differentiably."""
         return RaggedTensor(self.shape, self.fsa.get_tot_scores(True, False).float())
 
     def top_k(self, k: int) -> "Nbest":
-        """Each utterance's k best paths. One with fewer repeats its last."""
+        """Keep the best paths of each utterance, best first.
+
+        Args:
+            k: How many paths to keep. An utterance with fewer repeats its last one.
+
+        Returns:
+            An Nbest with exactly k paths for each utterance.
+
+        Raises:
+            ValueError: If k is below 1, or an utterance has no path.
+        """
         sizes = self.shape.row_splits(1).diff()
         if k < 1 or (sizes == 0).any():
             raise ValueError("top_k needs k of at least 1, and a path for every utterance")
@@ -78,4 +143,5 @@ class Nbest:
         return Nbest(index_fsa(self.fsa, chosen), shape)
 
     def build_levenshtein_graphs(self) -> Fsa:
+        """Return the `levenshtein_graph` of each path's words, which are its `aux_labels`."""
         return levenshtein_graph(outputs_by_graph(self.fsa))
