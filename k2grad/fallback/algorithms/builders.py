@@ -101,7 +101,9 @@ def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
     return fsa
 
 
-def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
+def linear_fsa(
+    labels: Sequence[int] | Sequence[Sequence[int]] | RaggedTensor, device: _Device = None
+) -> Fsa:
     """Build the graph with one path, which accepts a sequence of labels.
 
     Args:
@@ -136,7 +138,9 @@ def linear_fsa(labels: Any, device: _Device = None) -> Fsa:
     )
 
 
-def ctc_graph(symbols: Any, modified: bool = False, device: _Device = "cpu") -> Fsa:
+def ctc_graph(
+    symbols: Sequence[Sequence[int]] | RaggedTensor, modified: bool = False, device: _Device = "cpu"
+) -> Fsa:
     """Build, for each transcript, the graph that accepts its CTC alignments.
 
     Args:

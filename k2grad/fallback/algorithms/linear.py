@@ -1,5 +1,6 @@
 """Linear transducers, and edit distances between label sequences."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ from k2grad.fallback.tensors.shape import shape_from_sizes
 _OFFSETS = "__ins_del_score_offset_internal_attr_"
 
 
-def linear_fst(labels: Any, aux_labels: Any) -> Fsa:
+def linear_fst(
+    labels: Sequence[int] | Sequence[Sequence[int]] | RaggedTensor,
+    aux_labels: Sequence[int] | Sequence[Sequence[int]] | RaggedTensor,
+) -> Fsa:
     """Build the transducer with one path, from a sequence of labels to one of outputs.
 
     Args:
@@ -93,7 +97,11 @@ def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
     return _with_loops(old, result)
 
 
-def levenshtein_graph(symbols: Any, ins_del_score: float = -0.501, device: Any = "cpu") -> Fsa:
+def levenshtein_graph(
+    symbols: Sequence[Sequence[int]] | RaggedTensor,
+    ins_del_score: float = -0.501,
+    device: Any = "cpu",
+) -> Fsa:
     """Build the graphs that `levenshtein_alignment` compares label sequences with.
 
     At each position, a graph can match its symbol for a score of 0, pass it unmatched for -0.5, or

@@ -3,9 +3,10 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from k2grad.backend.interface import Fsa
+if TYPE_CHECKING:
+    from k2grad.fallback.graphs.fsa import Fsa
 
 
 def _spell(labels: int | list[int], symbols: Any) -> str:
@@ -17,7 +18,7 @@ def _spell(labels: int | list[int], symbols: Any) -> str:
     return " ".join("ε" if word == "<eps>" else word for word in words) or "ε"
 
 
-def to_dot(fsa: Fsa, title: str | None = None) -> Any:
+def to_dot(fsa: "Fsa", title: str | None = None) -> Any:
     """Draw a single Fsa as a Graphviz graph.
 
     Each arc shows `label/score`, or `label:aux_label/score`. Labels are spelled with the symbol
@@ -48,7 +49,7 @@ def to_dot(fsa: Fsa, title: str | None = None) -> Any:
         dot.graph_attr["label"] = graphviz.escape(title)  # so that no text reads as markup
     arcs = fsa.arcs.values()[:, :3]
     for state in arcs[:, :2].unique().tolist():
-        dot.node(str(state), shape="doublecircle" if state == fsa.shape[0] - 1 else "circle")
+        dot.node(str(state), shape="doublecircle" if state == fsa.arcs.dim0() - 1 else "circle")
     outputs = fsa.aux_labels.tolist() if is_transducer else [None] * len(arcs)
     for (source, dest, label), output, score in zip(
         arcs.tolist(), outputs, fsa.scores.tolist(), strict=True
@@ -61,7 +62,7 @@ def to_dot(fsa: Fsa, title: str | None = None) -> Any:
     return dot
 
 
-def draw(fsa: Fsa, filename: str | os.PathLike[str] | None, title: str | None = None) -> Any:
+def draw(fsa: "Fsa", filename: str | os.PathLike[str] | None, title: str | None = None) -> Any:
     """`to_dot`, also rendered to `filename` in the format of its suffix."""
     dot = to_dot(fsa, title)
     if filename:

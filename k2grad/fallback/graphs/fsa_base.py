@@ -23,7 +23,7 @@ class FsaBase:
     _arcs: RaggedArc
     _tensor_attr: dict[str, Any]
     _non_tensor_attr: dict[str, Any]
-    scores: Any
+    scores: Tensor
 
     @property
     def arcs(self) -> RaggedArc:
@@ -62,7 +62,7 @@ class FsaBase:
         return bool(self.scores.requires_grad)
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> Tensor | None:
         """The gradient of `scores`, (num_arcs,), or None if there is none."""
         return self.scores.grad
 

@@ -1,16 +1,18 @@
 """Writes graphs in k2's and OpenFst's text formats."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Fsa
 from k2grad.fallback.tensors.shape import bracketed
 
+if TYPE_CHECKING:
+    from k2grad.fallback.graphs.fsa import Fsa
 
-def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
+
+def _lines(fsa: "Fsa", openfst: bool, extras: Sequence[Any], exact: bool) -> str:
     if len(fsa.shape) != 2:
         raise ValueError("only a single Fsa has a text form; index the FsaVec")
     if not fsa.num_arcs:
@@ -25,16 +27,16 @@ def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
     rows = zip(*(map(bracketed, column.tolist()) for column in columns), digits, strict=True)
     if openfst:
         return "".join(" ".join((r[0], r[-1]) if r[2] == "-1" else r) + "\n" for r in rows)
-    return "".join(" ".join(row) + "\n" for row in rows) + f"{fsa.shape[0] - 1}\n"
+    return "".join(" ".join(row) + "\n" for row in rows) + f"{fsa.arcs.dim0() - 1}\n"
 
 
-def _label_attributes(fsa: Fsa) -> list[Any]:
+def _label_attributes(fsa: "Fsa") -> list[Any]:
     values = [value for _, value in sorted(fsa.named_tensor_attr(include_scores=False))]
     tensors = [v for v in values if isinstance(v, Tensor) and v.dtype == torch.int32]
     return tensors + [v for v in values if not isinstance(v, Tensor)]
 
 
-def to_str(fsa: Fsa, openfst: bool = False) -> str:
+def to_str(fsa: "Fsa", openfst: bool = False) -> str:
     """Write a single Fsa as text that `Fsa.from_str` can read.
 
     Each arc's label is followed by its int32 attributes and then its ragged ones, each group in the
@@ -55,7 +57,7 @@ def to_str(fsa: Fsa, openfst: bool = False) -> str:
     return _lines(fsa, openfst, _label_attributes(fsa), exact=True)
 
 
-def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
+def to_str_simple(fsa: "Fsa", openfst: bool = False) -> str:
     """Write a single Fsa as short text, with scores to six digits.
 
     Of the attributes, only `aux_labels` is written, and only if it is not ragged.
@@ -74,15 +76,15 @@ def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
     return _lines(fsa, openfst, [outputs] if isinstance(outputs, Tensor) else [], exact=False)
 
 
-def describe(fsa: Fsa, openfst: bool) -> str:
-    def body(graph: Fsa) -> str:
+def describe(fsa: "Fsa", openfst: bool) -> str:
+    def body(graph: "Fsa") -> str:
         return _lines(graph, openfst, _label_attributes(graph), exact=False)
 
     if len(fsa.shape) == 2:
         text = "k2.Fsa: " + body(fsa)
     else:
         text = "k2.FsaVec: \n" + "".join(
-            f"FsaVec[{i}]: {body(fsa[i])}" for i in range(fsa.shape[0])
+            f"FsaVec[{i}]: {body(fsa[i])}" for i in range(fsa._arcs.dim0())
         )
     attributes = [*fsa.named_tensor_attr(include_scores=False)]
     attributes += [item for item in fsa.named_non_tensor_attr() if item[0] != "labels_sym"]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from k2grad.autograd.intersect import intersect_dense_pruned
 from k2grad.autograd.shortest_path import shortest_path
-from k2grad.backend.interface import Fsa
 from k2grad.fallback.algorithms.wiring import arcs_of
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
+from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import shape_from_splits
 from k2grad.runtime.checks import check_floats, one_per_row
@@ -57,7 +57,8 @@ def get_lattice(
     segments = torch.stack([torch.arange(len(lengths)), torch.zeros_like(lengths), lengths], dim=1)
     dense = DenseFsaVec(log_prob, segments, allow_truncate=subsampling_factor - 1)
     limits = search_beam, output_beam, min_active_states, max_active_states
-    return intersect_dense_pruned(decoding_graph, dense, *limits)
+    lattice: Fsa = intersect_dense_pruned(decoding_graph, dense, *limits)
+    return lattice
 
 
 def one_best_decoding(lattice: Fsa, use_double_scores: bool = True) -> Fsa:
@@ -73,7 +74,8 @@ def one_best_decoding(lattice: Fsa, use_double_scores: bool = True) -> Fsa:
     Raises:
         ValueError: If a graph has a cycle or a self-loop.
     """
-    return shortest_path(lattice, use_double_scores)
+    paths: Fsa = shortest_path(lattice, use_double_scores)
+    return paths
 
 
 def outputs_by_graph(paths: Fsa) -> RaggedTensor:

@@ -1,5 +1,6 @@
 """k2's CTC and minimum word error losses, on pruned lattices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -111,7 +112,13 @@ class MWERLoss(torch.nn.Module):
         self.temperature, self.use_double_scores = temperature, use_double_scores
         self.reduction = reduction
 
-    def forward(self, lattice: Fsa, ref_texts: Any, nbest_scale: float, num_paths: int) -> Any:
+    def forward(
+        self,
+        lattice: Fsa,
+        ref_texts: Sequence[Sequence[int]] | RaggedTensor,
+        nbest_scale: float,
+        num_paths: int,
+    ) -> Any:
         """Compute the loss of a batch of lattices.
 
         Args:
@@ -137,7 +144,7 @@ class MWERLoss(torch.nn.Module):
 
 def mwer_loss(
     lattice: Fsa,
-    ref_texts: Any,
+    ref_texts: Sequence[Sequence[int]] | RaggedTensor,
     nbest_scale: float = 0.5,
     num_paths: int = 200,
     temperature: float = 1.0,

@@ -85,7 +85,7 @@ class Nbest:
         outputs: Any = lattice.aux_labels
         is_ragged = isinstance(outputs, RaggedTensor)
         words = outputs.index(drawn).remove_axis(2) if is_ragged else ragged.index(outputs, drawn)
-        distinct = words.remove_values_leq(0).unique(need_new2old_indexes=True)[2]
+        distinct: Any = words.remove_values_leq(0).unique(need_new2old_indexes=True)[2]
         grouped = drawn.index(distinct, axis=1)[0]
         paths = grouped.remove_axis(0)
 

@@ -201,7 +201,7 @@ class RaggedTensor(RaggedBase):
 
     def unique(
         self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
-    ) -> tuple[Any, Any, Any]:
+    ) -> tuple["RaggedTensor", "RaggedTensor | None", Tensor | None]:
         """Drop repeated innermost lists: overall with 2 axes, and within each row with 3.
 
         As in k2, lists are compared and ordered by a 64-bit hash, so their order changes.
@@ -273,7 +273,9 @@ class RaggedTensor(RaggedBase):
         shape, span = shapes.narrow(inner, begin, end)
         return RaggedTensor(shape, self._values[span])
 
-    def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
+    def index(
+        self, indexes: "Tensor | RaggedTensor", axis: int = 0, need_value_indexes: bool = False
+    ) -> Any:
         """Select items of an axis, differentiably.
 
         Args:
