@@ -46,7 +46,7 @@ def faults(value):
         return
     signature = inspect.signature(function)
     names = list(signature.parameters)
-    if "." in function.__qualname__ and names[:1] in (["self"], ["cls"]):
+    if names[:1] == ["self"]:
         del names[0]
     section = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
     if (listed := re.findall(r"^    \**(\w+):", section, re.MULTILINE)) != names:

@@ -137,7 +137,20 @@ def lattice_ctc_loss(
     delay_penalty: float = 0.0,
     target_lengths: Tensor | None = None,
 ) -> Tensor:
-    """The forward method of a k2.CtcLoss."""
+    """S graphs and S segments -> the CTC loss on their pruned lattices: a CtcLoss's forward method.
+
+    Args:
+        decoding_graph: A graph for each segment, or one for all.
+        dense_fsa_vec: The segments' log-probabilities.
+        delay_penalty: Above 0, favours the paths that emit their tokens early.
+        target_lengths: (S,): the tokens of each segment. Only the reduction "mean" needs them.
+
+    Returns:
+        Float32: (S,) losses with the reduction "none", else one.
+
+    Raises:
+        ValueError: The graphs do not fit the segments or their classes, or "mean" has no lengths.
+    """
     check_loss_arguments(self.reduction, target_lengths)
     frame_name = "_k2grad_frame" if delay_penalty > 0.0 else None
     lattice = intersect_dense(

@@ -18,7 +18,22 @@ def _spell(labels: int | list[int], symbols: Any) -> str:
 
 
 def to_dot(fsa: Fsa, title: str | None = None) -> Any:
-    """A graphviz.Digraph of a single Fsa, using labels_sym and aux_labels_sym if it has them."""
+    """Draw a single Fsa as a Graphviz graph.
+
+    Each arc shows `label/score`, or `label:aux_label/score`. Labels are spelled with the symbol
+    tables in `labels_sym` and `aux_labels_sym`, if the Fsa has them.
+
+    Args:
+        fsa: A single Fsa.
+        title: A caption for the drawing.
+
+    Returns:
+        A `graphviz.Digraph`, which a notebook displays. `Fsa.draw` also writes a file.
+
+    Raises:
+        ImportError: If the graphviz package, from k2grad's `draw` extra, is missing.
+        ValueError: If `fsa` is an FsaVec.
+    """
     try:
         import graphviz
     except ImportError as error:
@@ -33,7 +48,7 @@ def to_dot(fsa: Fsa, title: str | None = None) -> Any:
         dot.graph_attr["label"] = graphviz.escape(title)  # so that no text reads as markup
     arcs = fsa.arcs.values()[:, :3]
     for state in arcs[:, :2].unique().tolist():
-        dot.node(str(state), shape="doublecircle" if state == fsa.shape[0] - 1 else "circle")
+        dot.node(str(state), shape="doublecircle" if state == fsa.arcs.dim0() - 1 else "circle")
     outputs = fsa.aux_labels.tolist() if is_transducer else [None] * len(arcs)
     for (source, dest, label), output, score in zip(
         arcs.tolist(), outputs, fsa.scores.tolist(), strict=True

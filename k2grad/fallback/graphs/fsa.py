@@ -1,16 +1,16 @@
 """k2.Fsa. It keeps no results, so none goes stale."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
 from k2grad.backend.arcs import MAX_INT32, score_column, stateless_graphs
 from k2grad.backend.checks import check_arcs, checked_arrays
-from k2grad.fallback.graphs import drawing, fsa_properties, read_text, write_text
+from k2grad.fallback.graphs import drawing, read_text, write_text
+from k2grad.fallback.graphs.fsa_base import FsaBase
 from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
@@ -32,16 +32,52 @@ def _aux_label_names(
     return [f"aux_labels{i + 1}" if i else "aux_labels" for i in range(count)]
 
 
-class Fsa:
-    """One graph, or a vector of them, with attributes.
+class Fsa(FsaBase):
+    """A weighted graph, or a vector of graphs, whose scores can have gradients.
 
-    Assigning a tensor or a ragged tensor makes an attribute with an entry an arc, which follows
-    the arcs through algorithms. Any other value is passed along as it is.
+    A single Fsa has axes `[state][arc]`, and an FsaVec has axes `[fsa][state][arc]`. In each graph,
+    state 0 is the start and the last state is the final one. Exactly the arcs into the final state
+    have label -1, and label 0 is epsilon. A path's score is the sum of its arcs' scores, and higher
+    is better. Most graphs come from `Fsa.from_str`, a builder such as `ctc_graph`, or an algorithm.
+
+    Assigning a tensor or a ragged tensor with an entry for each arc makes an attribute, which
+    follows the arcs through algorithms. Any other value, such as a symbol table in `labels_sym`, is
+    passed along as it is. An Fsa with the attribute `aux_labels` is a transducer, and those are its
+    outputs.
+
+    Args:
+        arcs: An int32 tensor (num_arcs, 4) whose rows hold the source, the destination, the label
+            and the bits of a float32 score, ordered by source. It can also be the result of
+            `arcs_as_tensor`, or another graph's `arcs`. It is copied.
+        aux_labels: The output labels, as a tensor (num_arcs,), which is converted to int32, or as a
+            ragged tensor with a list for each arc.
+        properties: Accepted for k2's sake. It has no effect.
+
+    Attributes:
+        scores (Tensor): The score of each arc, float32 (num_arcs,). It can be assigned.
+        labels (Tensor): The label of each arc, int32 (num_arcs,). It can be assigned. As in k2,
+            final arcs then keep -1, and a -1 on any other arc becomes 0.
+
+    Raises:
+        TypeError: If `arcs` is not int32.
+        ValueError: If the arcs are out of order or break the rule for label -1, or `aux_labels` has
+            another length.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> fsa = k2.Fsa.from_str('''
+        ...     0 1 1 0.5
+        ...     0 1 2 1.5
+        ...     1 2 -1 0
+        ...     2
+        ... ''').requires_grad_(True)
+        >>> fsa.shape, fsa.labels.tolist()
+        ((3, None), [1, 2, -1])
+        >>> best = fsa.get_tot_scores(use_double_scores=True, log_semiring=False)
+        >>> best.sum().backward()
+        >>> best.tolist(), fsa.grad.tolist()
+        ([1.5], [0.0, 1.0, 1.0])
     """
-
-    _arcs: RaggedArc
-    _tensor_attr: dict[str, Any]
-    _non_tensor_attr: dict[str, Any]
 
     def __init__(
         self,
@@ -62,51 +98,6 @@ class Fsa:
             _arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={"labels_version": 0}
         )
         return self
-
-    @property
-    def arcs(self) -> RaggedArc:
-        """The arcs, with the present scores written into them."""
-        score_column(self._arcs.values().data).copy_(self.scores.detach())
-        return self._arcs
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """(states, None), or for an FsaVec (graphs, None, None)."""
-        return (self._arcs.dim0(), *[None] * (self._arcs.num_axes() - 1))
-
-    @property
-    def num_arcs(self) -> int:
-        return self._arcs.num_elements()
-
-    @property
-    def device(self) -> torch.device:
-        return self._arcs.values().device
-
-    @property
-    def properties(self) -> int:
-        return fsa_properties._compute(ragged_arc.flatten(self._arcs))
-
-    @property
-    def properties_str(self) -> str:
-        return fsa_properties.to_str(self.properties)
-
-    @property
-    def requires_grad(self) -> bool:
-        return bool(self.scores.requires_grad)
-
-    @property
-    def grad(self) -> Any:
-        return self.scores.grad
-
-    def requires_grad_(self, requires_grad: bool) -> "Fsa":
-        self.scores.requires_grad_(requires_grad)
-        return self
-
-    def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
-
-    def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RESERVED:  # which are absent while a copy is being made
@@ -167,42 +158,16 @@ class Fsa:
         self._tensor_attr.pop(name, None)
         self._non_tensor_attr.pop(name, None)
 
-    def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
-        return iter(
-            [item for item in self._tensor_attr.items() if include_scores or item[0] != "scores"]
-        )
-
-    def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
-        return iter(list(self._non_tensor_attr.items()))
-
-    def get_filler(self, attribute_name: str) -> float:
-        """An attribute's value on arcs that have no source."""
-        filler: float = getattr(self, f"{attribute_name}_filler", 0)
-        if attribute_name == "aux_labels" and filler != 0:
-            raise ValueError("the filler of aux_labels must be 0")
-        return filler
-
-    def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> "Fsa":
-        """Move an attribute, and the plain ones named after it. Labels and scores are copied."""
-        if src_name == dest_name or (src_name not in self._tensor_attr and src_name != "labels"):
-            raise ValueError(
-                f"cannot rename {src_name!r} to {dest_name!r}: no such other attribute"
-            )
-        value = getattr(self, src_name)
-        setattr(self, dest_name, value.clone() if src_name == "labels" else value)
-        if src_name not in ("labels", "scores"):
-            del self._tensor_attr[src_name]
-        plain, moved = self._non_tensor_attr, {}
-        for name in [name for name in plain if name != "labels_version"]:
-            if name.startswith(src_name):
-                moved[dest_name + name.removeprefix(src_name)] = plain.pop(name)
-            elif name.startswith(dest_name):
-                del plain[name]
-        plain.update(moved)
-        return self
-
     def invert_(self) -> "Fsa":
-        """Swap labels and aux_labels, and their symbol tables."""
+        """Swap `labels` and `aux_labels`, and their symbol tables, in place.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If `aux_labels` is missing or ragged, or has a value below -1. The function
+                `invert` takes ragged ones.
+        """
         outputs = getattr(self, "aux_labels", None)
         if not isinstance(outputs, Tensor):
             raise ValueError("only an Fsa with a plain tensor of aux_labels can be inverted")
@@ -212,24 +177,24 @@ class Fsa:
         return self.rename_tensor_attribute_("__swapped", "aux_labels")
 
     def invert(self) -> "Fsa":
+        """Return a copy with `labels` and `aux_labels` swapped, as `invert_` swaps them."""
         return self.clone().invert_()
 
-    def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> "Fsa":
-        """Turn an int32 attribute into lists of one value, or of none where it is 0."""
-        value = self._tensor_attr.get(name)
-        if not isinstance(value, Tensor) or value.dtype != torch.int32 or value.dim() != 1:
-            raise ValueError(f"{name!r} is not a 1-D int32 attribute")
-        lists = RaggedTensor(value[:, None])
-        setattr(self, name, lists.remove_values_eq(0) if remove_eps else lists)
-        return self
-
-    def set_scores_stochastic_(self, scores: Tensor) -> None:
-        """Assign `scores`, normalised so that each state's arcs have a total probability of 1."""
-        self.scores = (
-            RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
-        )
-
     def draw(self, filename: str | None, title: str | None = None) -> Any:
+        """Draw a single Fsa with Graphviz, as `to_dot` does, and render it to a file.
+
+        Args:
+            filename: The file to write, in the format of its suffix, such as `.svg` or `.png`. This
+                needs Graphviz's `dot` program. None writes no file.
+            title: A caption for the drawing.
+
+        Returns:
+            A `graphviz.Digraph`, which a notebook displays.
+
+        Raises:
+            ImportError: If the graphviz package, from k2grad's `draw` extra, is missing.
+            ValueError: If this is an FsaVec, or `filename` has no suffix.
+        """
         return drawing.draw(self, filename, title)
 
     def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], Any]) -> "Fsa":
@@ -241,14 +206,28 @@ class Fsa:
         return other
 
     def clone(self) -> "Fsa":
+        """Return a copy with its own arcs and tensor attributes. Gradients flow back through it."""
         return self._rebuild(self._arcs.clone(), lambda value: value.clone())
 
     def detach(self) -> "Fsa":
+        """Return an Fsa with its own arcs, whose scores and tensor attributes are detached.
+
+        As with `Tensor.detach`, those tensors share memory with this Fsa's. Ragged attributes are
+        passed along as they are.
+        """
         return self._rebuild(
             self._arcs.clone(), lambda v: v.detach() if isinstance(v, Tensor) else v
         )
 
     def to(self, device: torch.device | str) -> "Fsa":
+        """Move the arcs and the tensor attributes to a device, differentiably.
+
+        Args:
+            device: The device to move to.
+
+        Returns:
+            This Fsa if it is already there, and otherwise a copy.
+        """
         arcs = self._arcs.to(device)
         if arcs.values() is self._arcs.values():
             return self
@@ -258,6 +237,18 @@ class Fsa:
         return self._rebuild(self._arcs.clone(), lambda value: value)
 
     def __getitem__(self, i: int) -> "Fsa":
+        """Copy one graph out of an FsaVec, with its attributes, differentiably.
+
+        Args:
+            i: The number of the graph. It cannot be negative.
+
+        Returns:
+            A single Fsa.
+
+        Raises:
+            IndexError: If there is no such graph.
+            ValueError: If this is a single Fsa.
+        """
         arcs, begin = self._arcs.index(0, as_int("the index", i))
         span = slice(begin, begin + arcs.num_elements())
         return self._rebuild(arcs.clone(), lambda value: value[span].clone())
@@ -265,27 +256,19 @@ class Fsa:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fsa.from_dict, (copyable_state(self),)
 
-    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_tot_scores(self, use_double_scores, log_semiring)
-
-    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_forward_scores(self, use_double_scores, log_semiring)
-
-    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_backward_scores(self, use_double_scores, log_semiring)
-
-    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
-        return scoring.get_arc_post(self, use_double_scores, log_semiring)
-
-    def arcs_as_tensor(self) -> Tensor:
-        return ragged_arc.to_tensor(self.arcs)
-
-    def as_dict(self) -> dict[str, Any]:
-        attributes = dict(self.named_tensor_attr(include_scores=False))
-        return {"arcs": self.arcs_as_tensor(), **attributes, **self._non_tensor_attr}
-
     @classmethod
     def from_dict(cls, dict_in: dict[str, Any]) -> "Fsa":
+        """Rebuild an Fsa or an FsaVec from the result of `as_dict`.
+
+        Args:
+            dict_in: The arcs under the key "arcs". Every other entry becomes an attribute.
+
+        Returns:
+            The graph, on the device of its arcs.
+
+        Raises:
+            ValueError: If the arcs are missing or invalid.
+        """
         if "arcs" not in dict_in:
             raise ValueError("the dict has no 'arcs', so it did not come from Fsa.as_dict")
         fsa = cls(dict_in["arcs"], dict_in.get("aux_labels"))
@@ -304,7 +287,41 @@ class Fsa:
         ragged_label_names: Sequence[str] = (),
         openfst: bool = False,
     ) -> "Fsa":
-        """Lines of `source dest label [aux labels] [ragged labels] [score]`, then a final state."""
+        """Read a single Fsa from text.
+
+        Each arc is a line `source dest label [aux labels] [ragged labels] [score]`, and a missing
+        score is 0. Arcs are ordered by source, and the first leaves state 0. The last line holds
+        just the final state, which has the highest number.
+
+        Give at most one of `acceptor`, `num_aux_labels` and `aux_label_names`. With none of them,
+        there are no aux labels.
+
+        Args:
+            s: The text.
+            acceptor: False reads one column of `aux_labels`, and True reads none.
+            num_aux_labels: The number of columns of aux labels. They become the int32 attributes
+                `aux_labels`, `aux_labels2`, `aux_labels3` and so on.
+            aux_label_names: An attribute name for each column of aux labels.
+            ragged_label_names: An attribute name for each column of lists, such as `[ 1 2 ]`.
+            openfst: Whether the text is in OpenFst's format; see `from_openfst`.
+
+        Returns:
+            The Fsa, on the CPU.
+
+        Raises:
+            ValueError: If the text is malformed, in which case the message names the line, or if
+                the aux labels are described twice.
+
+        Examples:
+            >>> from k2grad import fallback as k2
+            >>> fst = k2.Fsa.from_str('''
+            ...     0 1 1 10 -0.5
+            ...     1 2 -1 -1 0
+            ...     2
+            ... ''', acceptor=False)
+            >>> fst.labels.tolist(), fst.aux_labels.tolist(), fst.scores.tolist()
+            ([1, -1], [10, -1], [-0.5, 0.0])
+        """
         names = _aux_label_names(acceptor, num_aux_labels, aux_label_names)
         parsed = read_text.parse(s, len(names), len(ragged_label_names), openfst)
         fsa = adopt(ragged_arc.unflatten(parsed.arcs, single=True))
@@ -322,14 +339,50 @@ class Fsa:
         aux_label_names: Sequence[str] | None = None,
         ragged_label_names: Sequence[str] = (),
     ) -> "Fsa":
-        """OpenFst's text: costs, any start state, and a line `state [cost]` for each final one."""
+        """Read a single Fsa from text in OpenFst's format.
+
+        Arcs are written as for `from_str`, but in any order and with costs, which are negated into
+        scores. The first line's state is the start, and swaps numbers with state 0. Each line
+        `state [cost]` marks a final state, which gets an arc with label -1 to a new last state.
+
+        Args:
+            s: The text, with numbers for labels.
+            acceptor: As in `from_str`.
+            num_aux_labels: As in `from_str`.
+            aux_label_names: As in `from_str`.
+            ragged_label_names: As in `from_str`.
+
+        Returns:
+            The Fsa, on the CPU.
+
+        Raises:
+            ValueError: If the text is malformed or has no final state. The message names the line.
+        """
         return cls.from_str(s, acceptor, num_aux_labels, aux_label_names, ragged_label_names, True)
 
     @staticmethod
     def from_fsas(fsas: Sequence["Fsa"]) -> "Fsa":
+        """Join single graphs into an FsaVec, as `create_fsa_vec` does.
+
+        Args:
+            fsas: Single graphs with the same tensor attributes.
+
+        Returns:
+            The FsaVec.
+        """
         return create_fsa_vec(fsas)
 
     def to_str(self, openfst: bool = False) -> str:
+        """Describe the arcs, properties and attributes for a person to read, as `print` does.
+
+        For text that `from_str` can read back, use the function `to_str`.
+
+        Args:
+            openfst: Whether to list the arcs in OpenFst's format.
+
+        Returns:
+            The description, with scores to six digits.
+        """
         return write_text.describe(self, openfst)
 
     def __str__(self) -> str:
@@ -342,7 +395,28 @@ def adopt(arcs: RaggedArc) -> Fsa:
 
 
 def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
-    """Join single graphs, with the same tensor attributes, into an FsaVec."""
+    """Join single graphs into an FsaVec, differentiably.
+
+    Args:
+        fsas: Single graphs on one device, with the same tensor attributes. The list can be empty.
+
+    Returns:
+        An FsaVec with axes `[fsa][state][arc]`. Its scores and tensor attributes are those of the
+            graphs, end to end.
+
+    Raises:
+        TypeError: If an item is not a single Fsa of the fallback. `cat` joins FsaVecs.
+        ValueError: If the graphs differ in device, in which tensor attributes they have, or in the
+            value of another attribute.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> vec = k2.create_fsa_vec([k2.linear_fsa([1, 2]), k2.linear_fsa([3])])
+        >>> vec.shape, vec.labels.tolist()
+        ((2, None, None), [1, 2, -1, 3, -1])
+        >>> vec[1].labels.tolist()
+        [3, -1]
+    """
     graphs = list(fsas)
     for i, fsa in enumerate(graphs):
         if not isinstance(fsa, Fsa) or len(fsa.shape) != 2:

@@ -1,7 +1,5 @@
 """k2.ragged: tensors whose rows differ in length."""
 
-import math
-import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,12 +7,13 @@ import torch
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
-from k2grad.fallback.missing import PartOfK2, refuse
+from k2grad.fallback.missing import refuse
 from k2grad.fallback.tensors import shape as shapes
+from k2grad.fallback.tensors.ragged_base import RaggedBase
 from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
-from k2grad.ops.index.rows import Rows
-from k2grad.runtime.checks import as_int, as_integers, check_same_device, check_tensor
+from k2grad.runtime.checks import as_int, check_same_device
 
 __all__ = [
     "RaggedShape",
@@ -44,8 +43,37 @@ def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tens
         raise ValueError(f"the values do not fit {dtype}: {error}") from None
 
 
-class RaggedTensor(PartOfK2):
-    """From nested lists, k2's bracketed text, a tensor, or a shape and its flat values."""
+class RaggedTensor(RaggedBase):
+    """Nested lists of numbers whose lengths differ, stored as a shape and a flat tensor.
+
+    There are at least two axes, as in `[utterance][word]`. Reductions such as `sum` and `max` work
+    on the innermost lists. `RaggedTensor(shape, values)` pairs a shape with its values, and does
+    not copy them.
+
+    Args:
+        data: Nested lists, text such as `"[ [1 2] [] ]"`, a tensor of 2 or more dimensions, or a
+            `RaggedShape`.
+        dtype: For lists and text, the dtype of the values. The default is int32, or float32 if any
+            value is a float. After a `RaggedShape`, this argument is the values.
+        device: For lists and text, the device. The default is the CPU.
+        shape: The shape, in place of `data`.
+        value: The values for a shape, as a 1-D tensor of length `shape.numel()`.
+
+    Raises:
+        TypeError: If `data` is of another type, or has floats and `dtype` is an integer type.
+        ValueError: If there are fewer than 2 axes, the lists are not nested equally deep, or the
+            values do not fit the shape or the dtype.
+
+    Examples:
+        >>> from k2grad import fallback as k2
+        >>> lists = k2.RaggedTensor([[1, 2], [], [3]])
+        >>> lists.values.tolist(), lists.shape.row_splits(1).tolist()
+        ([1, 2, 3], [0, 2, 2, 3])
+        >>> lists.sum().tolist()
+        [3, 0, 3]
+        >>> k2.RaggedTensor(lists.shape, lists.values * 10).tolist()
+        [[10, 20], [], [30]]
+    """
 
     def __init__(
         self,
@@ -77,79 +105,62 @@ class RaggedTensor(PartOfK2):
             shape, value = shape.to(device or "cpu"), value.to(device or "cpu")
         else:
             raise TypeError(f"a RaggedTensor cannot be made from {type(data).__name__}")
-        self._shape: RaggedShape = shape
-        self._values: Tensor = value
-
-    @property
-    def shape(self) -> RaggedShape:
-        return self._shape
-
-    @property
-    def values(self) -> Tensor:
-        return self._values
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._values.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._values.device
-
-    @property
-    def is_cuda(self) -> bool:
-        return self._values.is_cuda
-
-    @property
-    def num_axes(self) -> int:
-        return self._shape.num_axes
-
-    @property
-    def dim0(self) -> int:
-        return self._shape.dim0
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._values.requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, requires_grad: bool) -> None:
-        self._values.requires_grad_(requires_grad)
-
-    @property
-    def grad(self) -> Tensor | None:
-        return self._values.grad
-
-    def requires_grad_(self, requires_grad: bool = True) -> "RaggedTensor":
-        self._values.requires_grad_(requires_grad)
-        return self
-
-    def numel(self) -> int:
-        return len(self._values)
-
-    def tot_size(self, axis: int) -> int:
-        return self._shape.tot_size(axis)
-
-    def tolist(self) -> list[Any]:
-        return shapes.nest(self._shape, self._values.tolist())
+        self._shape, self._values = shape, value
 
     def clone(self) -> "RaggedTensor":
+        """Return a copy with its own values. Gradients flow back through it."""
         return RaggedTensor(self._shape, self._values.clone())
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "RaggedTensor":
+        """Move the values to a device, or convert them to a dtype, differentiably.
+
+        Args:
+            device: A device or a dtype. It is ignored if `dtype` is given.
+            dtype: The dtype to convert to.
+
+        Returns:
+            This ragged tensor if nothing changes, and otherwise a copy.
+        """
         values = self._values.to(dtype or device)
         return (
             self if values is self._values else RaggedTensor(self._shape.to(values.device), values)
         )
 
     def remove_axis(self, axis: int) -> "RaggedTensor":
+        """Remove one level of nesting, so that the contents of its items move up into their rows.
+
+        Args:
+            axis: Any axis but the last.
+
+        Returns:
+            A ragged tensor with one axis fewer, which shares the values.
+
+        Raises:
+            ValueError: If there are only 2 axes.
+        """
         shapes.check_axis(axis, 0, self.num_axes - 1)
         return RaggedTensor(self._shape.remove_axis(axis), self._values)
 
     def remove_values_eq(self, target: float) -> "RaggedTensor":
+        """Drop the values that equal a number.
+
+        Args:
+            target: The number.
+
+        Returns:
+            A ragged tensor with the same lists, some of which may now be empty.
+        """
         return self._keep(self._values != target)
 
     def remove_values_leq(self, cutoff: float) -> "RaggedTensor":
+        """Drop the values that are less than or equal to a number.
+
+        Args:
+            cutoff: The number. For labels, 0 drops the epsilons and the final -1.
+
+        Returns:
+            A ragged tensor with the same lists, some of which may now be empty.
+        """
         return self._keep(~(self._values <= cutoff))
 
     def _keep(self, mask: Tensor) -> "RaggedTensor":
@@ -157,32 +168,30 @@ class RaggedTensor(PartOfK2):
         kept = flat.splits_from_sizes(mask)[last.long()]
         return RaggedTensor(shapes.shape_from_splits([*outer, kept]), self._values[mask])
 
-    def _rows(self) -> Rows:
-        return Rows(self._shape, self._values)
-
-    def sum(self, initial_value: float = 0) -> Tensor:
-        """The sum of each innermost list. This and the next four reductions are differentiable."""
-        return self._rows().sum(self._values) + initial_value
-
-    def logsumexp(self, initial_value: float = -math.inf) -> Tensor:
-        return self._rows().logsumexp(initial_value)
-
-    def max(self, initial_value: float | None = None) -> Tensor:
-        return self._rows().best(True, initial_value)[0]
-
-    def min(self, initial_value: float | None = None) -> Tensor:
-        return self._rows().best(False, initial_value)[0]
-
     def normalize(self, use_log: bool) -> "RaggedTensor":
-        """Make each innermost list sum to 1, as probabilities or as their logs."""
+        """Make each innermost list of floats sum to 1, differentiably.
+
+        Args:
+            use_log: Whether the values are logs, whose exponentials are to sum to 1.
+
+        Returns:
+            A ragged tensor of the same shape.
+        """
         return RaggedTensor(self._shape, self._rows().normalized(use_log))
 
-    def argmax(self, initial_value: float | None = None) -> Tensor:
-        """Where in `values` each list's last maximum is; -1 if it is below `initial_value`."""
-        return self._rows().best(True, initial_value)[1]
-
     def add(self, value: Tensor, alpha: float = 1) -> "RaggedTensor":
-        """Add alpha * value[i] to innermost list i."""
+        """Add `alpha * value[i]` to every value of innermost list i, differentiably.
+
+        Args:
+            value: A 1-D tensor with an entry for each innermost list.
+            alpha: The factor.
+
+        Returns:
+            A ragged tensor of the same shape and dtype.
+
+        Raises:
+            ValueError: If `value` has another shape.
+        """
         rows = self._rows()
         if value.shape != (rows.count,):
             raise ValueError(f"value must have shape ({rows.count},), but has {tuple(value.shape)}")
@@ -190,27 +199,25 @@ class RaggedTensor(PartOfK2):
             self._shape, self._values + (alpha * gather(value, rows.ids)).to(self.dtype)
         )
 
-    def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
-        """Sort each innermost list in place. If asked, returns each value's old place."""
-        order = self._rows().order(descending)
-        if self.requires_grad:  # a copy, so that gradients follow the values
-            self._values = index_select(self._values, order)
-        else:
-            self._values.copy_(gather(self._values, order))
-        return order if need_new2old_indexes else None
-
-    def pad(self, mode: str, padding_value: float) -> Tensor:
-        """A 2-D tensor. "replicate" repeats a row's last value, and "constant" does not."""
-        if mode not in ("constant", "replicate") or self.num_axes != 2:
-            raise ValueError(
-                "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
-            )
-        return self._rows().padded(mode == "replicate", padding_value)
-
     def unique(
         self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
-    ) -> tuple[Any, Any, Any]:
-        """The distinct innermost lists within each outer one; if asked, their counts and places."""
+    ) -> tuple["RaggedTensor", "RaggedTensor | None", Tensor | None]:
+        """Drop repeated innermost lists: overall with 2 axes, and within each row with 3.
+
+        As in k2, lists are compared and ordered by a 64-bit hash, so their order changes.
+
+        Args:
+            need_num_repeats: Whether to count how often each list occurred.
+            need_new2old_indexes: Whether to say where each list first occurred.
+
+        Returns:
+            The distinct lists, their counts, and their old numbers as a 1-D int32 tensor. The
+                counts are ragged, with a row for each row of 3 axes, or one row for 2 axes. What
+                was not asked for is None.
+
+        Raises:
+            ValueError: If the values are floats, or there are more than 3 axes.
+        """
         if self.num_axes > 3 or self.dtype.is_floating_point:
             raise ValueError("unique needs a ragged tensor of integers, with 2 or 3 axes")
         groups = (
@@ -234,10 +241,31 @@ class RaggedTensor(PartOfK2):
 
     @staticmethod
     def cat(srcs: Sequence["RaggedTensor"], axis: int) -> "RaggedTensor":
+        """Join ragged tensors, as `ragged.cat` does.
+
+        Args:
+            srcs: One or more ragged tensors with the same number of axes and dtype.
+            axis: 0 or 1.
+
+        Returns:
+            The joined ragged tensor.
+        """
         return cat(srcs, axis)
 
     def arange(self, axis: int, begin: int, end: int) -> "RaggedTensor":
-        """Rows `begin` to `end` of an axis, which becomes the first. It shares the values."""
+        """Take a range of an axis, which becomes the first axis.
+
+        Args:
+            axis: Any axis but the last.
+            begin: The first item, numbered across all rows.
+            end: One past the last item.
+
+        Returns:
+            A ragged tensor with `num_axes - axis` axes, which shares the values.
+
+        Raises:
+            IndexError: If the axis or the range is out of bounds.
+        """
         shapes.check_axis(axis, 0, self.num_axes - 1)
         if not 0 <= begin <= end <= self.tot_size(axis):
             raise IndexError(f"rows {begin} to {end} are not among {self.tot_size(axis)}")
@@ -245,11 +273,23 @@ class RaggedTensor(PartOfK2):
         shape, span = shapes.narrow(inner, begin, end)
         return RaggedTensor(shape, self._values[span])
 
-    def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
-        """Items of an axis. On the first, -1 gives an empty row.
+    def index(
+        self, indexes: "Tensor | RaggedTensor", axis: int = 0, need_value_indexes: bool = False
+    ) -> Any:
+        """Select items of an axis, differentiably.
 
-        A tensor of indexes gives (rows, value indexes or None). A ragged one gives the rows,
-        nested as the indexes are.
+        Args:
+            indexes: A 1-D integer tensor, as in `RaggedShape.index`. On axis 0, -1 gives an empty
+                row. A ragged tensor selects from axis 0, and the other arguments are ignored.
+            axis: The axis to select from.
+            need_value_indexes: Whether to say where the values come from.
+
+        Returns:
+            For a tensor of indexes, a pair of the result and either each value's old place in
+                `values` or None. For ragged indexes, just the rows, nested as the indexes are.
+
+        Raises:
+            IndexError: If the axis or an index is out of range.
         """
         if isinstance(indexes, RaggedTensor):
             rows = self.index(indexes.values)[0]
@@ -259,6 +299,15 @@ class RaggedTensor(PartOfK2):
         return RaggedTensor(shape, values), sources if need_value_indexes else None
 
     def __getitem__(self, key: int | slice | Tensor) -> Any:
+        """Select from the first axis.
+
+        Args:
+            key: A row number, which cannot be negative, a slice with step 1, or a 1-D tensor.
+
+        Returns:
+            For a number, that row, which is a plain tensor if there are 2 axes. Otherwise, a ragged
+                tensor of the rows.
+        """
         if isinstance(key, Tensor) and key.dim():
             return self.index(key)[0]
         if isinstance(key, slice):
@@ -276,88 +325,64 @@ class RaggedTensor(PartOfK2):
             and torch.equal(self._values, other._values)
         )
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return shapes.pickled_state(self._shape, self._values)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._shape, self._values = shapes.read_pickled_state(state)
-
-    def to_str_simple(self) -> str:
-        """The printed form on one line."""
-        return re.sub(r"\s+", " ", repr(self))
-
-    def __repr__(self) -> str:
-        def show(item: Any, indent: int) -> str:
-            if not isinstance(item, list):
-                return f"{item:g}" if isinstance(item, float) else str(item)
-            gap = ",\n" + " " * indent if item and isinstance(item[0], list) else ", "
-            return "[" + gap.join(show(part, indent + 1) for part in item) + "]"
-
-        device = "" if self._values.is_cpu else f"device='{self.device}', "
-        return f"RaggedTensor({show(self.tolist(), 14)}, {device}dtype={self.dtype})"
-
 
 create_ragged_tensor = RaggedTensor
+"""Another name for `RaggedTensor`."""
 
 
 regular_ragged_shape = RaggedShape.regular_ragged_shape
+"""Another name for `RaggedShape.regular_ragged_shape`."""
 
 
 def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None) -> RaggedTensor:
-    """A 1-D tensor's entries, in the shape of `indexes`."""
+    """Look up a ragged tensor of indexes in a plain tensor, differentiably.
+
+    Args:
+        src: A 1-D tensor.
+        indexes: Places in `src`, or -1.
+        default_value: The result for index -1. None stands for 0.
+
+    Returns:
+        The entries of `src`, in the shape of `indexes`.
+
+    Raises:
+        IndexError: If an index is out of range.
+    """
     return RaggedTensor(indexes.shape, index_select(src, indexes.values, default_value or 0))
 
 
 def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
-    """The one nonzero entry of `src` that each row of `indexes` picks, or 0."""
+    """Take the one nonzero entry of `src` that each row of `indexes` picks.
+
+    Args:
+        src: A 1-D tensor.
+        indexes: Places in `src`, with 2 axes.
+
+    Returns:
+        A 1-D tensor with an entry for each row. It is 0 where the row picks no nonzero entry.
+
+    Raises:
+        ValueError: If a row picks more than one nonzero entry.
+    """
     picked = index(src, indexes).remove_values_eq(0)
     if picked.shape.max_size(1) > 1:
         raise ValueError("a row of indexes picks more than one nonzero entry")
     return picked.sum()
 
 
-def random_ragged_shape(
-    set_row_ids: bool = False,
-    min_num_axes: int = 2,
-    max_num_axes: int = 4,
-    min_num_elements: int = 0,
-    max_num_elements: int = 2000,
-) -> RaggedShape:
-    """`torch.manual_seed` fixes it."""
-    if not (2 <= min_num_axes <= max_num_axes and 0 <= min_num_elements <= max_num_elements):
-        raise ValueError("the bounds must be in order, with at least 2 axes and 0 elements")
-    size, layers = int(torch.randint(min_num_elements, max_num_elements + 1, ())), []
-    for _ in range(int(torch.randint(min_num_axes, max_num_axes + 1, ())) - 1):
-        rows = int(torch.randint(1, size // 2 + 2, ()))
-        layers.append(flat.splits_from_sizes(torch.randint(rows, (size,)).bincount(minlength=rows)))
-        size = rows
-    return shapes.shape_from_splits(layers[::-1])
-
-
-def create_ragged_shape2(
-    row_splits: Tensor | None = None, row_ids: Tensor | None = None, cached_tot_size: int = -1
-) -> RaggedShape:
-    """A shape of two axes, from its row splits or its row ids."""
-    name, given = ("row_ids", row_ids) if row_splits is None else ("row_splits", row_splits)
-    if given is None:
-        raise ValueError("give row_splits or row_ids")
-    check_tensor(name, given, 1)
-    given = as_integers(name, given)
-    if (given.diff() < 0).any() or (given < 0).any():
-        raise ValueError(f"{name} must not be negative or decrease")
-    if row_splits is not None and given[:1].tolist() != [0]:
-        raise ValueError("row_splits must start with 0")
-    sizes = torch.bincount(given) if row_splits is None else given.diff()
-    shape = shapes.shape_from_splits([flat.splits_from_sizes(sizes)])
-    if cached_tot_size not in (-1, shape.numel()):
-        raise ValueError(
-            f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
-        )
-    return shape
-
-
 def cat(srcs: Sequence[RaggedTensor], axis: int) -> RaggedTensor:
-    """Join the first axes, or with axis 1 the rows that have the same number."""
+    """Join ragged tensors, differentiably.
+
+    Args:
+        srcs: One or more ragged tensors with the same number of axes and dtype.
+        axis: 0 puts all their rows one after another. 1 joins the rows that have the same number.
+
+    Returns:
+        A ragged tensor with the same number of axes.
+
+    Raises:
+        ValueError: If there are none, their axes or dtypes differ, or on axis 1 their `dim0` does.
+    """
     shapes.check_axis(axis, 0, 2)
     if len({(src.num_axes, src.dtype) for src in srcs}) != 1:
         raise ValueError("cat needs one or more ragged tensors, with the same axes and dtype")
