@@ -20,7 +20,6 @@ plugins:
             members_order: source
             docstring_section_style: list
             docstring_options:
-              returns_named_value: false
               returns_multiple_items: false
             separate_signature: true
             show_bases: false

@@ -238,8 +238,7 @@ class PartialGrad(torch.nn.Module):
             target_lengths: The same. Without a `chunk_size`, these three may be anything.
 
         Returns:
-            loss: (M, ...): the chunks' losses, joined.
-            mask: (B,): their masks, joined. It has M true entries.
+            The chunks' losses (M, ...) and their masks (B,), joined. The mask has M true entries.
 
         Raises:
             TypeError: `func` does not return a loss and a mask.

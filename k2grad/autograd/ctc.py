@@ -96,7 +96,7 @@ def ctc_loss(
         target_lengths: (S,): the tokens of each segment. Only "mean" needs them.
 
     Returns:
-        Float32: (S,) losses with "none", else one. A segment with no path has +inf.
+        (S,) float32 losses with "none", else one. A segment with no path has +inf.
 
     Raises:
         ValueError: The graphs do not fit the segments or their classes, "mean" has no lengths, or
@@ -146,7 +146,7 @@ def lattice_ctc_loss(
         target_lengths: (S,): the tokens of each segment. Only the reduction "mean" needs them.
 
     Returns:
-        Float32: (S,) losses with the reduction "none", else one.
+        (S,) float32 losses with the reduction "none", else one.
 
     Raises:
         ValueError: The graphs do not fit the segments or their classes, or "mean" has no lengths.

@@ -33,10 +33,9 @@ def forced_align(
         blank: The class of the blank.
 
     Returns:
-        labels: (N, T): the path's class at each frame. It is -1 on padding, and throughout a row
-            that has no path or has NaN on one.
-        log_probs: (N, T): those classes' log-probabilities, which are differentiable. They are 0 on
-            padding, -inf in a row with no path, and NaN in a row with NaN on a path.
+        The path's labels (N, T), and their log-probabilities (N, T), which are differentiable.
+            Padding has -1 and 0. A row with no path has -1 and -inf throughout, and a row with NaN
+            on a path has -1 and NaN.
 
     Raises:
         ValueError: A shape, a length or a label does not fit `log_probs`.

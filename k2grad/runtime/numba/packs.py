@@ -20,7 +20,7 @@ from k2grad.runtime.scores import EXTREME, LOWEST, POISON
 _INT = ir.IntType(64)
 
 
-class _PackType(types.Type):
+class _PackType(types.Type):  # type: ignore[misc]
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         super().__init__(f"Pack({ring})")

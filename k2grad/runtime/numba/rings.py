@@ -75,7 +75,7 @@ class Ring:
         raise NotImplementedError
 
 
-class RingType(types.Dummy):
+class RingType(types.Dummy):  # type: ignore[misc]
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         super().__init__(repr(ring))
