@@ -4,6 +4,7 @@ from hypothesis import given
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import k2grad
+from k2grad.ops.index import k2_kernels
 from k2grad.ops.index import routes as index_routes
 from support import close, ints, k2, rngs
 
@@ -38,7 +39,7 @@ def test_add_and_select_match_a_loop(device, rng):
 
 @pytest.mark.real_k2
 def test_the_k2_route_calls_k2(monkeypatch):
-    native, calls = index_routes._native_k2(), []
+    native, calls = k2_kernels._native_k2(), []
     for name in ("index_add", "index_select"):
         real = getattr(native, name)
         monkeypatch.setattr(native, name, lambda *a, n=name, f=real: calls.append(n) or f(*a))
