@@ -198,7 +198,7 @@ def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> Non
 
 def _check_paths_kept(request: Request, segments: Tensor, result: Fsa) -> None:
     sizes = np.diff(request.backend.read_arcs(result).state_splits.cpu().numpy())
-    if (sizes > 1).all() and request.backend.enters_all_states(result):
+    if (sizes > 1).all() and request.backend.surely_has_paths(result):
         return
     with torch.no_grad():
         is_lost = get_tot_scores(result, True, log_semiring=False).cpu() == -math.inf

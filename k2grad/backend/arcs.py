@@ -114,10 +114,18 @@ def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
 
 
+# NumPy copies one item of 16 bytes several times faster than four of 4.
+_ROW = np.dtype(
+    {"names": ["arc", "x", "y"], "formats": ["V16", "i4", "i4"], "offsets": [0, 12, 16]}
+)
+
+
 def stack_results(
     rows: Sequence[Array], state_counts: Sequence[int]
 ) -> tuple[Arcs, Tensor, Tensor]:
     """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
-    table = np.concatenate([np.empty((0, 5), np.int32), *rows])
-    arcs = arcs_from_sizes(table[:, :4].copy(), state_counts, np.fromiter(map(len, rows), np.int64))
-    return arcs, torch.from_numpy(table[:, 3].copy()), torch.from_numpy(table[:, 4].copy())
+    parts = [np.empty(0, _ROW), *(part.reshape(-1).view(_ROW) for part in rows)]
+    values, x, y = (np.concatenate([part[name] for part in parts]) for name in ("arc", "x", "y"))
+    counts = np.fromiter(map(len, rows), np.int64)
+    arcs = arcs_from_sizes(values.view(np.int32).reshape(-1, 4), state_counts, counts)
+    return arcs, torch.from_numpy(x), torch.from_numpy(y)

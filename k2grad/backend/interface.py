@@ -99,8 +99,8 @@ class Backend(ABC):
         return self.make_fsa(lattice.arcs, single=False)
 
     @abstractmethod
-    def enters_all_states(self, fsa: Fsa) -> bool:
-        """Whether an arc enters each state of some lattices, but for their start states."""
+    def surely_has_paths(self, fsa: Fsa) -> bool:
+        """True only if each of some searched lattices, none of them empty, has a complete path."""
 
     def read_scores(self, fsa: Fsa) -> Tensor:
         """`fsa.scores`, without the slow attribute look-up."""

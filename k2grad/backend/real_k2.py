@@ -129,7 +129,7 @@ class RealK2(Backend):
         check_arcs(self._read_arcs(fsa), MAX_INT32)
         return int(fsa.properties)
 
-    def enters_all_states(self, fsa: Fsa) -> bool:
+    def surely_has_paths(self, fsa: Fsa) -> bool:
         return bool(fsa.properties & self._k2.fsa_properties.ACCESSIBLE)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:

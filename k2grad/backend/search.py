@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,8 +63,9 @@ def _assemble(graphs: HostGraphs, dense: Dense, segments: Tensor, found: list[Fo
         rows[:, 4] = (rows[:, 4] + first) * columns + rows[:, 2] + 1
     arcs, map_a, map_b = flat.stack_results(*zip(*(each[:2] for each in found), strict=True))
     labels, sources = arcs.values.numpy()[:, 2], map_a.numpy()
-    emissions = dense.scores.view(-1)[map_b.long().to(dense.scores.device)].cpu().numpy()
-    emissions[labels != graphs.values[sources, 2]] = 0.0  # a made-up final arc emits nothing
+    emissions = dense.scores.view(-1).index_select(0, map_b.to(dense.scores.device)).cpu().numpy()
+    finals = np.flatnonzero(labels == -1)
+    emissions[finals[graphs.values[sources[finals], 2] != -1]] = 0.0  # made up, so it emits nothing
     flat.score_column(arcs.values).copy_(torch.from_numpy(graphs.scores[sources] + emissions))
     device = dense.scores.device
     return Lattice(arcs.to(device), map_a.to(device), map_b.to(device))

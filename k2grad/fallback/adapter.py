@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from k2grad.backend import search
 from k2grad.backend.interface import Arcs, Backend, Dense
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.kernels.connect import reaches_all_finals
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged_arc import flatten, unflatten
 
@@ -31,13 +30,8 @@ class Fallback(Backend):
             return None
         return scores, fsa._arcs.values(), *fsa._arcs.shape()._splits
 
-    def enters_all_states(self, fsa: Fsa) -> bool:
-        values, state_splits, arc_splits = (part.cpu().numpy() for part in self._read_arcs(fsa))
-        is_entered = np.zeros(len(arc_splits), bool)
-        is_entered[state_splits] = True
-        starts = np.repeat(state_splits[:-1], np.diff(arc_splits[state_splits]))
-        is_entered[starts + values[:, 1]] = True
-        return bool(is_entered.all())
+    def surely_has_paths(self, fsa: Fsa) -> bool:
+        return reaches_all_finals(*(part.cpu().numpy() for part in self._read_arcs(fsa)))
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return adopt(unflatten(arcs, single))

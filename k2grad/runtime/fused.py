@@ -42,30 +42,32 @@ class Reduction:
 
     Args:
         kind: "none", "sum" or "mean".
-        divisors: What each total is divided by first, on their device. -1 only negates them.
+        divisors: What each total is divided by first, if anything, on their device.
         zero_infinity: Whether a row with no path counts as 0.
         dtype: The loss's.
     """
 
     def __init__(
-        self, kind: str, divisors: Tensor | int, zero_infinity: bool, dtype: torch.dtype
+        self, kind: str, divisors: Tensor | None, zero_infinity: bool, dtype: torch.dtype
     ) -> None:
         self.kind, self.divisors = kind, divisors
         self.zero_infinity, self.dtype = zero_infinity, dtype
 
     def loss(self, totals: Tensor) -> Tensor:
         if self.zero_infinity:
-            totals = totals.masked_fill(totals == -math.inf, 0.0)
-        losses = totals / self.divisors
+            totals = torch.threshold(totals, -math.inf, 0.0)  # which lets NaN through
+        if self.divisors is not None:
+            totals = totals / self.divisors
         if self.kind != "none":
-            losses = losses.sum() if self.kind == "sum" else losses.mean()
-        return losses.to(self.dtype)
+            totals = totals.sum() if self.kind == "sum" else totals.mean()
+        return totals.neg().type(self.dtype)
 
     def weights(self, to_loss: Tensor, totals: Tensor) -> Tensor:
         """The gradient of the totals. A row with no path needs no mask, as its slopes are 0."""
-        count = totals.shape[0]
-        divisors = self.divisors * count if self.kind == "mean" else self.divisors
-        return (to_loss.to(totals.dtype) / divisors).expand(count)
+        weights = to_loss.neg().type(totals.dtype).expand_as(totals)
+        if self.divisors is not None:
+            weights = weights / self.divisors
+        return weights / totals.shape[0] if self.kind == "mean" else weights
 
 
 class FusedOperation(ABC):

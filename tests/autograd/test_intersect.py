@@ -3,6 +3,8 @@ import torch
 from hypothesis import given
 
 import k2grad
+import k2grad.fallback
+from k2grad.backend.lookup import backend_of
 from support import (
     INF,
     NAN,
@@ -228,6 +230,13 @@ def test_a_limit_that_no_beam_meets_is_an_error(limit, scale):
     dense = k2.DenseFsaVec(log_probs(1, 50, 4, scale=scale), segments_of([50]))
     with pytest.raises(ValueError, match=limit):
         k2grad.intersect_dense(k2.ctc_topo(3), dense, 10, **{limit: 20})
+
+
+@pytest.mark.parametrize(("middle", "has_paths"), [("1 2", True), ("0 1", False)])
+def test_the_fallback_sees_a_lattice_whose_path_is_broken(middle, has_paths):
+    texts = ["0 1 1 0\n1 2 -1 0\n2", f"0 1 1 0\n{middle} 1 0\n2 3 -1 0\n3"]
+    lattices = k2grad.fallback.create_fsa_vec(list(map(k2grad.fallback.Fsa.from_str, texts)))
+    assert backend_of("lattices", lattices).surely_has_paths(lattices) == has_paths
 
 
 def test_a_path_that_float32_would_lose_is_kept_or_is_an_error():

@@ -18,6 +18,7 @@ from k2grad.runtime.checks import (
 from k2grad.runtime.devices import to_host
 
 MAX_CTC_CELLS = 2**36
+_FEW_TOKENS = 100  # a list of so many is checked sooner than NumPy starts
 
 
 class Targets(NamedTuple):
@@ -68,15 +69,19 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
             f"but the concatenated targets have {len(tokens)} tokens"
         )
     starts = splits_of(sizes)[:-1] if tokens.ndim == 1 else np.arange(len(sizes)) * tokens.shape[1]
-    return Targets(tokens.reshape(-1), starts, np.array(sizes, np.int64), blank)
+    return Targets(tokens.ravel(), starts, np.array(sizes, np.int64), blank)
 
 
 def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
     tokens, starts, lengths, blank = targets
-    is_bad = (tokens < 0) | (tokens >= num_classes) | (tokens == blank)
-    if len(shape) == 2:
+    if 0 < len(tokens) <= _FEW_TOKENS:
+        listed = tokens.tolist()
+        if blank not in listed and min(listed) >= 0 and max(listed) < num_classes:
+            return
+    is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)  # negatives wrap round
+    if len(shape) == 2 and np.count_nonzero(is_bad):  # padding may hold anything
         is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
-    if not is_bad.any():
+    if not np.count_nonzero(is_bad):
         return
     place = is_bad.argmax()
     row, token = np.count_nonzero(starts <= place) - 1, tokens[place]

@@ -32,12 +32,12 @@ class Frames(NamedTuple):
 
 def frames_of(log_probs: Tensor, segments: Array) -> Frames:
     """Another device's tensor is copied to the CPU."""
-    values = log_probs.detach().cpu()
+    values = log_probs.cpu()
     rows, frames, classes = values.shape
     row, frame, column = values.stride()
     span = (rows - 1) * row + (frames - 1) * frame + (classes - 1) * column + 1
-    flat = values.as_strided((span if values.numel() else 0,), (1,))
-    return Frames(flat.numpy(), row, frame, column, segments)
+    flat = values.as_strided((span if rows * frames * classes else 0,), (1,))
+    return Frames(flat.numpy(force=True), row, frame, column, segments)
 
 
 def array_of(tensor: Tensor, dtype: Any) -> Array:
@@ -115,13 +115,14 @@ def spread(
     if not like.is_cpu:
         return spread_by_torch(posteriors, weights, columns, segments, like)
     rows, num_frames, classes = like.shape
-    arrays = posteriors.detach().numpy(), columns.numpy(), weights.detach().contiguous().numpy()
+    arrays = posteriors.numpy(), columns.numpy(), weights.contiguous().numpy(force=True)
     # In the input's own order, or torch would copy it.
-    time_first = like.stride(0) < like.stride(1)
+    row_stride, frame_stride, _ = like.stride()
+    time_first = row_stride < frame_stride
     shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
     grad = np.empty(shape, arrays[0].dtype)
     strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
-    out, work = Frames(grad.reshape(-1), *strides, 1, segments.numpy()), grad.size // 4
+    out, work = Frames(grad.ravel(), *strides, 1, segments.numpy()), grad.size // 4
     step = max(-(-num_frames // thread_count(work)), 1)  # by time, since segments may overlap
 
     def run(begin: int) -> None:
