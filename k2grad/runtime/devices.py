@@ -72,14 +72,11 @@ class KernelChoice(Generic[_Kernels]):
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._chosen: dict[tuple[str, torch.device], _Kernels] = {}
-        # For backward passes, which need not read the environment again.
-        self.latest: dict[torch.device, _Kernels] = {}
 
     def __call__(self, device: torch.device) -> _Kernels:
         key = os.environ.get("K2GRAD_KERNELS") or "auto", device
         if (chosen := self._chosen.get(key)) is None:
             chosen = self._chosen[key] = self._load(f"{self._choose(*key)}_kernels")
-        self.latest[device] = chosen
         return chosen
 
     def name(self, device: torch.device) -> str:

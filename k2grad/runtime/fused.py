@@ -56,11 +56,10 @@ class Reduction:
     def loss(self, totals: Tensor) -> Tensor:
         if self.zero_infinity:
             totals = torch.threshold(totals, -math.inf, 0.0)  # which lets NaN through
-        if self.divisors is not None:
-            totals = totals / self.divisors
+        losses = totals.neg() if self.divisors is None else totals.neg() / self.divisors
         if self.kind != "none":
-            totals = totals.sum() if self.kind == "sum" else totals.mean()
-        return totals.neg().type(self.dtype)
+            losses = losses.sum() if self.kind == "sum" else losses.mean()
+        return losses.type(self.dtype)
 
     def weights(self, to_loss: Tensor, totals: Tensor) -> Tensor:
         """The gradient of the totals. A row with no path needs no mask, as its slopes are 0."""

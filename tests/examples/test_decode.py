@@ -166,7 +166,8 @@ def test_a_graph_knows_its_words_however_they_are_saved(run, old_pair, write):
 
 def test_a_saved_graph_is_a_plain_dict_for_k2(run, old_pair):
     run(*old_pair, "--hlg", "HLG.pt", "--save-hlg", "new.pt")
-    saved = (torch.load(name, weights_only=False) for name in ("HLG.pt", "new.pt"))
+    is_fallback = k2.__name__ != "k2"  # which has told torch that its types are safe
+    saved = (torch.load(name, weights_only=is_fallback) for name in ("HLG.pt", "new.pt"))
     old, new = map(k2.Fsa.from_dict, saved)
     assert k2.to_str(new) == k2.to_str(old) and new.num_arcs > 0
 

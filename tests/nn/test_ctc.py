@@ -205,6 +205,13 @@ def test_a_nan_row_and_a_nan_weight_stay_in_their_rows():
     (grad,) = grads(losses, [values])
     assert grad[:, 0, :3].isnan().all() and not grad[:, 0, 3].any()
     close(grad[:, 1:], only_second[:, 1:])
+    close(ctc_loss(values, *rest, zero_infinity=True), [NAN, expected[1].item(), 0])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_batch_with_no_path_counts_as_plain_zero(reduction):
+    loss = ctc_loss(log_probs(1, 1, 3), torch.tensor([[1, 2]]), [1], [2], 0, reduction, True)
+    assert str(loss.item()) == "0.0"
 
 
 def test_second_derivatives_beside_a_nan_row_and_a_short_one():

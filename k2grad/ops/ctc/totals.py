@@ -62,7 +62,7 @@ class _CtcTotals(FusedOperation):
         self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
         like = arguments[0].transpose(0, 1)
-        spread = kernels.latest[like.device].spread if is_plain else spread_by_torch
+        spread = kernels(like.device).spread if is_plain else spread_by_torch
         return spread(found[1], weights, found[2], found[3], like).transpose(0, 1)
 
 
@@ -75,5 +75,5 @@ def ctc_reduction(
     """From totals to a loss `like` this tensor. "mean" counts an empty target as one token."""
     divisors = None
     if reduction == "mean" and target_lengths is not None:
-        divisors = move(target_lengths.long().clamp(min=1), like.device)
+        divisors = move(target_lengths.clamp(min=1), like.device)
     return Reduction(reduction, divisors, zero_infinity, like.dtype)

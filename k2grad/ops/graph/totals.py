@@ -113,7 +113,7 @@ class GraphTotals(FusedOperation):
         _, posteriors, counts, columns, segments = found
         log_probs, scores, _, sizes, *_ = arguments
         if place == 0:
-            spread = kernels.latest[log_probs.device].spread if is_plain else spread_by_torch
+            spread = kernels(log_probs.device).spread if is_plain else spread_by_torch
             return spread(posteriors, weights, columns, segments, log_probs)
         if sizes.shape[0] != 1:
             repeats = move(sizes[:, 1], weights.device)

@@ -288,6 +288,15 @@ def test_ctc_loss(reduction, delay_penalty):
     same_with_gradients(actual, expected[reduction], [values])
 
 
+def test_ctc_loss_divides_by_lengths_that_are_not_whole():
+    graphs, sizes = k2.ctc_graph([[1, 2], [3]]), torch.tensor([2.5, 1.5])
+    graphs, values = graphs.to(support.route.device), log_probs(2, 6, 4).to(support.route.device)
+    dense = k2.DenseFsaVec(values, segments_of([6, 6]))
+    losses = k2grad.ctc_loss(graphs, dense, reduction="none").cpu()
+    mean = k2grad.ctc_loss(graphs, dense, reduction="mean", target_lengths=sizes)
+    close(mean, (losses / sizes).mean())
+
+
 @pytest.mark.real_k2
 def test_ctc_loss_agrees_with_k2():
     import k2
