@@ -75,9 +75,9 @@ class KernelChoice(Generic[_Kernels]):
 
     def __call__(self, device: torch.device) -> _Kernels:
         key = os.environ.get("K2GRAD_KERNELS") or "auto", device
-        if (chosen := self._chosen.get(key)) is None:
-            chosen = self._chosen[key] = self._load(f"{self._choose(*key)}_kernels")
-        return chosen
+        if key not in self._chosen:
+            self._chosen[key] = self._load(f"{self._choose(*key)}_kernels")
+        return self._chosen[key]
 
     def name(self, device: torch.device) -> str:
         """Which of "numba", "triton" and "torch" serves tensors on this device."""
@@ -133,10 +133,11 @@ def upload(array: Array, device: torch.device) -> Tensor:
 
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """The tensors on the CPU, after one wait for all of those on a GPU."""
-    fetched = list(tensors)
-    if not (away := [i for i, tensor in enumerate(tensors) if not tensor.is_cpu]):
-        return fetched
+    if all(tensor.is_cpu for tensor in tensors):
+        return list(tensors)
     # A GPU's last copy waits for the ones that were queued before it.
+    fetched = list(tensors)
+    away = [i for i, tensor in enumerate(tensors) if not tensor.is_cpu]
     last = {tensors[i].device: i for i in away if tensors[i].numel()}
     for i in away:
         is_queued = tensors[i].is_cuda and i not in last.values()

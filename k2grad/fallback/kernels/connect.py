@@ -35,7 +35,10 @@ def reachable(tail: Array, head: Array, seeds: Array, num_states: int) -> Array:
 
 @kernel
 def reaches_all_finals(arcs: Array, state_splits: Array, arc_splits: Array) -> bool:
-    """Whether each of some top-sorted graphs, none of them empty, has a complete path."""
+    """Whether each of some top-sorted graphs, none of them empty, has a complete path.
+
+    Every exact search asks this. Sorted arcs need one pass, which is quicker than `reachable`.
+    """
     for graph in range(len(state_splits) - 1):
         first, end = state_splits[graph], state_splits[graph + 1]
         is_reached = np.zeros(end - first, np.bool_)

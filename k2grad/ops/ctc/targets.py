@@ -18,7 +18,6 @@ from k2grad.runtime.checks import (
 from k2grad.runtime.devices import to_host
 
 MAX_CTC_CELLS = 2**36
-_FEW_TOKENS = 100  # a list of so many is checked sooner than NumPy starts
 
 
 class Targets(NamedTuple):
@@ -74,10 +73,6 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
 
 def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
     tokens, starts, lengths, blank = targets
-    if 0 < len(tokens) <= _FEW_TOKENS:
-        listed = tokens.tolist()
-        if blank not in listed and min(listed) >= 0 and max(listed) < num_classes:
-            return
     is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)  # negatives wrap round
     if len(shape) == 2 and np.count_nonzero(is_bad):  # padding may hold anything
         is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()

@@ -36,7 +36,7 @@ def frames_of(log_probs: Tensor, segments: Array) -> Frames:
     rows, frames, classes = values.shape
     row, frame, column = values.stride()
     span = (rows - 1) * row + (frames - 1) * frame + (classes - 1) * column + 1
-    flat = values.as_strided((span if rows * frames * classes else 0,), (1,))
+    flat = values.as_strided((span if values.numel() else 0,), (1,))
     return Frames(flat.numpy(force=True), row, frame, column, segments)
 
 
