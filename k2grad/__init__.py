@@ -29,6 +29,14 @@ _NAMES = {
     "grad_utils": ("GradExpNormalize", "GradInsert", "make_non_pad_mask"),
     "ops.ctc.align": ("ctc_min_frames", "forced_align"),
     "ops.index.functions": ("index_add", "index_and_sum", "index_select"),
+    "ops.transducer.losses": (
+        "mutual_information_recursion",
+        "rnnt_loss",
+        "rnnt_loss_pruned",
+        "rnnt_loss_simple",
+        "rnnt_loss_smoothed",
+    ),
+    "ops.transducer.pruning": ("do_rnnt_pruning", "get_rnnt_prune_ranges"),
     "partial_grad": ("PartialGrad",),
     "patching.switch": ("patch", "unpatch"),
     "selection": ("get_backend",),
@@ -62,6 +70,15 @@ if TYPE_CHECKING:
     from k2grad.ops.index.functions import index_add as index_add
     from k2grad.ops.index.functions import index_and_sum as index_and_sum
     from k2grad.ops.index.functions import index_select as index_select
+    from k2grad.ops.transducer.losses import (
+        mutual_information_recursion as mutual_information_recursion,
+    )
+    from k2grad.ops.transducer.losses import rnnt_loss as rnnt_loss
+    from k2grad.ops.transducer.losses import rnnt_loss_pruned as rnnt_loss_pruned
+    from k2grad.ops.transducer.losses import rnnt_loss_simple as rnnt_loss_simple
+    from k2grad.ops.transducer.losses import rnnt_loss_smoothed as rnnt_loss_smoothed
+    from k2grad.ops.transducer.pruning import do_rnnt_pruning as do_rnnt_pruning
+    from k2grad.ops.transducer.pruning import get_rnnt_prune_ranges as get_rnnt_prune_ranges
     from k2grad.partial_grad import PartialGrad as PartialGrad
     from k2grad.patching.switch import patch as patch
     from k2grad.patching.switch import unpatch as unpatch

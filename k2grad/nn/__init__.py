@@ -1,6 +1,6 @@
-"""CTC and LF-MMI losses, as modules and in `functional`."""
+"""CTC, LF-MMI and transducer losses, as modules and in `functional`."""
 
 from k2grad.nn import functional
-from k2grad.nn.modules import CTCLoss, LFMMILoss
+from k2grad.nn.modules import CTCLoss, LFMMILoss, RNNTLoss
 
-__all__ = ["CTCLoss", "LFMMILoss", "functional"]
+__all__ = ["CTCLoss", "LFMMILoss", "RNNTLoss", "functional"]

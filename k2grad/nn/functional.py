@@ -1,6 +1,7 @@
-"""Exact CTC and LF-MMI losses."""
+"""Exact CTC, LF-MMI and transducer losses."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.ops.ctc.targets import ctc_arguments
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
+from k2grad.ops.transducer import bands, joint
+from k2grad.ops.transducer.checks import boundary_from_lengths
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
@@ -20,7 +23,7 @@ from k2grad.runtime.checks import (
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager_on_old_torch
 
-__all__ = ["ctc_loss", "lfmmi_loss"]
+__all__ = ["ctc_loss", "joint_rnnt_loss", "lfmmi_loss", "rnnt_loss"]
 
 
 def _in_loss_dtype(loss: Tensor, log_probs: Tensor) -> Tensor:
@@ -157,3 +160,107 @@ def lfmmi_loss(
     if reduction == "mean":
         loss = loss / (spans if spans.dim() == 1 else spans[:, 2]).sum().clamp(min=1)
     return _in_loss_dtype(loss, log_probs)
+
+
+@eager_on_old_torch
+def rnnt_loss(
+    logits: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fused_log_softmax: bool = True,
+) -> Tensor:
+    """A joiner's (N, T, U + 1, C) logits -> the transducer loss, with torchaudio's arguments.
+
+    It keeps no copy of the logits, so do not edit them before backward. A row with no path has loss
+    +inf and gradient 0.
+
+    Args:
+        logits: (N, T, U + 1, C): rows, frames, tokens so far, and classes.
+        targets: (N, U) integers, with anything as padding.
+        logit_lengths: (N,): the frames of each row.
+        target_lengths: (N,): the tokens of each row.
+        blank: The class of the blank. A negative one counts from the end.
+        clamp: If positive, it bounds each entry of a row's gradient, before the incoming gradient
+            scales that. There is then no second derivative.
+        reduction: "none", "sum" or "mean", which is over the rows.
+        fused_log_softmax: Whether to apply the log-softmax. If not, `logits` are log-probabilities.
+
+    Returns:
+        (N,) losses with "none", else one. They are float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: A shape, a length or a target does not fit `logits`.
+        TypeError: `logits` does not hold floats, or a length or target is no integer.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> loss = k2grad.nn.functional.rnnt_loss(torch.zeros(1, 2, 2, 2), [[0]], [2], [1])
+        >>> round(loss.neg().exp().item(), 4)
+        0.25
+    """
+    check_floats("logits", logits, 4, "(N, T, U + 1, C)")
+    names = "targets target_lengths logit_lengths"
+    boundary = boundary_from_lengths(names, target_lengths, logit_lengths, logits)
+    found = bands.of_logits(
+        logits, targets, blank, boundary, normalize=fused_log_softmax, clamp=clamp, names=names
+    )
+    return bands.loss(found, "regular", 0.0, reduction)
+
+
+@eager_on_old_torch
+def joint_rnnt_loss(
+    encoder_out: Tensor,
+    decoder_out: Tensor,
+    joiner: Callable[[Tensor, Tensor], Tensor],
+    targets: Integers,
+    input_lengths: Integers,
+    target_lengths: Integers,
+    *,
+    blank: int = 0,
+    reduction: str = "mean",
+    piece_cells: int | None = None,
+) -> Tensor:
+    """(N, T, E), (N, U + 1, D) and any joiner -> the exact transducer loss, in little memory.
+
+    It equals `rnnt_loss` of `joiner(encoder_out[:, :, None], decoder_out[:, None])`, but never
+    holds all those logits. The joiner runs on pieces that leave out the padding, and again in
+    backward, with the same random numbers and autocast state.
+
+    Args:
+        encoder_out: (N, T, E).
+        decoder_out: (N, U + 1, D).
+        joiner: Takes (n, t, 1, E) and (n, 1, u, D), and returns (n, t, u, C) logits. Those of one
+            frame and position must not depend on the others, as they would with batch norm.
+        targets: (N, U) integers, with anything as padding.
+        input_lengths: (N,): the frames of each row.
+        target_lengths: (N,): the tokens of each row.
+        blank: The class of the blank. A negative one counts from the end.
+        reduction: "none", "sum" or "mean", which is over the rows.
+        piece_cells: The most that `n * t * u` may be. By default 2,048 on a CPU, else 32,768.
+
+    Returns:
+        (N,) losses with "none", else one. They are float64 for float64 logits, else float32.
+
+    Raises:
+        ValueError: A shape, a length or a target does not fit, or the joiner returns another shape.
+
+    Examples:
+        >>> import torch, k2grad
+        >>> layer = torch.nn.Linear(8, 5)
+        >>> encoded, decoded = torch.randn(2, 30, 8), torch.randn(2, 3, 8)
+        >>> joiner = lambda x, y: layer((x + y).tanh())
+        >>> loss = k2grad.nn.functional.joint_rnnt_loss(
+        ...     encoded, decoded, joiner, [[1, 2], [4, 0]], [30, 9], [2, 1]
+        ... )
+        >>> loss.backward()
+        >>> layer.weight.grad.shape
+        torch.Size([5, 8])
+    """
+    check_reduction(reduction)
+    lengths = target_lengths, input_lengths
+    found = joint.of_joiner(encoder_out, decoder_out, joiner, targets, lengths, blank, piece_cells)
+    return bands.loss(found, "regular", 0.0, reduction)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs, prepare_graphs
-from k2grad.nn.functional import ctc_loss, lfmmi_loss
+from k2grad.nn.functional import ctc_loss, lfmmi_loss, rnnt_loss
 from k2grad.runtime.checks import Integers, check_reduction
 from k2grad.runtime.k2_types import Fsa
 
@@ -135,3 +135,46 @@ class LFMMILoss(torch.nn.Module):
             reduction=self.reduction,
             zero_infinity=self.zero_infinity,
         )
+
+
+class RNNTLoss(torch.nn.Module):
+    """(N, T, U + 1, C) logits -> the transducer loss, in place of torchaudio's RNNTLoss.
+
+    Args:
+        blank: The class of the blank. A negative one counts from the end.
+        clamp: If positive, it bounds each entry of a row's gradient.
+        reduction: "none", "sum" or "mean", which is over the rows.
+        fused_log_softmax: Whether to apply the log-softmax.
+
+    Raises:
+        ValueError: The reduction is unknown.
+    """
+
+    def __init__(
+        self,
+        blank: int = -1,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fused_log_softmax: bool = True,
+    ) -> None:
+        super().__init__()
+        check_reduction(reduction)
+        self.blank, self.clamp, self.reduction = blank, clamp, reduction
+        self.fused_log_softmax = fused_log_softmax
+
+    def forward(
+        self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
+    ) -> Tensor:
+        """Compute `k2grad.nn.functional.rnnt_loss`, which has the details.
+
+        Args:
+            logits: (N, T, U + 1, C).
+            targets: (N, U), padded.
+            logit_lengths: (N,): the frames of each row.
+            target_lengths: (N,): the tokens of each row.
+
+        Returns:
+            (N,) losses with the reduction "none", else one.
+        """
+        options = (self.blank, self.clamp, self.reduction, self.fused_log_softmax)
+        return rnnt_loss(logits, targets, logit_lengths, target_lengths, *options)

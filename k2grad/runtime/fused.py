@@ -92,6 +92,10 @@ class FusedOperation(ABC):
             f"{name}_totals({self.schema}) -> Tensor",
             lambda *arguments: self.totals(arguments, traced=True),
         )
+        self._slopes_operator = differentiable_operator(
+            f"_{name}_slopes({self.schema}) -> Tensor[]",
+            lambda *arguments: self._with_slopes(arguments, traced=True),
+        )
 
     @abstractmethod
     def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
@@ -132,6 +136,19 @@ class FusedOperation(ABC):
             return _eager(_Call(self, wanted, reduction=reduction), *arguments)[0]
         totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
         return totals if reduction is None else reduction.loss(totals)
+
+    def with_slopes(self, *arguments: Any) -> Tensors:
+        """The totals, and then each input's slope, which is a constant to autograd."""
+        if not is_compiling():
+            return self._with_slopes(arguments, traced=False)
+        found: Tensors = self._slopes_operator(*arguments)
+        return found
+
+    def _with_slopes(self, arguments: Sequence[Any], traced: bool) -> Tensors:
+        count = self.num_inputs
+        wanted = Wanted([True] * count, static_shapes=traced or is_transformed())
+        totals, *rest = _traceable(_Call(self, wanted, traced), *arguments)
+        return [totals, *rest[count + 1 : 2 * count + 1]]
 
     def gradients_anew(self, weights: Tensor, *arguments: Any) -> list[Tensor | None]:
         """The inputs' gradients, from a new pass, in a form that can be differentiated."""

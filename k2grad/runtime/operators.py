@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from k2grad.runtime.versions import HAS_OPERATORS
+from k2grad.runtime.function import as_function
+from k2grad.runtime.versions import HAS_OPERATORS, is_compiling, is_transformed
 
 _library: Any = torch.library
 _namespace = _library.Library("k2grad", "FRAGMENT") if HAS_OPERATORS else None
@@ -34,3 +35,21 @@ def opaque_operator(schema: str, body: Callable[..., Any], fake: Callable[..., A
 
 def differentiable_operator(schema: str, body: Callable[..., Any]) -> Any:
     return _define(schema, body, "CompositeImplicitAutograd")
+
+
+def integer_operator(
+    schema: str, body: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Lets `body` read values under torch.compile and torch.func. Its results have no gradient."""
+    operator = opaque_operator(schema, body, fake)
+
+    class Integers:
+        forward = staticmethod(body)
+        setup_context = backward = staticmethod(lambda *_: None)
+
+    unwrapped = as_function(Integers)
+
+    def call(*arguments: Any) -> Any:
+        return (operator if is_compiling() else unwrapped if is_transformed() else body)(*arguments)
+
+    return call

@@ -177,6 +177,17 @@ _index_add_op = differentiable_operator(
     "index_add(Tensor index, Tensor value, Tensor base) -> Tensor", _index_add_out_of_place
 )
 
+_trusted_rows_op = differentiable_operator(
+    "_trusted_rows(Tensor src, Tensor index) -> Tensor",
+    lambda src, index: gather(src, index, traced=True),
+)
+
+
+def trusted_rows(src: Tensor, index: Tensor) -> Tensor:
+    """`gather`, for a caller that torch.compile may be tracing."""
+    rows: Tensor = (_trusted_rows_op if is_compiling() else gather)(src, index)
+    return rows
+
 
 @eager_on_old_torch
 def index_select(src: Tensor, index: Tensor, default_value: float = 0) -> Tensor:

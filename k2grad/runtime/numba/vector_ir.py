@@ -1,4 +1,4 @@
-"""Float64 vector arithmetic, emitted as LLVM IR. LLVM maps it onto whatever CPU it has."""
+"""Vector arithmetic, emitted as LLVM IR. LLVM maps it onto whatever CPU it has."""
 
 import math
 from typing import Any, TypeAlias
@@ -7,7 +7,6 @@ from llvmlite import ir
 
 Vector: TypeAlias = Any
 
-_FLOAT, _INT = ir.DoubleType(), ir.IntType(64)
 _BIAS, _MANTISSA_BITS = 1023, 52
 # Adding this to a small whole number leaves that number in the low bits.
 _TO_BITS = float(2**_MANTISSA_BITS)
@@ -17,13 +16,16 @@ _TAYLOR = [math.log(2) ** n / math.factorial(n) for n in range(13)]
 
 
 class Vectors:
-    """Emits operations on vectors of `width` float64 lanes. Python floats are broadcast."""
+    """Emits operations on vectors of `width` lanes. Python floats are broadcast.
 
-    def __init__(self, builder: Any, width: int) -> None:
+    `pow2`, `exponent` and `exp` are for lanes of 64 bits.
+    """
+
+    def __init__(self, builder: Any, width: int, bits: int = 64) -> None:
         self.builder = builder
         self.width = width
-        self.type = ir.VectorType(_FLOAT, width)
-        self._int_type = ir.VectorType(_INT, width)
+        self.type = ir.VectorType(ir.DoubleType() if bits == 64 else ir.FloatType(), width)
+        self._int_type, self._alignment = ir.VectorType(ir.IntType(bits), width), bits // 8
 
     def of(self, x: Vector | float) -> Vector:
         return ir.Constant(self.type, [x] * self.width) if isinstance(x, float) else x
@@ -51,13 +53,13 @@ class Vectors:
     def pow2(self, exponent: Vector) -> Vector:
         """2 ** exponent, for whole numbers. NaN and -inf count as MIN_EXPONENT."""
         biased = self.add(self.max(exponent, MIN_EXPONENT), _TO_BITS + _BIAS)
-        bits = self.builder.shl(self._bits(biased), self._ints(_MANTISSA_BITS))
+        bits = self.builder.shl(self.bits(biased), self.ints(_MANTISSA_BITS))
         return self.builder.bitcast(bits, self.type)
 
     def exponent(self, x: Vector) -> Vector:
         """floor(log2(x)), for x >= 0."""
-        biased = self.builder.lshr(self._bits(x), self._ints(_MANTISSA_BITS))
-        as_float = self.builder.or_(biased, self._bits(self.of(_TO_BITS)))
+        biased = self.builder.lshr(self.bits(x), self.ints(_MANTISSA_BITS))
+        as_float = self.builder.or_(biased, self.bits(self.of(_TO_BITS)))
         return self.sub(self.builder.bitcast(as_float, self.type), _TO_BITS + _BIAS)
 
     def exp(self, x: Vector) -> tuple[Vector, Vector]:
@@ -69,14 +71,14 @@ class Vectors:
         fraction = self.max(self.sub(power, whole), -0.5)
         square = self.mul(fraction, fraction)
         # Two chains, of even and of odd terms, halve the latency.
-        even, odd = self._horner(_TAYLOR[::2], square), self._horner(_TAYLOR[1::2], square)
+        even, odd = self.horner(_TAYLOR[::2], square), self.horner(_TAYLOR[1::2], square)
         return self.add(self.mul(odd, fraction), even), whole
 
     def load(self, data: Any, offset: Any) -> Vector:
-        return self.builder.load(self._address(data, offset), align=8)
+        return self.builder.load(self.address(data, offset), align=self._alignment)
 
     def store(self, data: Any, offset: Any, x: Vector) -> None:
-        self.builder.store(self.of(x), self._address(data, offset), align=8)
+        self.builder.store(self.of(x), self.address(data, offset), align=self._alignment)
 
     def gather(self, data: Any, offsets: list[Any]) -> Vector:
         result = ir.Constant(self.type, ir.Undefined)
@@ -90,17 +92,17 @@ class Vectors:
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
         return self.builder.shuffle_vector(x, y, mask)
 
-    def _horner(self, coefficients: list[float], x: Vector) -> Vector:
+    def horner(self, coefficients: list[float], x: Vector) -> Vector:
         result = self.of(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
             result = self.add(self.mul(result, x), coefficient)
         return result
 
-    def _address(self, data: Any, offset: Any) -> Any:
+    def address(self, data: Any, offset: Any) -> Any:
         return self.builder.bitcast(self.builder.gep(data, [offset]), self.type.as_pointer())
 
-    def _bits(self, x: Vector) -> Any:
+    def bits(self, x: Vector) -> Any:
         return self.builder.bitcast(x, self._int_type)
 
-    def _ints(self, value: int) -> Any:
+    def ints(self, value: int) -> Any:
         return ir.Constant(self._int_type, [value] * self.width)

@@ -1,0 +1,1 @@
+"""Transducer losses: the recursion over frames and symbols, and the log-probabilities it reads."""

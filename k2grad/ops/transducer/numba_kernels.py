@@ -1,0 +1,41 @@
+"""The transducer's Numba kernels, and the smallest of them: the search for a band to keep."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.ops.transducer.numba_pairs import pair_gradients, pair_scores
+from k2grad.ops.transducer.numba_softmax import softmax_gradient, softmax_scores
+from k2grad.ops.transducer.numba_sweeps import sums, weigh
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.numba.jit import kernel
+
+__all__ = ["pair_gradients", "pair_scores", "softmax_gradient", "softmax_scores", "sums", "weigh"]
+
+
+@kernel
+def _best_windows(emit: Array, blank: Array, boundary: Array, width: int, out: Array) -> None:
+    best, scores = np.empty(out.shape[1], blank.dtype), np.empty(out.shape[1], blank.dtype)
+    for row in range(len(out)):
+        frames, starts = boundary[row, 3], out[row]
+        best[:] = -np.inf
+        for start in range(blank.shape[1] - width + 1):
+            scores[:] = 0.0
+            for position in range(start, start + width):
+                shares = blank[row, position]
+                for time in range(frames):
+                    scores[time] += shares[time]
+            if start:
+                shares = emit[row, start - 1]
+                for time in range(frames):
+                    scores[time] -= shares[time]
+            for time in range(frames):
+                is_better = scores[time] > best[time]
+                best[time] = scores[time] if is_better else best[time]
+                starts[time] = start if is_better else starts[time]
+
+
+def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> Tensor:
+    out = np.zeros((blank.shape[0], blank.shape[2]), np.int64)
+    _best_windows(*(x.contiguous().numpy(force=True) for x in (emit, blank, boundary)), width, out)
+    return torch.from_numpy(out).to(blank.device)

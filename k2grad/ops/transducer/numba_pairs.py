@@ -1,0 +1,301 @@
+"""The log-softmax of am[t] + lm[s], whose denominators are the product of exp(am) and exp(lm).
+
+A cell where the two disagree so much that this product loses its precision is redone alone. The
+product is not torch's, which would spend time on padding and vary with the thread count.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k2grad.ops.transducer.lattice import Pairs
+from k2grad.ops.transducer.numba_product import TILE, multiply
+from k2grad.ops.transducer.numba_softmax import BLOCK, NEGLIGIBLE, largest
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.fused import Tensors
+from k2grad.runtime.numba import lanes
+from k2grad.runtime.numba.frames import array_of, tensors_like
+from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
+from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
+from k2grad.runtime.scores import LOWEST
+
+# The largest exp of each vector, which keeps every product of two a normal float32.
+_PEAK = 2.0**52
+_LOG_PEAKS = 2 * math.log(_PEAK)
+# The scale of a gradient's products, chosen likewise.
+_GRADIENT_PEAK = 2.0**70
+_PADDING = 16  # the most lanes
+
+
+class _Row(NamedTuple):
+    """One row, with only its own frames and positions."""
+
+    am: Array
+    lm: Array
+    labels: Array
+    blank: int
+    first: int
+    begin: int
+
+
+@inlined
+def _padded(size: int) -> int:
+    return (size + _PADDING - 1) // _PADDING * _PADDING
+
+
+@inlined
+def _lowest_gap(row: _Row) -> float:
+    """A log-sum further below the two tops than this may feel the terms that counted as 0."""
+    return NEGLIGIBLE + math.log(row.am.shape[1] / np.finfo(row.am.dtype).eps)
+
+
+@helper
+def _exponentiate(logits: Array, begin: int, end: int, tops: Array, out: Array) -> None:
+    """Vectors `begin` to `end`, into `out` from its start, with zeros after them.
+
+    A top is -inf if its vector is all masks, and NaN if it holds NaN or +inf.
+    """
+    classes, width = logits.shape[1], lanes.width(logits)
+    for i in range(len(out)):
+        start, stop = (begin + i) * classes, (begin + i + 1) * classes
+        if begin + i < end:
+            top, sums = largest(logits, start, stop), lanes.full(logits, 0.0)
+            shift = 0.0 if top < LOWEST else top
+            for at in range(0, out.shape[1], width):
+                shifted = lanes.load_until(logits, start + at, stop, -np.inf) - shift
+                values = lanes.exp(shifted, NEGLIGIBLE)
+                lanes.store(out, i * out.shape[1] + at, values * _PEAK)
+                sums = sums + values
+            total = lanes.total(sums)
+            tops[begin + i] = top if total > 0 else total - np.inf
+            if total > 0:
+                continue
+        for at in range(0, out.shape[1], width):
+            lanes.store(out, i * out.shape[1] + at, 0.0)
+
+
+@inlined
+def _summands(row: _Row, time: int, position: int, at: int) -> Any:
+    classes = row.am.shape[1]
+    x = lanes.load_until(row.am, time * classes + at, (time + 1) * classes, -np.inf)
+    return x, lanes.load_until(row.lm, position * classes + at, (position + 1) * classes, 0.0)
+
+
+@inlined
+def _shares(row: _Row, time: int, position: int, at: int, top: float) -> Any:
+    """exp(am + lm - top) from class `at` on, with what the first sum rounded off put back."""
+    x, y = _summands(row, time, position, at)
+    rounded = x + y
+    part = rounded - x
+    error = (x - (rounded - part)) + (y - part)
+    return lanes.exp(rounded - top + lanes.if_above(1.0, error * error, error, 0.0), NEGLIGIBLE)
+
+
+@helper
+def _cell_sum(row: _Row, time: int, position: int) -> float:
+    classes, width, tops = row.am.shape[1], lanes.width(row.am), lanes.full(row.am, -np.inf)
+    for at in range(0, classes, width):
+        x, y = _summands(row, time, position, at)
+        tops = lanes.maximum(x + y, tops)
+    top, total = lanes.largest(tops), 0.0
+    if top < LOWEST:
+        return -np.inf
+    for low in range(0, classes, BLOCK):
+        sums = lanes.full(row.am, 0.0)
+        for at in range(low, min(low + BLOCK, classes), width):
+            sums = sums + _shares(row, time, position, at, top)
+        total += lanes.total(sums)
+    return float(top + math.log(total))
+
+
+@inlined
+def _take(memory: Array, rows: int, columns: int) -> tuple[Array, Array]:
+    """A matrix from the start of `memory`, and the rest of that."""
+    return memory[: rows * columns].reshape(rows, columns), memory[rows * columns :]
+
+
+@kernel
+def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
+    (frames, classes), positions = row.am.shape, len(row.lm)
+    am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
+    by_class, memory = _take(memory, classes, _padded(positions))
+    products, memory = _take(memory, TILE, _padded(positions))
+    exps, memory = _take(memory, _PADDING, _padded(classes))
+    for low in range(0, _padded(positions), _PADDING):
+        _exponentiate(row.lm, low, positions, lm_tops, exps)
+        for column in range(classes):
+            for i in range(_PADDING):
+                by_class[column, np.uint64(low + i)] = exps[i, column]
+    for low in range(0, frames, TILE):
+        _exponentiate(row.am, low, frames, am_tops, exps[:TILE])
+        multiply(exps, 0, exps.shape[1], 1, by_class, 0, classes, products)
+        for time in range(low, min(low + TILE, frames)):
+            if is_set(stop):
+                return
+            logits, frame = row.am[time], np.uint64(row.begin + time)
+            for position in range(positions):
+                label, place = np.uint64(row.labels[position]), np.uint64(row.first + position)
+                total = am_tops[time] + lm_tops[position]
+                if math.isfinite(total):
+                    gap = math.log(float(products[np.uint64(time - low), position])) - _LOG_PEAKS
+                    total = total + gap if gap > lowest_gap else _cell_sum(row, time, position)
+                if total < LOWEST:
+                    continue
+                emit[frame, place] = float(logits[label]) + row.lm[position, label] - total
+                blank[frame, place] = float(logits[row.blank]) + row.lm[position, row.blank] - total
+                sums[frame, place] = total
+
+
+@helper
+def _add_cell(
+    row: _Row, time: int, position: int, total: float, weight: float, to_am: Array, to_lm: Array
+) -> None:
+    classes, rounded = row.am.shape[1], float(row.am.dtype.type(total))
+    factor = weight * math.exp(rounded - total)
+    for at in range(0, classes, lanes.width(to_am)):
+        grad = _shares(row, time, position, at, rounded) * factor
+        for out, start in ((to_am, time * classes), (to_lm, position * classes)):
+            old = lanes.load_until(out, start + at, start + classes, 0.0)
+            lanes.store_until(out, start + at, start + classes, old + grad)
+
+
+@helper
+def _gradient_of_one_side(
+    weights: Array,
+    strides: tuple[int, int],
+    spans: Array,
+    own: Array,
+    other: Array,
+    scale: float,
+    products: Array,
+    out: Array,
+) -> None:
+    """out = scale * own * (weights @ other). A tile's weights are 0 outside its span."""
+    count, classes = out.shape
+    for low in range(0, count, TILE):
+        begin, end = spans[low // TILE, 0], spans[low // TILE, 1]
+        multiply(weights, low * strides[0], strides[0], strides[1], other, begin, end, products)
+        for i in range(low, min(low + TILE, count)):
+            for at in range(0, classes, lanes.width(out)):
+                product = lanes.load(products, (i - low) * own.shape[1] + at)
+                share = product * lanes.load(own, i * own.shape[1] + at) * (1 / _GRADIENT_PEAK)
+                lanes.store_until(out, i * classes + at, (i + 1) * classes, share * scale)
+
+
+@inlined
+def _widen(spans: Array, own: int, other: int) -> None:
+    tile = np.uint64(own) // np.uint64(TILE)
+    spans[tile, 0], spans[tile, 1] = min(spans[tile, 0], other), max(spans[tile, 1], other + 1)
+
+
+@kernel
+def _gradients(
+    stop: Array,
+    row: _Row,
+    memory: Array,
+    to_emit: Array,
+    to_blank: Array,
+    sums: Array,
+    to_am: Array,
+    to_lm: Array,
+) -> None:
+    (frames, classes), positions = row.am.shape, len(row.lm)
+    am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
+    am_exps, memory = _take(memory, frames, _padded(classes))
+    lm_exps, memory = _take(memory, positions, _padded(classes))
+    products, memory = _take(memory, TILE, _padded(classes))
+    weights, memory = _take(memory, frames + TILE, positions + TILE)
+    _exponentiate(row.am, 0, frames, am_tops, am_exps)
+    _exponentiate(row.lm, 0, positions, lm_tops, lm_exps)
+    scale = 0.0
+    for time in range(frames):
+        emits, blanks = (
+            to_emit[row.begin + time, row.first :],
+            to_blank[row.begin + time, row.first :],
+        )
+        for position in range(positions):
+            size = abs(emits[position] + blanks[position])
+            scale = size if scale < size < np.inf else scale
+    # Most cells are far from every likely path, and weigh less than the last bit of the others.
+    least = scale * np.finfo(row.am.dtype).eps / 1024
+    spans = np.zeros((2, max(frames, positions) // TILE + 1, 2), np.int64)
+    spans[:, :, 0] = frames + positions
+    weights[:] = 0.0
+    for time in range(frames):
+        frame = np.uint64(row.begin + time)
+        for position in range(positions):
+            place = np.uint64(row.first + position)
+            weight = -(to_emit[frame, place] + to_blank[frame, place])
+            gap = sums[frame, place] - am_tops[time] - lm_tops[position]
+            if least < abs(weight) <= scale and lowest_gap < gap < np.inf:
+                per_sum = _GRADIENT_PEAK * math.exp(-gap - _LOG_PEAKS)
+                weights[time, position] = weight / scale * per_sum
+                _widen(spans[0], time, position)
+                _widen(spans[1], position, time)
+    along = positions + TILE
+    _gradient_of_one_side(weights, (along, 1), spans[0], am_exps, lm_exps, scale, products, to_am)
+    _gradient_of_one_side(weights, (1, along), spans[1], lm_exps, am_exps, scale, products, to_lm)
+    for time in range(frames):
+        if is_set(stop):
+            return
+        frame = np.uint64(row.begin + time)
+        for position in range(positions):
+            place = np.uint64(row.first + position)
+            by_emit, by_blank = to_emit[frame, place], to_blank[frame, place]
+            if abs(by_emit) + abs(by_blank) <= least:
+                continue
+            weight = -(by_emit + by_blank)
+            if weights[time, position] == 0.0 and not abs(weight) <= least:
+                _add_cell(row, time, position, sums[frame, place], weight, to_am, to_lm)
+            for column, grad in ((row.labels[position], by_emit), (row.blank, by_blank)):
+                to_am[time, np.uint64(column)] += grad
+                to_lm[position, np.uint64(column)] += grad
+
+
+def _for_each_row(pairs: Pairs, work: Any) -> None:
+    """Call work(index, row, memory), the largest rows first."""
+    am, lm, labels, boundary = (x.numpy(force=True) for x in pairs[:4])
+    positions, frames = (boundary[:, 2:] - boundary[:, :2]).T
+    cells = (positions + 1) * frames
+
+    def run(index: int) -> None:
+        first, begin, last, end = boundary[index].tolist()
+        own = slice(first, last + 1)
+        row = _Row(
+            am[index, begin:end], lm[index, own], labels[index, own], pairs.blank, first, begin
+        )
+        length, count, classes = (n + _PADDING for n in (end - begin, len(row.lm), am.shape[2]))
+        size = (length + count) * classes + length * count
+        work(index, row, scratch(size * am.itemsize // 8 + 1).view(am.dtype))
+
+    run_jobs(run, np.argsort(-cells).tolist(), int(cells.sum()) * (am.shape[2] // 16 + 4))
+
+
+def pair_scores(pairs: Pairs) -> Tensors:
+    out = np.empty((3, *pairs.am.shape[:2], pairs.lm.shape[1]))
+
+    def work(index: int, row: _Row, memory: Array) -> None:
+        out[:2, index], out[2, index] = -np.inf, 0.0
+        stoppably(_scores, row, memory, *out[:, index])
+
+    _for_each_row(pairs, work)
+    return tensors_like(pairs.am, *out)
+
+
+def pair_gradients(pairs: Pairs, given: Tensors) -> Tensors:
+    bands = [array_of(band, np.float64) for band in given]
+    to_am, to_lm = (np.empty(x.shape, f"f{x.element_size()}") for x in pairs[:2])
+
+    def work(index: int, row: _Row, memory: Array) -> None:
+        own = []
+        for grad, begin, count in (
+            (to_am, row.begin, len(row.am)),
+            (to_lm, row.first, len(row.lm)),
+        ):
+            grad[index, :begin] = grad[index, begin + count :] = 0.0
+            own.append(grad[index, begin : begin + count])
+        stoppably(_gradients, row, memory, *(band[index] for band in bands), *own)
+
+    _for_each_row(pairs, work)
+    return tensors_like(pairs.am, to_am, to_lm)

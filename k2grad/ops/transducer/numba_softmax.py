@@ -1,0 +1,156 @@
+"""A log-softmax of which two classes matter: one pass over the logits, and one for the gradient."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.ops.transducer.lattice import Softmax
+from k2grad.ops.transducer.torch_kernels import pieces
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.fused import Tensors
+from k2grad.runtime.numba import lanes
+from k2grad.runtime.numba.frames import array_of, tensors_like
+from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.packs import prefetch
+from k2grad.runtime.numba.threads import run_jobs, thread_count
+from k2grad.runtime.scores import LOWEST
+
+# A term this far below the largest counts as 0. Its exp is still a normal float32.
+NEGLIGIBLE = -80.0
+# Sums move to float64 after this many terms, so that the number of classes costs no precision.
+BLOCK = 512
+_JOB = 1 << 20  # the most logits in one, which is also how soon Ctrl-C works
+
+
+@inlined
+def largest(values: Array, begin: int, end: int) -> float:
+    """It passes over NaN."""
+    top = lanes.full(values, -np.inf)
+    for at in range(begin, end, lanes.width(values)):
+        top = lanes.maximum(lanes.load_until(values, at, end, -np.inf), top)
+    return float(lanes.largest(top))
+
+
+@inlined
+def _log_sum_exp(values: Array, begin: int, end: int, ahead: int) -> float:
+    """-inf if all the values are masks. It starts to load those `ahead` of them."""
+    top, total = largest(values, begin, end), 0.0
+    shift = lanes.full(values, 0.0 if top < LOWEST else top)
+    for low in range(begin, end, BLOCK):
+        sums = lanes.full(values, 0.0)
+        for at in range(low, min(low + BLOCK, end), lanes.width(values)):
+            prefetch(values, at + ahead)
+            sums = sums + lanes.exp(lanes.load_until(values, at, end, -np.inf) - shift, NEGLIGIBLE)
+        total += lanes.total(sums)
+    return top + math.log(total)
+
+
+@kernel
+def _scores(
+    logits: Array, labels: Array, blank: int, first: int, begin: int, end: int, out: Array
+) -> None:
+    classes = logits.shape[1]
+    for cell in range(begin, end):
+        label, start = labels[cell], cell * classes
+        if label < 0:
+            out[0, cell], out[1, cell], out[2, cell] = -np.inf, -np.inf, 0.0
+            continue
+        normalizer = _log_sum_exp(logits, start + first, start + classes, 2 * classes)
+        is_dead = normalizer == -np.inf
+        for kind, column in enumerate((label, blank)):
+            score = float(logits[cell, column])
+            if column >= first:
+                score = -np.inf if is_dead else score - normalizer
+            out[kind, cell] = score
+        out[2, cell] = 0.0 if is_dead else normalizer
+
+
+@kernel
+def _gradient(
+    logits: Array,
+    labels: Array,
+    blank: int,
+    first: int,
+    begin: int,
+    end: int,
+    given: tuple[Array, Array, Array],
+    bounds: Array,
+    out: Array,
+) -> None:
+    classes, width, tiny = logits.shape[1], lanes.width(logits), 4 * np.finfo(logits.dtype).tiny
+    cells_in_row = len(labels) // len(bounds)
+    for cell in range(begin, end):
+        label, start, stop = labels[cell], cell * classes, (cell + 1) * classes
+        to_emit, to_blank = (0.0, 0.0) if label < 0 else (given[0][cell], given[1][cell])
+        to_sum = (to_emit if label >= first else 0.0) + (to_blank if blank >= first else 0.0)
+        if abs(to_sum) < tiny:
+            for at in range(start, stop, width):
+                lanes.store_until(out, at, stop, 0.0)
+        else:
+            rounded = float(logits.dtype.type(given[2][cell]))
+            factor = -to_sum * math.exp(rounded - given[2][cell])
+            lowest = math.log(tiny / min(abs(factor), 1.0))  # so that no product is denormal
+            for at in range(start, stop, width):
+                prefetch(logits, at + 2 * classes)
+                share = lanes.exp(lanes.load_until(logits, at, stop, 0.0) - rounded, lowest)
+                lanes.store_until(out, at, stop, share * factor)
+            for column in range(first):
+                out[cell, column] = 0.0
+        if label < 0:
+            continue
+        for column, term in ((label, to_emit), (blank, to_blank)):
+            if not abs(term) < tiny:
+                out[cell, column] += term
+        bound = bounds[cell // cells_in_row]
+        if bound < np.inf:
+            for at in range(start, stop, width):
+                grad = lanes.load_until(out, at, stop, 0.0)
+                grad = lanes.maximum(-bound, lanes.if_above(grad, bound, bound, grad))
+                lanes.store_until(out, at, stop, grad)
+
+
+def _run(work: Callable[..., None], softmax: Softmax, *rest: Any) -> None:
+    logits, labels, blank, first = softmax
+    cells = logits.numpy(force=True).reshape(-1, logits.shape[3])
+    arguments = cells, labels.numpy(force=True).ravel(), blank, first
+    count, steps = len(cells), cells.size // 4
+    size = max(min(_JOB // cells.shape[1], -(-count // thread_count(steps))), 1)
+
+    def run(begin: int) -> None:
+        work(*arguments, begin, min(begin + size, count), *rest)
+
+    run_jobs(run, range(0, count, size), steps)
+
+
+def _is_readable(logits: Tensor) -> bool:
+    return logits.dtype in (torch.float32, torch.float64) and logits.is_contiguous()
+
+
+def softmax_scores(softmax: Softmax) -> Tensors:
+    shape = softmax.labels.shape
+    out = np.empty((3, *shape))
+    if _is_readable(softmax.logits):
+        _run(_scores, softmax, out.reshape(3, -1))
+        return tensors_like(softmax.logits, *out)
+    for at, piece in pieces(softmax):
+        for band, part in zip(out, softmax_scores(piece), strict=True):
+            band[at] = part.numpy(force=True)
+    return tensors_like(softmax.logits, *out)
+
+
+def softmax_gradient(softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor:
+    logits = softmax.logits
+    # NumPy asks for huge pages, which cost a fraction of torch's to fault in.
+    grad = torch.from_numpy(np.empty(logits.shape, f"i{logits.element_size()}")).view(logits.dtype)
+    if _is_readable(logits):
+        bands = tuple(array_of(band, np.float64).ravel() for band in given)
+        out = grad.numpy().reshape(-1, logits.shape[3])
+        _run(_gradient, softmax, bands, array_of(bounds, np.float64), out)
+    else:
+        for at, piece in pieces(softmax):
+            grad[at] = softmax_gradient(piece, [band[at] for band in given], bounds[at[0]])
+    return grad.to(logits.device)

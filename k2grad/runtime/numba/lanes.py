@@ -1,0 +1,207 @@
+"""Plain float32 or float64 vectors ("lanes") as values inside Numba kernels.
+
+They take `+`, `-`, `*` and `/`, with each other and with numbers. Numba's own loops will not do
+where a sum or an exp must be vectorised, since that needs fastmath and SVML.
+"""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from k2grad.runtime.numba.vector_ir import Vector, Vectors
+
+_BITS = 512  # one register with AVX-512, two with AVX2 and four with NEON
+_INT, _WORD = ir.IntType(64), ir.IntType(32)
+# log(2), as a part whose small multiples are exact in float32, and the rest.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = -2.1219444005469058e-4
+
+
+class _LanesType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+class _Emitter(Vectors):
+    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+        super().__init__(builder, _BITS // dtype.bitwidth, dtype.bitwidth)
+        self.context, self.dtype, self.is_single = context, dtype, dtype.bitwidth == 32
+
+    def lower(self, kind: Any, value: Any) -> Any:
+        """An array as its address, an integer as int64, and a float in every lane."""
+        if isinstance(kind, types.Array):
+            return self.context.make_array(kind)(self.context, self.builder, value).data
+        if isinstance(kind, types.Integer):
+            return self.context.cast(self.builder, value, kind, types.int64)
+        if isinstance(kind, types.Float):
+            return self.repeat(self.context.cast(self.builder, value, kind, self.dtype))
+        return value
+
+    def repeat(self, number: Any) -> Vector:
+        empty = ir.VectorType(number.type, self.width)(ir.Undefined)
+        first = self.builder.insert_element(empty, number, _WORD(0))
+        return self.shuffle(first, first, [0] * self.width)
+
+    def masked(self, name: str, result: Any, before: list[Any], count: Any, *after: Any) -> Any:
+        """Call llvm.masked.load or store, for the first `count` lanes."""
+        counts = self.repeat(self.builder.trunc(count, _WORD))
+        mask = self.builder.icmp_signed("<", counts.type(list(range(self.width))), counts)
+        arguments = [*before, _WORD(4), mask, *after]
+        kind = ir.FunctionType(result, [x.type for x in arguments])
+        full_name = f"llvm.masked.{name}.v{self.width}f{self.dtype.bitwidth}.p0"
+        return self.builder.call(
+            self.builder.module.declare_intrinsic(full_name, fnty=kind), arguments
+        )
+
+    def fold(self, combine: Callable[[Vector, Vector], Vector], x: Vector) -> Any:
+        """Combine the lanes of `x` into one float64."""
+        x = self.builder.fpext(x, ir.VectorType(ir.DoubleType(), x.type.count))
+        while (half := x.type.count // 2) > 0:
+            x = combine(*(self.shuffle(x, x, list(range(i, i + half))) for i in (0, half)))
+        return self.builder.extract_element(x, _WORD(0))
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: _LanesType) -> None:
+        bits = lanes.dtype.bitwidth
+        super().__init__(manager, lanes, Vectors(None, _BITS // bits, bits).type)
+
+
+def _operation(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(v, *arguments)` callable in kernels. It gives lanes, unless it has a `result`."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def typer(_context: Any, *kinds: Any) -> Any:
+            dtype = next(x.dtype for x in kinds if isinstance(x, _LanesType | types.Array))
+
+            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                v = _Emitter(context, builder, dtype)
+                out = emit(v, *map(v.lower, signature.args, values))
+                return context.get_dummy_value() if out is None else out
+
+            return (_LanesType(dtype) if result is None else result)(*kinds), lower
+
+        typer.__name__ = emit.__name__
+        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(typer)
+
+    return decorate
+
+
+def _add_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    emit = _operation()(lambda v, x, y: getattr(v.builder, instruction)(x, y, flags=("contract",)))
+
+    def choose(x: Any, y: Any) -> Any:
+        has_lanes = isinstance(x, _LanesType) or isinstance(y, _LanesType)
+        return (lambda x, y: emit(x, y)) if has_lanes else None
+
+    overload(symbol, jit_options={"forceinline": True}, strict=False)(choose)
+
+
+_add_operator(operator.add, "fadd")
+_add_operator(operator.sub, "fsub")
+_add_operator(operator.mul, "fmul")
+_add_operator(operator.truediv, "fdiv")
+
+
+@_operation(types.int64)
+def width(v: _Emitter, like: Any) -> Any:
+    return _INT(v.width)
+
+
+@_operation()
+def full(v: _Emitter, like: Any, number: Vector) -> Vector:
+    """The number in every lane, in the dtype of an array or of other lanes."""
+    return number
+
+
+@_operation()
+def repeat(v: _Emitter, data: Any, at: Any) -> Vector:
+    """data[at] in every lane. Here and below, `data` is contiguous and is indexed flat."""
+    return v.repeat(v.builder.load(v.builder.gep(data, [at])))
+
+
+@_operation()
+def load(v: _Emitter, data: Any, at: Any) -> Vector:
+    return v.load(data, at)
+
+
+@_operation(types.none)
+def store(v: _Emitter, data: Any, at: Any, x: Vector) -> None:
+    v.store(data, at, x)
+
+
+@_operation()
+def load_until(v: _Emitter, data: Any, at: Any, end: Any, fill: Vector) -> Vector:
+    """As `load`, with `fill` in place of all from `end` on."""
+    builder, count = v.builder, v.builder.sub(end, at)
+    with builder.if_else(builder.icmp_signed(">=", count, _INT(v.width)), True) as (whole, part):
+        with whole:
+            first = v.load(data, at), builder.block
+        with part:
+            second = v.masked("load", v.type, [v.address(data, at)], count, fill), builder.block
+    result = builder.phi(v.type)
+    result.add_incoming(*first)
+    result.add_incoming(*second)
+    return result
+
+
+@_operation(types.none)
+def store_until(v: _Emitter, data: Any, at: Any, end: Any, x: Vector) -> None:
+    builder, count = v.builder, v.builder.sub(end, at)
+    with builder.if_else(builder.icmp_signed(">=", count, _INT(v.width)), True) as (whole, part):
+        with whole:
+            v.store(data, at, x)
+        with part:
+            v.masked("store", ir.VoidType(), [x, v.address(data, at)], count)
+
+
+@_operation()
+def if_above(v: _Emitter, x: Vector, y: Vector, then: Vector, otherwise: Vector) -> Vector:
+    return v.if_above(x, y, then, otherwise)
+
+
+@_operation()
+def maximum(v: _Emitter, x: Vector, y: Vector) -> Vector:
+    """`y` where either is NaN."""
+    return v.max(x, y)
+
+
+@_operation(types.float64)
+def total(v: _Emitter, x: Vector) -> Any:
+    return v.fold(v.builder.fadd, x)
+
+
+@_operation(types.float64)
+def largest(v: _Emitter, x: Vector) -> Any:
+    return v.fold(v.max, x)
+
+
+@_operation()
+def exp(v: _Emitter, x: Vector, lowest: Vector) -> Vector:
+    """e ** x, and 0 below `lowest`, which must keep results out of the slow denormal range."""
+    mantissa_bits, bias = (23, 127) if v.is_single else (52, 1023)
+    # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
+    to_bits = 1.5 * 2**mantissa_bits + bias
+    biased = v.add(v.mul(x, 1 / math.log(2)), to_bits)
+    whole = v.sub(biased, to_bits)
+    rest = v.add(v.mul(whole, -_LN2_LOW), v.add(v.mul(whole, -_LN2_HIGH), x))
+    series = v.horner([1 / math.factorial(n) for n in range(7 if v.is_single else 13)], rest)
+    power = v.builder.bitcast(v.builder.shl(v.bits(biased), v.ints(mantissa_bits)), v.type)
+    return v.if_above(lowest, x, 0.0, v.mul(series, power))
+
+
+@_operation()
+def log1p(v: _Emitter, x: Vector) -> Vector:
+    """log(1 + x) for x from 0 to 1, as 2 * atanh(x / (2 + x))."""
+    ratio = v.builder.fdiv(x, v.add(x, 2.0))
+    terms = [2 / (2 * n + 1) for n in range(7 if v.is_single else 16)]
+    return v.mul(ratio, v.horner(terms, v.mul(ratio, ratio)))
