@@ -16,6 +16,7 @@ import torch
 
 Step = Callable[[], torch.Tensor]
 OURS = "k2grad"
+FLOOR = "floor"  # the least that the job must do, whose value means nothing
 
 
 def wait_for_gpu() -> None:
@@ -44,6 +45,7 @@ class Workload:
 
 def check_values(workload: Workload) -> None:
     values = {name: workload.run(name)[0].double() for name in workload.steps}
+    values.pop(FLOOR, None)
     expected = next(iter(values.values()))
     for name, value in values.items():
         tolerance = workload.tolerances.get(name, 1e-4)

@@ -62,7 +62,7 @@ def main() -> None:
         parser.error("--device cuda needs a GPU, and torch finds none")
     import workloads  # after the above, which times the imports too
 
-    workloads.device = args.device
+    workloads.device = workloads.transducers.device = args.device
 
     if args.peak_of:
         make = workloads.WORKLOADS[args.workloads[0]]

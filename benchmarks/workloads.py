@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transducers
 from measure import OURS, Step, Workload
 from torch import Tensor
 
@@ -405,6 +406,7 @@ FUSED: dict[str, Callable[[float], Workload]] = {
     "hessian-wsj": partial(hessian_product, "wsj"),
     "align": partial(align, 30_000),
     "align-hour": partial(align, 180_000),
+    **transducers.WORKLOADS,
 }
 WORKLOADS: dict[str, Callable[[float], Workload]] = {
     **FUSED,

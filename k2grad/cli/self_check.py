@@ -9,6 +9,8 @@ import torch
 import k2grad
 from k2grad.ops.ctc import totals as ctc
 from k2grad.ops.graph import totals as graph
+from k2grad.ops.swoosh import functions as swoosh
+from k2grad.ops.transducer import lattice as transducer
 
 _Tell = Callable[[str, str], None]
 
@@ -43,7 +45,8 @@ def _served_devices(tell: _Tell) -> dict[str, torch.device]:
 
 
 def _kernels_on(device: torch.device) -> str:
-    names = {"CTC": ctc.kernels.name(device), "graphs": graph.kernels.name(device)}
+    homes = {"CTC": ctc, "graphs": graph, "transducers": transducer, "swoosh": swoosh}
+    names = {operation: home.kernels.name(device) for operation, home in homes.items()}
     if len(set(names.values())) == 1:
         return names["CTC"]
     return " and ".join(f"{name} for {operation}" for operation, name in names.items())

@@ -63,12 +63,38 @@ from k2grad.fallback.graphs.write_text import to_str_simple
 from k2grad.fallback.installing import install, uninstall
 from k2grad.fallback.speech.decode import get_aux_labels, get_lattice, one_best_decoding
 from k2grad.fallback.speech.losses import CtcLoss, MWERLoss, ctc_loss, mwer_loss
+from k2grad.fallback.speech.mutual_information import (
+    joint_mutual_information_recursion,
+    mutual_information_recursion,
+)
 from k2grad.fallback.speech.nbest import Nbest
+from k2grad.fallback.speech.pruned_lattice import pruned_ranges_to_lattice
+from k2grad.fallback.speech.rnnt_loss import (
+    do_rnnt_pruning,
+    get_rnnt_logprobs,
+    get_rnnt_logprobs_joint,
+    get_rnnt_logprobs_pruned,
+    get_rnnt_logprobs_smoothed,
+    get_rnnt_prune_ranges,
+    get_rnnt_prune_ranges_deprecated,
+    rnnt_loss,
+    rnnt_loss_pruned,
+    rnnt_loss_simple,
+    rnnt_loss_smoothed,
+)
 from k2grad.fallback.tensors import ragged, sparse
 from k2grad.fallback.tensors.ragged import RaggedTensor, simple_ragged_index_select
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.fallback.version import with_cuda
 from k2grad.ops.index.functions import compose_arc_maps, index_add, index_select
+from k2grad.ops.swoosh.functions import (
+    swoosh_l,
+    swoosh_l_forward,
+    swoosh_l_forward_and_deriv,
+    swoosh_r,
+    swoosh_r_forward,
+    swoosh_r_forward_and_deriv,
+)
 
 __all__ = [
     "CtcLoss",
@@ -95,10 +121,17 @@ __all__ = [
     "ctc_loss",
     "ctc_topo",
     "determinize",
+    "do_rnnt_pruning",
     "expand_ragged_attributes",
     "fsa_properties",
     "get_aux_labels",
     "get_lattice",
+    "get_rnnt_logprobs",
+    "get_rnnt_logprobs_joint",
+    "get_rnnt_logprobs_pruned",
+    "get_rnnt_logprobs_smoothed",
+    "get_rnnt_prune_ranges",
+    "get_rnnt_prune_ranges_deprecated",
     "index_add",
     "index_fsa",
     "index_select",
@@ -109,17 +142,20 @@ __all__ = [
     "intersect_device",
     "invert",
     "is_rand_equivalent",
+    "joint_mutual_information_recursion",
     "levenshtein_alignment",
     "levenshtein_graph",
     "linear_fsa",
     "linear_fsa_with_self_loops",
     "linear_fst",
     "linear_fst_with_self_loops",
+    "mutual_information_recursion",
     "mwer_loss",
     "one_best_decoding",
     "ops",
     "properties_to_str",
     "prune_on_arc_post",
+    "pruned_ranges_to_lattice",
     "ragged",
     "random_fsa",
     "random_fsa_vec",
@@ -129,9 +165,19 @@ __all__ = [
     "remove_epsilon_self_loops",
     "replace_fsa",
     "reverse",
+    "rnnt_loss",
+    "rnnt_loss_pruned",
+    "rnnt_loss_simple",
+    "rnnt_loss_smoothed",
     "shortest_path",
     "simple_ragged_index_select",
     "sparse",
+    "swoosh_l",
+    "swoosh_l_forward",
+    "swoosh_l_forward_and_deriv",
+    "swoosh_r",
+    "swoosh_r_forward",
+    "swoosh_r_forward_and_deriv",
     "to_dot",
     "to_str",
     "to_str_simple",

@@ -13,14 +13,16 @@ from k2grad.fallback.algorithms.determinization import DeterminizeWeightPushingT
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.graphs.symbol_table import SymbolTable
 from k2grad.fallback.missing import refuse
+from k2grad.fallback.speech.pruned_lattice import pruned_ranges_to_lattice
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from k2grad.ops.index.functions import index_add, index_select
+from k2grad.ops.swoosh import functions as swoosh
 
 _PACKAGE = "k2grad.fallback"
 _SAME_NAME = """
-    autograd_utils decode dense_fsa_vec fsa fsa_properties nbest ops ragged sparse symbol_table
-    utils version
+    autograd_utils decode dense_fsa_vec fsa fsa_properties mutual_information nbest ops ragged
+    rnnt_loss sparse symbol_table utils version
 """
 # Where k2's pickles look for each class.
 _HOMES: dict[type, str] = {
@@ -37,7 +39,9 @@ _own_homes: dict[type, str] = {}
 def _native_module() -> ModuleType:
     native = importlib.util.module_from_spec(ModuleSpec("_k2", None, is_package=True))
     members: list[Any] = [DeterminizeWeightPushingType, RaggedArc, ragged.RaggedShape]
-    vars(native).update({member.__name__: member for member in (*members, index_add, index_select)})
+    members += [index_add, index_select, pruned_ranges_to_lattice]
+    members += [value for name, value in vars(swoosh).items() if name.startswith("swoosh_")]
+    vars(native).update({member.__name__: member for member in members})
     vars(native).update(
         ragged=ragged, version=version, __getattr__=lambda name: refuse("_k2", name)
     )

@@ -5,12 +5,7 @@ from typing import TYPE_CHECKING, NoReturn
 OUT_OF_SCOPE = frozenset(
     """
     DecodeStateInfo OnlineDenseIntersecter RnntDecodingConfig RnntDecodingStream
-    RnntDecodingStreams do_rnnt_pruning get_best_matching_stats get_rnnt_logprobs
-    get_rnnt_logprobs_joint get_rnnt_logprobs_pruned get_rnnt_logprobs_smoothed
-    get_rnnt_prune_ranges get_rnnt_prune_ranges_deprecated joint_mutual_information_recursion
-    mutual_information_recursion rnnt_loss rnnt_loss_pruned rnnt_loss_simple rnnt_loss_smoothed
-    swoosh_l swoosh_l_forward swoosh_l_forward_and_deriv swoosh_r swoosh_r_forward
-    swoosh_r_forward_and_deriv
+    RnntDecodingStreams get_best_matching_stats
     """.split()
 )
 

@@ -10,7 +10,7 @@ from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops.index import functions as index
-from k2grad.patching import decoders, guards, lazy_lattice, mends
+from k2grad.patching import decoders, guards, lazy_lattice, mends, transducers
 
 Replace = Callable[[Any], Any]
 
@@ -65,6 +65,7 @@ _IF_PRESENT: dict[str, Replace] = {
     "OnlineDenseIntersecter.decode": decoders.decoding_present_graph,
     "RnntDecodingStream.__init__": decoders.holding_stream,
     "RnntDecodingStreams.advance": decoders.advancing_present_graphs,
+    **transducers.REPLACEMENTS,
 }
 # The names that k2 does not have to have.
 ADDED = ("Fsa.arcs", "Fsa.__copy__", "DenseFsaVec.__copy__")

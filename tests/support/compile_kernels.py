@@ -11,6 +11,7 @@ import k2grad
 from k2grad.runtime.triton import launch
 
 TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", torch.int64: "*i64"}
+TYPES[torch.bfloat16] = "*bf16"
 seen = set()
 
 
@@ -42,3 +43,7 @@ k2grad.intersect_tot_scores(k2.ctc_topo(69), values).backward()
 k2grad.forced_align(values, targets, [200], [100])
 for graph, log_semiring in ((k2.ctc_topo(69), True), (k2.ctc_topo(3, modified=True), False)):
     k2grad.intersect_tot_scores(graph.requires_grad_(True), values, log_semiring=log_semiring)
+k2grad.rnnt_loss_simple(values[:, :101], values, targets, 0).backward()
+logits = torch.zeros(1, 2, 3, 500, dtype=torch.bfloat16, requires_grad=True)
+k2grad.rnnt_loss(logits, targets[:, :2], 0).backward()
+k2grad.fallback.swoosh_l(values).sum().backward()

@@ -36,6 +36,13 @@ def _is_inside(boundary: Tensor, positions: Tensor, frames: int) -> Tensor:
     return ((begin <= times) & (times < end)) & ((first <= positions) & (positions <= last))
 
 
+def _whole(symbols: Tensor, labels: Tensor, frames: int, classes: int) -> tuple[Tensor, Tensor]:
+    """The labels and the boundary of rows with no padding, whose symbols count if they can."""
+    padded = pad(move(symbols, labels.device, torch.int64), (0, 1), value=-1)
+    boundary = checks.checked_boundary(None, *symbols.shape, frames, labels.device)
+    return torch.where((padded >= 0) & (padded < classes), padded, labels).contiguous(), boundary
+
+
 def of_logits(
     logits: Tensor,
     symbols: Integers,
@@ -47,8 +54,12 @@ def of_logits(
     normalize: bool = True,
     clamp: float = -1.0,
     names: str = checks.K2_NAMES,
+    fill_padding: bool = False,
 ) -> Bands:
-    """From a joiner's output, for every position or for those in `ranges`."""
+    """From a joiner's output, for every position or for those in `ranges`.
+
+    With `fill_padding`, here and in `of_pairs`, the cells in padding are computed too.
+    """
     check_floats("logits", logits, 4, "(B, T, S + 1, C)" if ranges is None else "(B, T, R, C)")
     rows, frames, width, classes = logits.shape
     checks.check_size(frames, width, classes)
@@ -65,6 +76,7 @@ def of_logits(
     labels, edges = checks.checked_targets(
         symbols, given, ranges, frames, classes, blank, names, device
     )
+    labels, computed = _whole(symbols, labels, frames, classes) if fill_padding else (labels, edges)
     if ranges is None:
         starts, labels = edges.new_zeros((rows, frames)), labels[:, None]
         positions = torch.arange(width, device=device)
@@ -73,7 +85,7 @@ def of_logits(
         starts = positions[:, :, 0].clone(memory_format=torch.contiguous_format)
         places = positions.clamp(0, symbols.shape[1]).flatten(1)
         labels = labels.gather(1, places).view(positions.shape)
-    labels = torch.where(_is_inside(edges, positions, frames), labels, -1).contiguous()
+    labels = torch.where(_is_inside(computed, positions, frames), labels, -1).contiguous()
     first = int(use_hat) if normalize else classes
     emit, stay = softmax_scores(logits, labels, blank, first, float(clamp))
     if use_hat:
@@ -100,7 +112,7 @@ def of_pairs(
     *,
     fill_padding: bool = False,
 ) -> Bands:
-    """From the joiner am + lm, smoothed. With `fill_padding`, cells in padding are computed too."""
+    """From the joiner am + lm, smoothed."""
     check_floats("lm", lm, 3, "(B, S + 1, C)")
     check_floats("am", am, 3, "(B, T, C)")
     check_same_device("lm", lm, "am", am)
@@ -117,10 +129,7 @@ def of_pairs(
     labels, edges = checks.checked_targets(
         symbols, given, None, frames, classes, blank, checks.K2_NAMES, am.device
     )
-    computed = edges
-    if fill_padding:
-        labels = labels_in_padding(symbols, labels, classes)
-        computed = checks.checked_boundary(None, rows, width - 1, frames, am.device)
+    labels, computed = _whole(symbols, labels, frames, classes) if fill_padding else (labels, edges)
     am, lm, terms = am.to(dtype), lm.to(dtype), []
     if lm_only_scale:
         cells = torch.where(_has_position(computed, width), labels, -1)[:, None]
@@ -135,12 +144,6 @@ def of_pairs(
         stay = _mixed(stay, scale, weight * more_stay)
         scale = 1.0
     return Bands(emit, stay, edges.new_zeros((rows, frames)), edges, dtype)
-
-
-def labels_in_padding(symbols: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """`labels`, with the symbols in padding put back where they are classes."""
-    padded = pad(move(symbols, labels.device, torch.int64), (0, 1), value=-1)
-    return torch.where((padded >= 0) & (padded < classes), padded, labels)
 
 
 def _mixed(band: Tensor, scale: float, rest: Tensor) -> Tensor:

@@ -181,8 +181,8 @@ def pair_scores(
     while column < count:
         block = tl.zeros_like(top)
         for _ in tl.static_range(_BLOCK):
-            x = tl.load(by_frame + column, is_frame & (column < count), float("-inf"))
-            y = tl.load(by_position + column, is_position & (column < count), 0.0)
+            x = tl.load(by_frame + column, column < count * is_frame, float("-inf"))
+            y = tl.load(by_position + column, column < count * is_position, 0.0)
             block += _share_of_pair(x, y, shift)
             column += 1
         sums += block.to(tl.float64)

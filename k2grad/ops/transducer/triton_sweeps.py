@@ -118,7 +118,7 @@ def sweep(
 @helper
 def _share(through: tl.tensor, total: tl.tensor, is_arc: tl.tensor) -> tl.tensor:
     share = tl.where(total == total, tl.exp(tl.minimum(through - total, 0.0)), total)
-    return tl.where(is_arc & ~(total == float("-inf")), share, 0.0)
+    return tl.where(total == float("-inf"), 0.0, tl.where(is_arc, share, 0.0))
 
 
 @Kernel

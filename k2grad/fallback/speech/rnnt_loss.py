@@ -1,0 +1,227 @@
+"""k2's transducer module: k2grad's losses, and the steps of them that k2 also offers alone.
+
+Each `get_*_logprobs` function returns `(px, py)` for `mutual_information_recursion`. px is
+(B, S, T + 1) for the type "regular", with -inf at each row's end frame, and else (B, S, T). py is
+(B, S + 1, T).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from k2grad.ops.transducer import bands, checks
+from k2grad.ops.transducer.losses import (
+    rnnt_loss,
+    rnnt_loss_pruned,
+    rnnt_loss_simple,
+    rnnt_loss_smoothed,
+)
+from k2grad.ops.transducer.pruning import do_rnnt_pruning, get_rnnt_prune_ranges, ranges_by
+
+__all__ = [
+    "do_rnnt_pruning",
+    "fix_for_boundary",
+    "get_hat_logprobs_pruned",
+    "get_rnnt_logprobs",
+    "get_rnnt_logprobs_joint",
+    "get_rnnt_logprobs_pruned",
+    "get_rnnt_logprobs_smoothed",
+    "get_rnnt_prune_ranges",
+    "get_rnnt_prune_ranges_deprecated",
+    "rnnt_loss",
+    "rnnt_loss_pruned",
+    "rnnt_loss_simple",
+    "rnnt_loss_smoothed",
+]
+
+
+def fix_for_boundary(px: Tensor, boundary: Tensor | None = None) -> Tensor:
+    """Forbid symbols at each row's end frame, in place as in k2.
+
+    Args:
+        px: (B, S, T + 1).
+        boundary: (B, 4), or None to change nothing.
+
+    Returns:
+        `px`, with -inf there.
+    """
+    if boundary is None:
+        return px
+    frames = torch.arange(px.shape[2], device=px.device)
+    return px.masked_fill_(frames == boundary[:, 3, None, None], -math.inf)
+
+
+def _px_and_py(
+    found: bands.Bands, rnnt_type: str, count: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """A pruned band is widened to `count` symbols."""
+    checks.check_rnnt_type(rnnt_type)
+    emit, blank, starts, boundary, dtype = found
+    if rnnt_type == "constrained":
+        emit = bands.constrained(emit, blank)
+    if count is not None:
+        offsets = torch.arange(count + 1, device=starts.device) - starts[:, :, None]
+        kept = offsets.clamp(0, emit.shape[2] - 1)
+        emit, blank = (
+            x.gather(2, kept).masked_fill(kept != offsets, -math.inf) for x in (emit, blank)
+        )
+    px = bands.by_position(emit[:, :, :-1], dtype)
+    if rnnt_type == "regular":
+        px = fix_for_boundary(pad(px, (0, 1), value=-math.inf), boundary)
+    return px, bands.by_position(blank, dtype)
+
+
+def get_rnnt_logprobs(
+    lm: Tensor,
+    am: Tensor,
+    symbols: Tensor,
+    termination_symbol: int,
+    rnnt_type: str = "regular",
+    boundary: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(B, S + 1, C) and (B, T, C) logits -> the arcs' scores that `rnnt_loss_simple` sums.
+
+    Args:
+        lm: (B, S + 1, C): the decoder's logits.
+        am: (B, T, C): the encoder's logits.
+        symbols: (B, S): the targets.
+        termination_symbol: The class of the blank.
+        rnnt_type: "regular", "modified" or "constrained".
+        boundary: (B, 4), as in `rnnt_loss`.
+
+    Returns:
+        px and py, for `mutual_information_recursion`.
+    """
+    found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary, fill_padding=True)
+    return _px_and_py(found, rnnt_type)
+
+
+def get_rnnt_logprobs_smoothed(
+    lm: Tensor,
+    am: Tensor,
+    symbols: Tensor,
+    termination_symbol: int,
+    lm_only_scale: float = 0.1,
+    am_only_scale: float = 0.1,
+    boundary: Tensor | None = None,
+    rnnt_type: str = "regular",
+) -> tuple[Tensor, Tensor]:
+    """(B, S + 1, C) and (B, T, C) logits -> the arcs' scores that `rnnt_loss_smoothed` sums.
+
+    Args:
+        lm: (B, S + 1, C): the decoder's logits.
+        am: (B, T, C): the encoder's logits.
+        symbols: (B, S): the targets.
+        termination_symbol: The class of the blank.
+        lm_only_scale: The weight of `lm` alone.
+        am_only_scale: The weight of `am` with the batch's unigram.
+        boundary: (B, 4), as in `rnnt_loss`.
+        rnnt_type: "regular", "modified" or "constrained".
+
+    Returns:
+        px and py, for `mutual_information_recursion`.
+    """
+    scales = float(lm_only_scale), float(am_only_scale)
+    found = bands.of_pairs(
+        lm, am, symbols, termination_symbol, boundary, *scales, fill_padding=True
+    )
+    return _px_and_py(found, rnnt_type)
+
+
+def get_rnnt_logprobs_joint(
+    logits: Tensor,
+    symbols: Tensor,
+    termination_symbol: int,
+    rnnt_type: str = "regular",
+    boundary: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A joiner's (B, T, S + 1, C) logits -> the arcs' scores that `rnnt_loss` sums.
+
+    Args:
+        logits: (B, T, S + 1, C).
+        symbols: (B, S): the targets.
+        termination_symbol: The class of the blank.
+        rnnt_type: "regular", "modified" or "constrained".
+        boundary: (B, 4), as in `rnnt_loss`.
+
+    Returns:
+        px and py, for `mutual_information_recursion`.
+    """
+    found = bands.of_logits(logits, symbols, termination_symbol, boundary, fill_padding=True)
+    return _px_and_py(found, rnnt_type)
+
+
+def get_rnnt_logprobs_pruned(
+    logits: Tensor,
+    symbols: Tensor,
+    ranges: Tensor,
+    termination_symbol: int,
+    boundary: Tensor | None,
+    rnnt_type: str = "regular",
+) -> tuple[Tensor, Tensor]:
+    """A joiner's (B, T, R, C) logits -> the arcs' scores that `rnnt_loss_pruned` sums.
+
+    Args:
+        logits: (B, T, R, C).
+        symbols: (B, S): the targets.
+        ranges: (B, T, R), from `get_rnnt_prune_ranges`.
+        termination_symbol: The class of the blank.
+        boundary: (B, 4), as in `rnnt_loss`.
+        rnnt_type: "regular", "modified" or "constrained".
+
+    Returns:
+        px and py for the full lattice, which are -inf outside `ranges`.
+    """
+    arguments = logits, symbols, termination_symbol, boundary, ranges
+    return _px_and_py(bands.of_logits(*arguments, fill_padding=True), rnnt_type, symbols.shape[1])
+
+
+def get_hat_logprobs_pruned(
+    logits: Tensor,
+    symbols: Tensor,
+    ranges: Tensor,
+    termination_symbol: int,
+    boundary: Tensor | None,
+    rnnt_type: str = "regular",
+) -> tuple[Tensor, Tensor]:
+    """`get_rnnt_logprobs_pruned`, for `use_hat_loss=True`.
+
+    Args:
+        logits: (B, T, R, C).
+        symbols: (B, S): the targets.
+        ranges: (B, T, R), from `get_rnnt_prune_ranges`.
+        termination_symbol: The class of the blank, which must be 0.
+        boundary: (B, 4), as in `rnnt_loss`.
+        rnnt_type: "regular", "modified" or "constrained".
+
+    Returns:
+        px and py for the full lattice, which are -inf outside `ranges`.
+    """
+    arguments = logits, symbols, termination_symbol, boundary, ranges
+    found = bands.of_logits(*arguments, use_hat=True, fill_padding=True)
+    return _px_and_py(found, rnnt_type, symbols.shape[1])
+
+
+def _most_occupied(emit: Tensor, blank: Tensor, _: Tensor, width: int) -> Tensor:
+    by_cell = blank + pad(emit[:, :, : blank.shape[2]], (0, 0, 0, 1))
+    running = pad(by_cell, (0, 0, 1, 0)).cumsum(1)
+    return (running[:, width:] - running[:, :-width]).argmax(1)
+
+
+def get_rnnt_prune_ranges_deprecated(
+    px_grad: Tensor, py_grad: Tensor, boundary: Tensor, s_range: int
+) -> Tensor:
+    """`get_rnnt_prune_ranges` by k2's earlier rule: the window whose cells are most occupied.
+
+    Args:
+        px_grad: (B, S, T + 1) or (B, S, T).
+        py_grad: (B, S + 1, T).
+        boundary: (B, 4), as in `rnnt_loss`.
+        s_range: The positions to keep in each frame.
+
+    Returns:
+        (B, T, R) int64 positions.
+    """
+    return ranges_by(_most_occupied, px_grad, py_grad, boundary, s_range)

@@ -1,0 +1,1 @@
+"""The swoosh activations of the Zipformer."""

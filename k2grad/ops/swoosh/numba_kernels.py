@@ -1,0 +1,61 @@
+"""Swoosh in one pass over its input."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.ops.swoosh.torch_kernels import LEAK
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.numba import lanes
+from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.threads import run_jobs
+
+_JOB = 1 << 19
+_NEGLIGIBLE = -40.0  # exp of less changes no float64 result, and its powers would be denormal
+
+
+@inlined
+def _exp_of_minus_abs(x: Any) -> Any:
+    return lanes.exp(lanes.if_above(x, 0.0, 0.0 - x, x), _NEGLIGIBLE)
+
+
+@kernel
+def _values(x: Array, out: Array, begin: int, end: int, shift: float, offset: float) -> None:
+    for at in range(begin, end, lanes.width(x)):
+        given = lanes.load_until(x, at, end, 0.0)
+        softplus = lanes.maximum(given - shift, 0.0) + lanes.log1p(_exp_of_minus_abs(given - shift))
+        lanes.store_until(out, at, end, softplus - LEAK * given - offset)
+
+
+@kernel
+def _slopes(x: Array, out: Array, begin: int, end: int, shift: float, factors: Array) -> None:
+    for at in range(begin, end, lanes.width(x)):
+        shifted = lanes.load_until(x, at, end, 0.0) - shift
+        small = _exp_of_minus_abs(shifted)
+        slope = lanes.if_above(shifted, 0.0, 1.0, small) / (1.0 + small) - LEAK
+        if len(factors):
+            slope = slope * lanes.load_until(factors, at, end, 0.0)
+        lanes.store_until(out, at, end, slope)
+
+
+def _run(work: Callable[..., None], x: Tensor, *rest: Any) -> Tensor:
+    flat = x.numpy(force=True).ravel()
+    out = np.empty_like(flat)
+
+    def run(begin: int) -> None:
+        work(flat, out, begin, min(begin + _JOB, len(flat)), *rest)
+
+    run_jobs(run, range(0, len(flat), _JOB), len(flat))
+    return torch.from_numpy(out.reshape(x.shape)).to(x.device)
+
+
+def values(x: Tensor, shift: float, offset: float) -> Tensor:
+    return _run(_values, x, shift, offset)
+
+
+def slopes(x: Tensor, shift: float, factors: Tensor | None) -> Tensor:
+    given = x.new_empty(0) if factors is None else factors
+    return _run(_slopes, x, shift, given.numpy(force=True).ravel())
