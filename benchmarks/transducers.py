@@ -112,11 +112,17 @@ def pruning(scale: float) -> Workload:
     kept = batch.ranges()
     grad = noise(*kept.shape, CLASSES).detach()
 
-    def step(library: Any) -> Tensor:
-        results = library.do_rnnt_pruning(batch.am, batch.lm, kept)
+    def by_torch(am: Tensor, lm: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """Faster than k2 1.23.4, which gathers from a (B, T, S + 1, C) view."""
+        index = kept.flatten(1)[:, :, None].expand(-1, -1, CLASSES)
+        return am[:, :, None].expand_as(grad), lm.gather(1, index).view_as(grad)
+
+    def step(prune: Callable[..., Any]) -> Tensor:
+        results = prune(batch.am, batch.lm, kept)
         return torch.autograd.grad(results, (batch.lm, batch.am), (grad, grad))[0][0]
 
-    return Workload({name: lambda k2=k2: step(k2) for name, k2 in LIBRARIES.items()})
+    functions = {name: k2.do_rnnt_pruning for name, k2 in LIBRARIES.items()} | {"torch": by_torch}
+    return Workload({name: lambda f=f: step(f) for name, f in functions.items()}, {"k2": 1e-3})
 
 
 def pruned(scale: float) -> Workload:

@@ -20,7 +20,7 @@ Formula = Callable[..., Tensors]
 
 
 class PairedOperation(ABC):
-    """An operation from *arguments* to `num_outputs` tensors. Call it with them.
+    """An operation from *arguments* to `num_outputs` tensors of one shape. Call it with them.
 
     The first `num_tensors` arguments are tensors, and the first `num_inputs` get gradients.
     Backward reads those tensors themselves, so torch raises if one was edited in place.
@@ -82,11 +82,15 @@ class _Forward:
         ctx.options = arguments[count:]
         ctx.save_for_backward(*notes, *arguments[:count])
         ctx.mark_non_differentiable(*notes)
+        ctx.set_materialize_grads(False)  # which would fill zeros for the notes
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        operation = ctx.operation
-        given = *grads[: operation.num_outputs], *ctx.saved_tensors, *ctx.options
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        operation, grads = ctx.operation, grads[: ctx.operation.num_outputs]
+        if (like := next((grad for grad in grads if grad is not None), None)) is None:
+            return (None,) * len(ctx.needs_input_grad)
+        filled = [torch.zeros_like(like) if grad is None else grad for grad in grads]
+        given = *filled, *ctx.saved_tensors, *ctx.options
         found = _backward(operation, ctx.traced, *given)
         return None, None, *found, *[None] * (operation.num_tensors - len(found) + len(ctx.options))
 

@@ -21,7 +21,7 @@ from k2grad.runtime.numba.frames import (
 )
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
 from k2grad.runtime.numba.rings import Wide
-from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably, thread_count
+from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME
 
 __all__ = ["align", "spread", "sums"]
@@ -235,10 +235,5 @@ def sums(request: Request, targets: Targets) -> CtcSums:
         stoppably(_sweep, *arguments, scratch(size), *out)
 
     work = rows * num_frames * (length + 8)
-    threads, jobs = min(thread_count(work), rows), [np.arange(rows)]
-    if threads > 1:
-        longest_first = np.argsort(-segments[:, 2] * (targets.lengths + 1))
-        count = min(4 * threads, rows)
-        jobs = [longest_first[job::count].copy() for job in range(count)]
-    run_jobs(run, jobs, work)
+    run_jobs(run, dealt_rows(segments[:, 2] * (targets.lengths + 1), work), work)
     return CtcSums(*tensors_like(log_probs, *out, segments))

@@ -58,9 +58,13 @@ def _select_rows(index: Array, values: Array, width: int, default: Any, out: Arr
             out[i] = values[np.uint64(index[i])] if _is_row(index[i], rows) else default
         return
     for i in range(len(index)):
-        is_row = _is_row(index[i], rows)
-        for j in range(width):
-            out[i * width + j] = values[index[i] * width + j] if is_row else default
+        target = out[i * width : (i + 1) * width]
+        if _is_row(index[i], rows):
+            source = values[index[i] * width :]
+            for j in range(width):
+                target[j] = source[j]
+        else:
+            target[:] = default
 
 
 def _flat(data: Tensor) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from k2grad.runtime.devices import KernelChoice, widest_float
 from k2grad.runtime.fused import Tensors
 
-# The sweeps on a CPU keep about 50 bytes for each cell of the row at hand.
+# The sweeps on a CPU keep 16 bytes for each cell of the row at hand.
 MAX_CELLS = 2**27
 
 

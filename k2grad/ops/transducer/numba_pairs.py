@@ -119,6 +119,11 @@ def _take(memory: Array, rows: int, columns: int) -> tuple[Array, Array]:
 def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
     am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
+    per_peaks = row.am.dtype.type(_PEAK**-2)
+    own_emit, own_blank = np.empty(positions), np.empty(positions)
+    for position in range(positions):
+        own_emit[position] = row.lm[position, row.labels[position]]
+        own_blank[position] = row.lm[position, row.blank]
     by_class, memory = _take(memory, classes, _padded(positions))
     products, memory = _take(memory, TILE, _padded(positions))
     exps, memory = _take(memory, _PADDING, _padded(classes))
@@ -134,16 +139,17 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
             if is_set(stop):
                 return
             logits, frame = row.am[time], np.uint64(row.begin + time)
+            stay = logits[row.blank]
             for position in range(positions):
                 label, place = np.uint64(row.labels[position]), np.uint64(row.first + position)
                 total = am_tops[time] + lm_tops[position]
                 if math.isfinite(total):
-                    gap = math.log(float(products[np.uint64(time - low), position])) - _LOG_PEAKS
+                    gap = math.log(products[np.uint64(time - low), position] * per_peaks)
                     total = total + gap if gap > lowest_gap else _cell_sum(row, time, position)
                 if total < LOWEST:
                     continue
-                emit[frame, place] = float(logits[label]) + row.lm[position, label] - total
-                blank[frame, place] = float(logits[row.blank]) + row.lm[position, row.blank] - total
+                emit[frame, place] = logits[label] + own_emit[position] - total
+                blank[frame, place] = stay + own_blank[position] - total
                 sums[frame, place] = total
 
 
@@ -151,7 +157,7 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
 def _add_cell(
     row: _Row, time: int, position: int, total: float, weight: float, to_am: Array, to_lm: Array
 ) -> None:
-    classes, rounded = row.am.shape[1], float(row.am.dtype.type(total))
+    classes, rounded = row.am.shape[1], np.float64(row.am.dtype.type(total))
     factor = weight * math.exp(rounded - total)
     for at in range(0, classes, lanes.width(to_am)):
         grad = _shares(row, time, position, at, rounded) * factor

@@ -62,7 +62,7 @@ def _scores(
         normalizer = _log_sum_exp(logits, start + first, start + classes, 2 * classes)
         is_dead = normalizer == -np.inf
         for kind, column in enumerate((label, blank)):
-            score = float(logits[cell, column])
+            score = np.float64(logits[cell, column])
             if column >= first:
                 score = -np.inf if is_dead else score - normalizer
             out[kind, cell] = score
@@ -91,7 +91,7 @@ def _gradient(
             for at in range(start, stop, width):
                 lanes.store_until(out, at, stop, 0.0)
         else:
-            rounded = float(logits.dtype.type(given[2][cell]))
+            rounded = np.float64(logits.dtype.type(given[2][cell]))
             factor = -to_sum * math.exp(rounded - given[2][cell])
             lowest = math.log(tiny / min(abs(factor), 1.0))  # so that no product is denormal
             for at in range(start, stop, width):

@@ -1,8 +1,12 @@
-"""The recursion in the Wide ring, which cannot underflow, with its lanes along the positions.
+"""The recursion, with its lanes along the positions.
 
 It goes by *steps*: a frame, or in a regular lattice a frame plus a position. From one step to the
-next, blank keeps the position and emit adds one. A step holds only the packs that its band meets.
-Frames and positions count from the row's first.
+next, blank keeps the position and emit adds one. A row's arcs are first copied into *planes*, step
+after step, with only the packs that the band meets. Positions count from the row's first.
+
+The forward sweep is in the Wide ring, which cannot underflow. It replaces each arc's score by its
+share of the cell that it enters. The backward sweep hands the total down by those shares, which
+needs only plain numbers, and leaves each arc's occupancy.
 """
 
 from typing import Any, NamedTuple
@@ -17,12 +21,12 @@ from k2grad.runtime.fused import Tensors
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import frames_of, tensors_like
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
-from k2grad.runtime.numba.rings import Wide
-from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably, thread_count
+from k2grad.runtime.numba.rings import Scaled, Wide
+from k2grad.runtime.numba.threads import dealt_rows, run_jobs, stoppably, thread_count
 from k2grad.runtime.scores import EXTREME
 
 _WIDTH = 4
-_RINGS = {dual: Wide(_WIDTH, dual) for dual in (False, True)}
+_RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, True)}
 
 
 class _Band(NamedTuple):
@@ -35,182 +39,211 @@ class _Band(NamedTuple):
     slope_strides: tuple[int, int, int]
     width: int
     late: int  # 1 if its arcs can leave the end frame
+    rise: int  # the positions that an arc adds
 
 
 class _Row(NamedTuple):
-    index: int
+    number: int
     first: int
     begin: int
-    positions: int  # the last one
+    last: int  # the last position, from the first
     frames: int
     skew: int  # 1 if a step is a frame plus a position
     starts: Array
+    lows: Array  # each step's first pack
+    highs: Array  # and its last
+    origins: Array  # where its position 0 would lie in a plane
 
 
 @inlined
-def _row(index: int, starts: Array, boundary: Array, skew: int) -> _Row:
-    first, begin = boundary[index, 0], boundary[index, 1]
-    sizes = boundary[index, 2] - first, boundary[index, 3] - begin
-    return _Row(index, first, begin, sizes[0], sizes[1], skew, starts[index])
+def _window(row: _Row, band: _Band, time: int) -> tuple[int, int, int]:
+    """The position at which a frame's window starts, and those that its arcs leave, low to high."""
+    start = row.starts[row.begin + time] - row.first
+    return start, max(start, 0), min(start + band.width, row.last + 1 - band.rise)
 
 
-@kernel
-def _plan(
-    index: int, starts: Array, boundary: Array, skew: int, width: int, late: int, spans: Array
-) -> int:
-    """Give each step the positions that its arcs leave, low to high. Returns the packs in all."""
-    row = _row(index, starts, boundary, skew)
-    for step in range(len(spans)):
-        spans[step, 0], spans[step, 1] = row.positions + 1, 0
+@helper
+def _plan(row: _Row, blank: _Band, late: int) -> int:
+    """Fill in the row's steps. Returns the size of a plane."""
+    lows, highs, size = row.lows, row.highs, 0
+    for step in range(len(lows)):
+        lows[step], highs[step] = row.last, 0
+    # Of the frames that meet a step, the first has its highest position, and the last its lowest.
+    done, undone = 0, len(lows)
     for time in range(row.frames + late):
-        start = row.starts[row.begin + time] - row.first
-        low, high = max(start, 0), min(start + width, row.positions + 1)
-        if not skew:
-            spans[time, 0], spans[time, 1] = low, high
-        for position in range(low, high * skew):
-            step = np.uint64(time + position)
-            spans[step, 0] = min(spans[step, 0], position)
-            spans[step, 1] = max(spans[step, 1], position + 1)
-    count = 0
-    for step in range(len(spans)):
-        if spans[step, 0] >= spans[step, 1]:
-            spans[step, 0] = spans[step, 1] = 0
-        count += spans[step, 1] // _WIDTH + 1 - spans[step, 0] // _WIDTH
-    return count
+        _, low, high = _window(row, blank, time)
+        if low < high and not row.skew:
+            lows[time], highs[time] = low, high
+        elif low < high:
+            for step in range(max(done, time), time + high):
+                highs[step] = step - time + 1
+            done = max(done, time + high)
+    for time in range((row.frames + late) * row.skew - 1, -1, -1):
+        _, low, high = _window(row, blank, time)
+        if low < high:
+            for step in range(time + low, undone):
+                lows[step] = step - time
+            undone = min(undone, time + low)
+    for step in range(len(lows)):
+        lows[step], highs[step] = min(lows[step], highs[step]) // _WIDTH, highs[step] // _WIDTH
+        row.origins[step] = size - lows[step] * _WIDTH
+        size += (highs[step] + 1 - lows[step]) * _WIDTH
+    return size
 
 
 @inlined
-def _arcs(row: _Row, band: _Band, rise: int, step: int, low: int, high: int) -> Any:
-    """Those positions from `low` to `high` that have a frame for this band's arcs at this step."""
-    if row.skew:
-        low, high = max(low, step + 1 - row.frames - band.late), min(high, step + 1)
-    return range(low, min(high, row.positions + 1 - rise))
-
-
-@inlined
-def _cell(row: _Row, step: int, position: int) -> tuple[int, int]:
-    time = row.begin + step - row.skew * position
-    return time, row.first + position - row.starts[np.uint64(time)]
-
-
-@inlined
-def _place(row: _Row, strides: tuple[int, int, int], time: int, offset: int) -> Any:
-    return np.uint64(row.index * strides[0] + time * strides[1] + offset * strides[2])
+def _frame_start(row: _Row, strides: tuple[int, int, int], time: int, start: int) -> int:
+    return row.number * strides[0] + (row.begin + time) * strides[1] - start * strides[2]
 
 
 @helper
-def _read(
-    ring: Any, row: _Row, band: _Band, rise: int, step: int, low: int, high: int, out: Array
-) -> None:
-    """One step's scores by position, and then their direction."""
-    half = len(out) // 2
-    for position in range(low // _WIDTH * _WIDTH, (high // _WIDTH + 1) * _WIDTH):
-        out[np.uint64(position)] = -np.inf
-    for position in _arcs(row, band, rise, step, low, high):
-        time, offset = _cell(row, step, position)
-        if np.uint64(offset) < np.uint64(band.width):
-            score = band.scores[_place(row, band.strides, time, offset)]
-            out[np.uint64(position)] = packs.admit(float(score))
-            if packs.is_dual(ring):
-                out[half + position] = band.direction[_place(row, band.slope_strides, time, offset)]
+def _read(row: _Row, band: _Band, values: Array, strides: Any, fill: float, plane: Array) -> None:
+    origins, skew, stride = row.origins, row.skew, strides[2]
+    for i in range(len(plane)):
+        plane[i] = fill
+    # Where the frames lie side by side, the loop below makes too many streams for the CPU to see.
+    for offset in range(min(band.width, row.first + row.last + 1) * (strides[1] == 1)):
+        for time in range(0, row.frames, 8):
+            packs.prefetch(values, _frame_start(row, strides, time, -offset))
+    for time in range(row.frames + band.late):
+        start, low, high = _window(row, band, time)
+        at = _frame_start(row, strides, time, start)
+        for position in range(low, high):
+            place = origins[np.uint64(time + skew * position)] + position
+            plane[np.uint64(place)] = values[np.uint64(at + position * stride)]
 
 
 @helper
-def _write(
-    row: _Row, band: _Band, rise: int, step: int, low: int, high: int, shares: Array
-) -> None:
-    for position in _arcs(row, band, rise, step, low, high):
-        time, offset = _cell(row, step, position)
-        if np.uint64(offset) < np.uint64(band.width):
-            band.slopes[_place(row, band.slope_strides, time, offset)] = shares[np.uint64(position)]
+def _write(row: _Row, band: _Band, plane: Array) -> None:
+    origins, skew, slopes, stride = row.origins, row.skew, band.slopes, band.slope_strides[2]
+    for time in range(row.frames + band.late):
+        start, low, high = _window(row, band, time)
+        at = _frame_start(row, band.slope_strides, time, start)
+        for position in range(low, high):
+            place = origins[np.uint64(time + skew * position)] + position
+            slopes[np.uint64(at + position * stride)] = plane[np.uint64(place)]
 
 
 @inlined
-def _start_at(ring: Any, memory: Array, position: int, mask: Array) -> int:
+def _start_at(ring: Any, state: Array, position: int) -> int:
     """Make the state 1 at one position, and return that position's pack."""
-    for lane in range(_WIDTH):
-        mask[lane] = lane == position % _WIDTH
-    packs.store(
-        packs.choose(packs.one(ring), packs.zero(ring), mask, 0), memory, position // _WIDTH
-    )
-    return position // _WIDTH
+    mask, pack = np.zeros(_WIDTH), position // _WIDTH
+    mask[position % _WIDTH] = 1.0
+    packs.store(packs.choose(packs.one(ring), packs.zero(ring), mask, 0), state, pack)
+    return pack
 
 
 @inlined
-def _state(ring: Any, memory: Array, pack: int, low: int, high: int) -> Any:
-    """The last step wrote packs `low` to `high`, and the others are stale."""
-    return packs.load(ring, memory, pack) if low <= pack <= high else packs.zero(ring)
+def _clear_stale(ring: Any, state: Array, old: tuple[int, int], new: tuple[int, int]) -> None:
+    """Clear the `new` packs that the step before, which had the `old` ones, did not write."""
+    for pack in range(new[0], min(old[0], new[1] + 1)):
+        packs.store(packs.zero(ring), state, pack)
+    for pack in range(max(old[1] + 1, new[0]), new[1] + 1):
+        packs.store(packs.zero(ring), state, pack)
+
+
+@helper
+def _advance(stop: Array, ring: Any, row: _Row, state: Array, planes: Array) -> float:
+    emits, blanks, emit_gains, blank_gains = planes[0], planes[1], planes[-2], planes[-1]
+    old, arcs = (_start_at(ring, state, 0), 0), np.empty(2 * len(state))
+    for step in range(len(row.lows) - 1):
+        if is_set(stop):
+            break
+        new, origin = (row.lows[step], row.highs[step]), row.origins[step] // _WIDTH
+        _clear_stale(ring, state, old, new)
+        before, old = packs.zero(ring), new
+        # Three short loops, since the CPU cannot overlap the turns of one long one.
+        for pack in range(new[0], new[1] + 1):
+            packs.store(packs.from_scores(ring, emits, emit_gains, origin + pack), arcs, 2 * pack)
+            blank = packs.from_scores(ring, blanks, blank_gains, origin + pack)
+            packs.store(blank, arcs, 2 * pack + 1)
+        for pack in range(new[0], new[1] + 1):
+            here = packs.load(ring, state, pack)
+            rising = packs.times(here, packs.load(ring, arcs, 2 * pack))
+            by_blank = packs.times(here, packs.load(ring, arcs, 2 * pack + 1))
+            by_emit, before = packs.previous_lanes(before, rising), rising
+            packs.store(by_emit, arcs, 2 * pack)
+            packs.store(by_blank, arcs, 2 * pack + 1)
+            packs.store(packs.plus(by_emit, by_blank), state, pack)
+        for pack in range(new[0], new[1] + 1):
+            arriving, at = packs.load(ring, state, pack), origin + pack
+            packs.store(packs.settle(arriving), state, pack)
+            per_sum = packs.inverse(arriving)
+            by_emit, by_blank = (
+                packs.load(ring, arcs, 2 * pack),
+                packs.load(ring, arcs, 2 * pack + 1),
+            )
+            packs.store_ratio(packs.times(by_emit, per_sum), emits, emit_gains, at)
+            packs.store_ratio(packs.times(by_blank, per_sum), blanks, blank_gains, at)
+    if not old[0] <= row.last // _WIDTH <= old[1]:
+        return -np.inf
+    return packs.to_log(packs.load(ring, state, row.last // _WIDTH), row.last % _WIDTH)
+
+
+@helper
+def _retreat(ring: Any, row: _Row, state: Array, planes: Array) -> None:
+    emits, blanks, emit_gains, blank_gains = planes[0], planes[1], planes[-2], planes[-1]
+    old = _start_at(ring, state, row.last), row.last // _WIDTH
+    for step in range(len(row.lows) - 2, -1, -1):
+        new, origin = (row.lows[step], row.highs[step]), row.origins[step] // _WIDTH
+        _clear_stale(ring, state, old, new)
+        after, old = packs.zero(ring), new
+        for pack in range(new[1], new[0] - 1, -1):
+            onward, at = packs.load(ring, state, pack), origin + pack
+            entering = packs.times(onward, packs.load_ratio(ring, emits, emit_gains, at))
+            by_blank = packs.times(onward, packs.load_ratio(ring, blanks, blank_gains, at))
+            by_emit, after = packs.next_lanes(entering, after), entering
+            packs.store(packs.settle(packs.plus(by_emit, by_blank)), state, pack)
+            packs.store_share(by_emit, emits, at)
+            packs.store_share(by_blank, blanks, at)
+
+
+@helper
+def _sweep(stop: Array, wide: Any, plain: Any, row: _Row, bands: tuple[_Band, _Band]) -> float:
+    state = np.empty(((row.last + 1) // _WIDTH + 1) * packs.size(wide))
+    # Emit and blank, and then in a dual ring their derivatives.
+    planes = np.empty((2 + 2 * packs.is_dual(wide), _plan(row, bands[1], bands[0].late)))
+    for kind, band in enumerate(bands):
+        _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
+        if packs.is_dual(wide):
+            _read(row, band, band.direction, band.slope_strides, 0.0, planes[2 + kind])
+    score = _advance(stop, wide, row, state, planes)
+    has_slopes = len(bands[1].slopes) + len(bands[0].slopes) > 0
+    if has_slopes and score > -np.inf and not is_set(stop):
+        _retreat(plain, row, state, planes)
+    for kind, band in enumerate(bands):
+        slopes = band.slopes[row.number * band.slope_strides[0] :][: band.slope_strides[0]]
+        for i in range(len(slopes)):
+            slopes[i] = 0.0
+        for i in range(planes.shape[1] if score > EXTREME else 0):
+            planes[kind, i] = np.nan
+        if has_slopes and score > -np.inf:
+            _write(row, band, planes[kind])
+    return np.nan if score > EXTREME else score
 
 
 @kernel
-def _sweep(
+def _sweep_rows(
     stop: Array,
-    ring: Any,
-    index: int,
+    wide: Any,
+    plain: Any,
+    rows: Array,
     starts: Array,
     boundary: Array,
     skew: int,
     emit: _Band,
     blank: _Band,
-    spans: Array,
-    memory: Array,
-) -> float:
-    """`memory` holds the state by position, and then for each pack its state and its two arcs."""
-    row = _row(index, starts, boundary, skew)
-    count, steps = (row.positions + 1) // _WIDTH + 1, row.frames + skew * row.positions
-    half, keeps = count * _WIDTH, len(blank.slopes) > 0
-    emits, blanks = np.zeros(2 * half), np.zeros(2 * half)
-    emit_gains, blank_gains, at = emits[half:], blanks[half:], count
-    old_low = old_high = _start_at(ring, memory, 0, emits)
-    for step in range(steps):
-        if is_set(stop):
-            return 0.0
-        _read(ring, row, emit, 1, step, spans[step, 0], spans[step, 1], emits)
-        _read(ring, row, blank, 0, step, spans[step, 0], spans[step, 1], blanks)
-        low, high, before = spans[step, 0] // _WIDTH, spans[step, 1] // _WIDTH, packs.zero(ring)
-        for pack in range(low, high + 1):
-            here = _state(ring, memory, pack, old_low, old_high)
-            by_emit = packs.from_logs(ring, emits, emit_gains, pack)
-            by_blank = packs.from_logs(ring, blanks, blank_gains, pack)
-            if keeps:
-                packs.store(here, memory, at)
-                packs.store(by_emit, memory, at + 1)
-                packs.store(by_blank, memory, at + 2)
-                at += 3
-            rising = packs.times(here, by_emit)
-            arriving = packs.plus(packs.times(here, by_blank), packs.previous_lanes(before, rising))
-            packs.store(packs.settle(arriving), memory, pack)
-            before = rising
-        old_low, old_high = low, high
-    final = _state(ring, memory, row.positions // _WIDTH, old_low, old_high)
-    total = packs.repeat_lane(final, row.positions % _WIDTH)
-    score = packs.to_log(total, 0)
-    if not keeps or score == -np.inf:
-        return np.nan if score > EXTREME else score
-
-    per_total = packs.inverse(total)
-    old_low = old_high = _start_at(ring, memory, row.positions, emits)
-    for step in range(steps - 1, -1, -1):
-        if is_set(stop):
-            return 0.0
-        low, high, after = spans[step, 0] // _WIDTH, spans[step, 1] // _WIDTH, packs.zero(ring)
-        for pack in range(high, low - 1, -1):
-            at -= 3
-            onward = _state(ring, memory, pack, old_low, old_high)
-            by_emit = packs.times(packs.load(ring, memory, at + 1), packs.next_lanes(onward, after))
-            by_blank = packs.times(packs.load(ring, memory, at + 2), onward)
-            here = packs.times(packs.load(ring, memory, at), per_total)
-            packs.store_share(packs.times(here, by_emit), emits, pack)
-            packs.store_share(packs.times(here, by_blank), blanks, pack)
-            packs.store(packs.settle(packs.plus(by_emit, by_blank)), memory, pack)
-            after = onward
-        if score > EXTREME:
-            for position in range(spans[step, 0], spans[step, 1]):
-                emits[position] = blanks[position] = np.nan
-        _write(row, emit, 1, step, spans[step, 0], spans[step, 1], emits)
-        _write(row, blank, 0, step, spans[step, 0], spans[step, 1], blanks)
-        old_low, old_high = low, high
-    return np.nan if score > EXTREME else score
+    totals: Array,
+) -> None:
+    for number in rows:
+        first, begin = boundary[number, 0], boundary[number, 1]
+        last, frames = boundary[number, 2] - first, boundary[number, 3] - begin
+        steps = np.empty((3, frames + skew * last + 1), np.int64)
+        row = _Row(
+            number, first, begin, last, frames, skew, starts[number], steps[0], steps[1], steps[2]
+        )
+        if not is_set(stop):
+            totals[number] = _sweep(stop, wide, plain, row, (emit, blank))
 
 
 def _in_memory_order(band: Tensor) -> tuple[int, int, int]:
@@ -218,16 +251,17 @@ def _in_memory_order(band: Tensor) -> tuple[int, int, int]:
     return (0, 2, 1) if band.stride(1) < band.stride(2) else (0, 1, 2)
 
 
-def _band(scores: Tensor, slopes: bool, direction: Tensor | None, late: int) -> tuple[_Band, Array]:
-    values, *strides, _ = frames_of(scores, np.empty(0))
-    axes, shape = _in_memory_order(scores), (len(scores) * slopes, *scores.shape[1:])
-    sizes = [shape[axis] for axis in axes]
-    out = np.zeros(sizes, values.dtype)
+def _band(
+    scores: Tensor, slopes: bool, direction: Tensor | None, late: int, rise: int
+) -> tuple[_Band, Array]:
+    frames, axes = frames_of(scores, np.empty(0)), _in_memory_order(scores)
+    shape = len(scores) * slopes, scores.shape[axes[1]], scores.shape[axes[2]]
+    out = np.empty(shape, frames.values.dtype)
     gains = out if direction is None else direction.permute(axes).contiguous().numpy(force=True)
-    steps = sizes[1] * sizes[2], sizes[2], 1
+    steps = shape[1] * shape[2], shape[2], 1
     band = _Band(
-        values, (strides[0], strides[1], strides[2]), gains.ravel(), out.ravel(),
-        (steps[0], steps[axes[1]], steps[axes[2]]), shape[2], late,
+        frames.values, frames[1:4], gains.ravel(), out.ravel(),
+        (steps[0], steps[axes[1]], steps[axes[2]]), scores.shape[2], late, rise,
     )  # fmt: skip
     return band, out.transpose(axes)
 
@@ -235,20 +269,17 @@ def _band(scores: Tensor, slopes: bool, direction: Tensor | None, late: int) -> 
 def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     starts, boundary = lattice.starts.numpy(force=True), lattice.boundary.numpy(force=True)
     late, skew = lattice.emit.shape[1] - lattice.blank.shape[1], int(lattice.is_regular)
-    emit, emit_slopes = _band(lattice.emit, slopes, direction[0] if direction else None, late)
-    blank, blank_slopes = _band(lattice.blank, slopes, direction[1] if direction else None, 0)
-    ring, totals = _RINGS[direction is not None], np.empty(len(boundary))
-    positions, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    cells = (frames + late) * np.minimum(positions + 1, blank.width)
+    emit, emit_slopes = _band(lattice.emit, slopes, direction[0] if direction else None, late, 1)
+    blank, blank_slopes = _band(lattice.blank, slopes, direction[1] if direction else None, 0, 0)
+    rings, totals = _RINGS[direction is not None], np.empty(len(boundary))
+    symbols, frames = (boundary[:, 2:] - boundary[:, :2]).T
+    cells = frames * np.minimum(symbols + 1, blank.width)
 
-    def run(row: int) -> None:
-        spans = np.empty((frames[row] + skew * positions[row] + 1, 2), np.int64)
-        count = _plan(row, starts, boundary, skew, blank.width, late, spans)
-        size = (positions[row] + 1) // _WIDTH + 1 + 3 * count * slopes
-        arguments = ring, row, starts, boundary, skew, emit, blank, spans
-        totals[row] = stoppably(_sweep, *arguments, scratch(size * ring.size))
+    def run(rows: Array) -> None:
+        stoppably(_sweep_rows, *rings, rows, starts, boundary, skew, emit, blank, totals)
 
-    run_jobs(run, np.argsort(-cells).tolist(), 4 * int(cells.sum()))
+    work = 4 * int(cells.sum())
+    run_jobs(run, dealt_rows(cells, work), work)
     return tensors_like(lattice.blank, totals, emit_slopes, blank_slopes)
 
 

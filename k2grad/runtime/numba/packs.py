@@ -159,6 +159,29 @@ def from_logs(site: _Site, ring: Any, logs: Any, slopes: Any, index: Any) -> Any
     return site.ring.from_log(site.v, site.v.load(logs, offset), slope)
 
 
+@_gives_pack
+def from_scores(site: _Site, ring: Any, scores: Any, slopes: Any, index: Any) -> Any:
+    """`from_logs`, for a caller's scores that have not been through `admit`."""
+    v, offset = site.v, site.offset(index, site.ring.width)
+    given = v.load(scores, offset)
+    logs = v.if_above(LOWEST, given, -math.inf, v.if_above(EXTREME, given, given, POISON))
+    return site.ring.from_log(v, logs, v.load(slopes, offset) if site.ring.dual else 0.0)
+
+
+@_gives_nothing
+def store_ratio(site: _Site, x: Fields, values: Any, slopes: Any, index: Any) -> None:
+    """Write a Wide number of at most 1 as vector `index` of plain values, and of their slopes."""
+    for data, vector in zip((values, slopes), site.ring.ratio(site.v, x), strict=False):
+        site.v.store(data, site.offset(index, site.ring.width), vector)
+
+
+@_gives_pack
+def load_ratio(site: _Site, ring: Any, values: Any, slopes: Any, index: Any) -> Any:
+    """What `store_ratio` wrote, in the Scaled ring."""
+    offset = site.offset(index, site.ring.width)
+    return [site.v.load(data, offset) for data in (values, slopes)[: site.ring.fields]]
+
+
 def _load(site: _Site, data: Any, index: Any) -> Fields:
     ring = site.ring
     return [

@@ -196,3 +196,8 @@ class Wide(Probabilities):
         exponent = v.if_above(x[1], 256.0, v.sub(0.0, v.exponent(x[0])), x[1])
         value = v.mul(x[-1] if self.dual else x[0], v.pow2(exponent))
         return v.if_above(x[1], MIN_EXPONENT, value, 0.0)
+
+    def ratio(self, v: Vectors, x: Fields) -> Fields:
+        """A number of at most 1 in the Scaled ring. Times that ring's floor, it is not denormal."""
+        scale = v.if_above(x[1], MIN_EXPONENT / 2, v.pow2(x[1]), 0.0)
+        return [v.mul(mantissa, scale) for mantissa in x[::2]]

@@ -145,6 +145,15 @@ def thread_count(work: int) -> int:
     return torch.get_num_threads() if work >= _MIN_PARALLEL_WORK else 1
 
 
+def dealt_rows(sizes: Array, work: int) -> list[Array]:
+    """The rows' numbers in a few jobs for each thread, of about one size."""
+    threads = min(thread_count(work), len(sizes))
+    if threads <= 1:
+        return [np.arange(len(sizes))]
+    largest_first, count = np.argsort(-sizes), min(4 * threads, len(sizes))
+    return [largest_first[job::count].copy() for job in range(count)]
+
+
 def run_jobs(
     run: Callable[[_T], None], jobs: Iterable[_T], work: int, spare_main: bool = False
 ) -> None:
