@@ -46,7 +46,9 @@ def _served_devices(tell: _Tell) -> dict[str, torch.device]:
 
 def _kernels_on(device: torch.device) -> str:
     homes = {"CTC": ctc, "graphs": graph, "transducers": transducer, "swoosh": swoosh}
-    names = {operation: home.kernels.name(device) for operation, home in homes.items()}
+    names: dict[str, str] = {
+        operation: home.kernels.name(device) for operation, home in homes.items()
+    }
     if len(set(names.values())) == 1:
         return names["CTC"]
     return " and ".join(f"{name} for {operation}" for operation, name in names.items())

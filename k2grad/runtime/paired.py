@@ -14,7 +14,7 @@ from torch import Tensor
 from k2grad.runtime.function import as_function
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
-from k2grad.runtime.versions import is_compiling
+from k2grad.runtime.versions import eager, is_compiling
 
 Formula = Callable[..., Tensors]
 
@@ -85,6 +85,7 @@ class _Forward:
         ctx.set_materialize_grads(False)  # which would fill zeros for the notes
 
     @staticmethod
+    @eager  # a compiled caller would run its first lines twice, which a checkpoint refuses
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         operation, grads = ctx.operation, grads[: ctx.operation.num_outputs]
         if (like := next((grad for grad in grads if grad is not None), None)) is None:
@@ -117,7 +118,7 @@ class _Backward:
         count = operation.num_tensors
 
         def formula(*tensors: Tensor) -> Tensors:
-            return operation.formula(*tensors, *options)
+            return tuple(operation.formula(*tensors, *options))
 
         def first(*tensors: Tensor) -> Tensors:
             return pull_back(formula, count, *tensors)[: operation.num_inputs]

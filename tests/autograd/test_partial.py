@@ -1,7 +1,5 @@
 """allow_partial, against the lattices and arc maps that k2 1.24.4 returned."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,9 +7,18 @@ import k2grad
 import k2grad.fallback
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.lookup import backend_of
-from support import ROOT, close, grads, ints, k2, log_probs, segments_of, transducer
+from support import (
+    close,
+    grads,
+    ints,
+    k2,
+    log_probs,
+    recorded_from_k2_1_24,
+    segments_of,
+    transducer,
+)
 
-CASES = json.loads((ROOT / "tests" / "data" / "allow_partial_k2_1.24.4.json").read_text())
+CASES = recorded_from_k2_1_24("allow_partial")
 TWO_WORDS = "0 1 1 10 0\n1 2 2 20 0\n2 3 -1 -1 0\n3"
 
 

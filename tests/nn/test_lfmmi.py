@@ -113,4 +113,4 @@ def test_two_ranks_give_one_process_s_gradients():
     output = run_python(
         *launcher, ROOT / "tests" / "support" / "two_ranks.py", GLOO_SOCKET_IFNAME="lo"
     )
-    assert output.count("agree") == 8
+    assert output.count("agree") == 16

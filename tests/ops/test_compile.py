@@ -18,7 +18,7 @@ LENGTHS, SIZES, SEGMENTS = torch.tensor([6, 4]), torch.tensor([3, 2]), segments_
 INDEX, RAGGED = ints([2, -1, 2, 0]), k2.RaggedTensor([[0, 1], [], [3], [2, 2]])
 GRAPHS, TOPOLOGY, CHAIN = k2.ctc_graph(TOKENS), k2.ctc_topo(3), k2.linear_fsa([1, 2, 3])
 PREPARED, MMI = k2grad.prepare_graphs(GRAPHS), k2grad.nn.LFMMILoss(TOPOLOGY)
-CTC, functional = k2grad.nn.CTCLoss(), k2grad.nn.functional
+CTC, RNNT, functional = k2grad.nn.CTCLoss(), k2grad.nn.RNNTLoss(0), k2grad.nn.functional
 
 
 def by_numpy(x):
@@ -85,6 +85,13 @@ def built(x):
     return graphs.scores * RAGGED.remove_values_eq(0).numel()
 
 
+def transducer(x):
+    simple, shares = k2grad.rnnt_loss_smoothed(x[:, :4], x, TARGETS, 0, return_grad=True)
+    ranges = k2grad.get_rnnt_prune_ranges(*shares, None, 2)
+    am, lm = k2grad.do_rnnt_pruning(x, x[:, :4], ranges)
+    return simple + k2grad.rnnt_loss_pruned(am + lm, TARGETS, ranges, 0)
+
+
 CALLS = {
     "graphs built within": built,
     "functional.ctc_loss": lambda x: functional.ctc_loss(x.transpose(0, 1), TARGETS, [6, 4], SIZES),
@@ -115,6 +122,11 @@ CALLS = {
     "PartialGrad": lambda x: partial(x, TARGETS, LENGTHS, SIZES)[0],
     "make_function": doubled,
     "supports_tensorlist": lambda x: Doubled.apply([x, x + 1])[1],
+    "transducer": transducer,
+    "RNNTLoss": lambda x: RNNT(x[:, :, None] * x[:, None, :4], TARGETS, LENGTHS, SIZES),
+    "joint_rnnt_loss": lambda x: functional.joint_rnnt_loss(
+        x, x[:, :4], torch.add, TARGETS, LENGTHS, SIZES
+    ),
     "pipeline": pipeline,
     "k2.ctc_loss": k2_ctc_loss,
 }

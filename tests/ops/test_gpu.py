@@ -8,11 +8,13 @@ import torch
 import k2grad
 from k2grad.ops.ctc import totals as ctc
 from k2grad.ops.graph import totals as graph
+from k2grad.ops.swoosh import functions as swoosh
+from k2grad.ops.transducer import lattice as transducer
 from support import close, grads, k2, log_probs, needs_torch_2, segments_of
 
 pytestmark = pytest.mark.cuda
 functional = k2grad.nn.functional
-CALLS = ["ctc", "align", "totals", "best", "lfmmi", "module", "k2 ctc"]
+CALLS = ["ctc", "align", "totals", "best", "lfmmi", "module", "k2 ctc", "rnnt", "joint"]
 
 
 @pytest.fixture(params=["auto", "torch"], autouse=True)
@@ -37,6 +39,8 @@ def make_call(name, device, rows=6, frames=150, classes=70):
         "best": lambda x: k2grad.intersect_tot_scores(den, x, rest[1], log_semiring=False),
         "lfmmi": lambda x: functional.lfmmi_loss(x, nums, den, rest[1]),
         "module": lambda x: module(x, prepared, rest[1]),
+        "rnnt": lambda x: functional.rnnt_loss(x[:, :, None] * x[:, None, :41] / 9, *rest, 0),
+        "joint": lambda x: functional.joint_rnnt_loss(x, x[:, :41], torch.add, *rest),
         "k2 ctc": lambda x: k2grad.ctc_loss(
             nums, k2.DenseFsaVec(x, segments_of(counts)), 10, 0.1, "mean", True, rest[2]
         ),
@@ -52,7 +56,8 @@ def results(call, inputs):
 @pytest.mark.triton
 def test_auto_chooses_triton(monkeypatch):
     monkeypatch.setenv("K2GRAD_KERNELS", "auto")
-    assert {each.kernels.name(torch.device("cuda", 0)) for each in (ctc, graph)} == {"triton"}
+    operations = ctc, graph, swoosh, transducer
+    assert {each.kernels.name(torch.device("cuda", 0)) for each in operations} == {"triton"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -85,6 +90,8 @@ def test_a_patched_lattice_pipeline(fuse):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_wait_for_the_gpu(name):
+    if name in ("rnnt", "joint") and transducer.kernels.name(torch.device("cuda", 0)) == "torch":
+        pytest.skip("the loop in torch also fetches its number of steps")
     call, inputs = make_call(name, "cuda")
     results(call, inputs)
     with warnings.catch_warnings(record=True) as caught:

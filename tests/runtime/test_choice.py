@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import k2grad
 from k2grad.ops.ctc import totals as ctc
 from k2grad.ops.graph import totals as graph
+from k2grad.ops.swoosh import functions as swoosh
+from k2grad.ops.transducer import lattice as transducer
 from k2grad.runtime import devices
 from support import ROOT, close, grads, k2, log_probs, pad, run_python, speech
 
@@ -65,6 +67,22 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
     (warning,) = (str(w.message) for w in caught if "failed their check" in str(w.message))
     assert f"k2grad.ops.{broken.partition('.')[0]} " in warning
     assert torch.equal(state, torch.get_rng_state())
+
+
+@interpreted
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("home", "launcher"),
+    [
+        (transducer, "transducer.triton_softmax.pair_gradient"),
+        (swoosh, "swoosh.triton_kernels.swoosh"),
+    ],
+)
+def test_the_guard_passes_sound_kernels_and_sees_one_that_does_nothing(monkeypatch, home, launcher):
+    assert home.kernels._guarded_triton(CPU) == "triton"
+    monkeypatch.setattr(f"k2grad.ops.{launcher}", lambda _, out, *rest: out.zero_())
+    assert home.kernels._guarded_triton(CPU) == "torch"
 
 
 @pytest.mark.triton

@@ -1,5 +1,6 @@
 """Inputs for the tests, and plain float64 recursions to check results against."""
 
+import json
 import math
 import os
 import random
@@ -161,6 +162,11 @@ def speech():
     targets = [[int(tokens[c]) for word in line[1:] for c in word + "|"] for line in lines]
     padded = torch.nn.utils.rnn.pad_sequence(clips, batch_first=True)
     return [line[0] for line in lines], padded, [len(clip) for clip in clips], targets
+
+
+def recorded_from_k2_1_24(kind):
+    """Inputs, and what k2 1.24.4 returned for them, rounded to four places."""
+    return json.loads((ROOT / "tests" / "data" / "k2-1.24" / "cases.json").read_text())[kind]
 
 
 def pad(targets):

@@ -48,6 +48,12 @@ def totals(large):
     return lambda: k2grad.intersect_tot_scores(graph, values)
 
 
+def transducer(large):
+    count, length, classes = (6000, 4000, 1000) if large else (9, 3, 4)
+    am, lm = 300 * frames(count, classes), -300 * frames(length + 1, classes)
+    return lambda: k2grad.rnnt_loss_simple(lm, am, tokens(length), 0)
+
+
 def search(large, intersect, *beams):
     count, classes = (5000, 500) if large else (9, 4)
     graph = k2.ctc_topo(classes - 1)
@@ -90,6 +96,7 @@ OPERATIONS = {
     "ctc_loss": ctc,
     "forced_align": align,
     "intersect_tot_scores": totals,
+    "rnnt_loss_simple": transducer,
     "intersect_dense": lambda large: search(large, k2.intersect_dense, 0.1),
     "intersect_dense_pruned": lambda large: search(
         large, k2.intersect_dense_pruned, 100, 0.1, 1, 10**6

@@ -30,6 +30,11 @@ def batch(boundary, classes=5, scale=2.0, seed=0, dtype=torch.float32, blank=0):
     )
 
 
+def random_boundaries(rng, most=7):
+    ends = [(rng.randint(0, most), rng.randint(0, most)) for _ in range(rng.randint(1, 3))]
+    return [(*(rng.choice([0, rng.randint(0, n)]) for n in row), *row) for row in ends]
+
+
 def spoil_padding(case, value=NAN):
     """Fill all that lies outside the boundaries, in place."""
     first, begin, last, end = case.boundary.T[:, :, None]
@@ -122,7 +127,8 @@ def pruned(logits, ranges, use_hat=False):
 
 def smoothed(lm, am, boundary, lm_only=0.0, am_only=0.0):
     lm, am = lm.double(), am.double()
-    real = [lm[b, first : last + 1] for b, (first, _, last, _) in enumerate(boundary.tolist())]
+    rows = enumerate(boundary.tolist()) if am_only else []
+    real = [lm[b, first : last + 1] for b, (first, _, last, _) in rows]
     unigram = torch.cat(real).log_softmax(1).logsumexp(0) if am_only else 0.0
 
     def log_probs(b, t, s):

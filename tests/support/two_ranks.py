@@ -48,5 +48,38 @@ for partial in (False, True):
         for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad)
         print("agree", flush=True)
+
+
+class Joiner(torch.nn.Linear):
+    def forward(self, x, y):
+        return super().forward((x + y).tanh())
+
+
+def joint_loss(joiner, rows, lengths):
+    labels, counts = torch.tensor([[1, 2]] * 4)[rows], [min(n, 2) for n in lengths[rows]]
+    arguments = features[rows], features[rows, :3], joiner, labels, lengths[rows], counts
+    return k2grad.nn.functional.joint_rnnt_loss(*arguments, reduction="sum", piece_cells=6)
+
+
+class Transducer(torch.nn.Module):
+    def __init__(self, joiner):
+        super().__init__()
+        self.joiner = joiner
+
+    def forward(self, rows, lengths):
+        return joint_loss(self.joiner, rows, lengths)
+
+
+alone = Joiner(5, 4)
+wrap = torch.nn.parallel.DistributedDataParallel
+for shared in (wrap(Transducer(copy.deepcopy(alone))), Transducer(wrap(copy.deepcopy(alone)))):
+    for lengths in ([6, 5, 0, 0], [6, 5, 1, 4]):  # the ranks have different numbers of pieces
+        shared.zero_grad()
+        alone.zero_grad()
+        (2 * shared(own, lengths)).backward()
+        joint_loss(alone, slice(4), lengths).backward()
+        for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad)
+        print("agree", flush=True)
 distributed.barrier()
 os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -1,6 +1,7 @@
 """k2's module for the transducer recursion."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ def joint_mutual_information_recursion(
         raise ValueError("the terms of px must have one shape, and so must those of py")
     stacks = torch.stack(list(px)), torch.stack(list(py))
     sums = [stack.sum(0) for stack in stacks]
+    totals: Any
+    shares: Any
     if any(each.requires_grad for each in sums):
         sums = [each if each.requires_grad else each.requires_grad_() for each in sums]
         totals = mutual_information_recursion(sums[0], sums[1], boundary)

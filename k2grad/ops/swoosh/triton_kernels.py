@@ -21,7 +21,8 @@ def swoosh(
     OFFSET: tl.constexpr,
 ) -> None:
     """Grid (tiles). With no OFFSET it gives the slopes, times the factors if there are any."""
-    at, kind = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE), x.dtype.element_ty
+    at = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
+    kind: tl.constexpr = x.dtype.element_ty
     given, leak = tl.load(x + at, at < size, 0.0), tl.full((), _LEAK, kind)
     shifted = given - SHIFT
     small = tl.exp(-tl.abs(shifted))

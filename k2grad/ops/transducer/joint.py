@@ -50,7 +50,7 @@ def _logits(joiner: Joiner, frames: Tensor, positions: Tensor, classes: int | No
 
 def _split(values: Tensor, most: int) -> tuple[Tensor, ...]:
     """Into parts of about one size."""
-    return values.split(-(-values.shape[0] // -(-values.shape[0] // most)))
+    return values.chunk(-(-values.shape[0] // most))
 
 
 class _Pieces:

@@ -37,5 +37,6 @@ def _best_windows(emit: Array, blank: Array, boundary: Array, width: int, out: A
 
 def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> Tensor:
     out = np.zeros((blank.shape[0], blank.shape[2]), np.int64)
-    _best_windows(*(x.contiguous().numpy(force=True) for x in (emit, blank, boundary)), width, out)
+    emits, blanks, edges = (x.contiguous().numpy(force=True) for x in (emit, blank, boundary))
+    _best_windows(emits, blanks, edges, width, out)
     return torch.from_numpy(out).to(blank.device)

@@ -62,7 +62,7 @@ def _scores(
         normalizer = _log_sum_exp(logits, start + first, start + classes, 2 * classes)
         is_dead = normalizer == -np.inf
         for kind, column in enumerate((label, blank)):
-            score = np.float64(logits[cell, column])
+            score: float = np.float64(logits[cell, column])
             if column >= first:
                 score = -np.inf if is_dead else score - normalizer
             out[kind, cell] = score

@@ -22,7 +22,8 @@ def check(device: torch.device) -> None:
     results = []
     for kernels in (triton_kernels, torch_kernels):
         of_pairs, of_logits = kernels.pair_scores(pairs), kernels.softmax_scores(softmax)
-        totals, *shares = kernels.sums(Lattice(*of_pairs[:2], starts, boundary, True), True, None)
+        lattice = Lattice(of_pairs[0], of_pairs[1], starts, boundary, True)
+        totals, *shares = kernels.sums(lattice, True, None)
         grads = kernels.pair_gradients(pairs, [*shares, of_pairs[2]])
         grad = kernels.softmax_gradient(softmax, [*shares, of_logits[2]], torch.ones_like(totals))
         results.append([*of_pairs, *of_logits, totals, *shares, *grads, grad])

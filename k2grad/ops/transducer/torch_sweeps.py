@@ -24,8 +24,11 @@ class _Layout:
         first, begin, last, end = boundary[:, :, None, None].unbind(1)
         self.last_position = (last - first).flatten()
         self.last_step = (end - begin).flatten() + is_regular * self.last_position
-        self.dtype, self.rows = widest_float(blank.device), torch.arange(len(blank)).to(boundary)
-        sizes = pad(torch.stack([self.last_step, self.last_position]), (0, 1)).amax(1).tolist()
+        self.dtype, self.rows = (
+            widest_float(blank.device),
+            torch.arange(len(blank), device=blank.device),
+        )
+        sizes = torch.stack([self.last_step, self.last_position]).amax(1).tolist()
         self.shape = sizes[0] + 1, len(blank), sizes[1] + 1
         late_emits = emit.shape[1] - blank.shape[1]
         self.places = []
@@ -82,6 +85,9 @@ def _derivatives(shares: Tensors, direction: Tensors) -> Tensors:
 
 
 def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
+    if not len(lattice.boundary):
+        wide = widest_float(lattice.blank.device)
+        return lattice.blank.new_empty(0, dtype=wide), *lattice.empty_slopes(slopes)
     layout = _Layout(lattice)
     # NaN and +inf become a poison that only -inf absorbs, and that sums cannot overflow.
     poison = torch.finfo(layout.dtype).max ** 0.65

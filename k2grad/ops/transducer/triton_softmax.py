@@ -215,7 +215,8 @@ def pair_gradient(
     IS_LM: tl.constexpr,
 ) -> None:
     """Grid (rows x tiles of own vectors x tiles of classes): the gradient of am, or that of lm."""
-    program, kind = tl.program_id(0).to(tl.int64), own.dtype.element_ty
+    program = tl.program_id(0).to(tl.int64)
+    kind: tl.constexpr = own.dtype.element_ty
     down, across = (own_size + OWN_TILE - 1) // OWN_TILE, (classes + CLASS_TILE - 1) // CLASS_TILE
     row = program // across // down
     i = (program // across % down * OWN_TILE + tl.arange(0, OWN_TILE))[:, None]

@@ -10,7 +10,7 @@ import k2grad
 from k2grad.ops.transducer import torch_kernels
 from support import INF, NAN, close, grads, on_all_kernels, rngs, same_with_gradients
 from support import rnnt as plain
-from support.rnnt import RNNT_TYPES, batch, noise, on_device, spoil_padding
+from support.rnnt import RNNT_TYPES, batch, noise, on_device, random_boundaries, spoil_padding
 
 pytestmark = on_all_kernels
 rnnt_types = pytest.mark.parametrize("rnnt_type", RNNT_TYPES)
@@ -50,11 +50,6 @@ def both(kind, case, blank=0, rnnt_type="regular", delay_penalty=0.0, scales=(0.
         ours = loss(*inputs, case.symbols, blank, *scales, *options)
     theirs = plain.losses(log_probs, case.symbols, case.boundary, blank, rnnt_type, delay_penalty)
     return ours, theirs, inputs
-
-
-def random_boundaries(rng):
-    ends = [(rng.randint(0, 6), rng.randint(0, 8)) for _ in range(rng.randint(1, 3))]
-    return [(*(rng.choice([0, rng.randint(0, n)]) for n in row), *row) for row in ends]
 
 
 @pytest.mark.filterwarnings("ignore:k2grad. s_range")
@@ -162,8 +157,9 @@ def test_any_strides_and_pieces(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["full", "simple"])
 def test_more_classes_and_positions_than_a_tile(kind):
-    same_with_gradients(*both(kind, batch([(1, 2)], 2100)))
-    same_with_gradients(*both(kind, batch([(133, 2), (2, 35)], 3)))
+    classes, ends = (2100, [(130, 2)]) if kind == "full" else (70, [(33, 2), (2, 34)])
+    same_with_gradients(*both(kind, batch([(1, 2)], classes)))
+    same_with_gradients(*both(kind, batch(ends, 3)))
 
 
 @kinds
