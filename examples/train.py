@@ -1,4 +1,4 @@
-"""Trains a small character model on lhotse cuts, with CTC or LF-MMI.
+"""Trains a small character model on lhotse cuts, with CTC, LF-MMI or a transducer loss.
 
 With no arguments it makes a corpus of its own. It saves a checkpoint after each epoch, and goes
 on from one that it finds. For several processes: torchrun --nproc-per-node 2 train.py
@@ -22,6 +22,7 @@ from common.network import SUBSAMPLING, Network
 from common.scoring import ErrorRate
 from common.tokens import Tokens
 from common.toy_corpus import make_corpus
+from common.transducer import Transducer
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -29,7 +30,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--cuts", type=Path, nargs="+", help="a CutSet, or recordings and supervisions")
     add("--valid-cuts", type=Path, nargs="+", help="cuts to test on (default: a tenth of --cuts)")
-    add("--loss", choices=["ctc", "mmi"], default="ctc", help="the criterion (default: ctc)")
+    add("--loss", choices=["ctc", "mmi", "rnnt"], default="ctc", help="(default: ctc)")
     add("--exp-dir", type=Path, help="the folder for checkpoint.pt (default: exp/LOSS)")
     add("--epochs", type=count, default=4, help="in all, with earlier runs' (default: 4)")
     add("--max-duration", type=positive, default=20.0, help="seconds in a batch (default: 20)")
@@ -58,39 +59,61 @@ def read_data(args: argparse.Namespace, problems: Problems) -> tuple[list[Any], 
     return cuts[held_out:], cuts[:held_out]
 
 
+def run_model(model: torch.nn.Module, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The model's output, and each supervision's segment of it."""
+    device = next(model.parameters()).device
+    output, lengths = model(batch["inputs"].to(device), batch["lengths"].to(device))
+    return output, k2grad.lhotse.supervision_segments(batch, SUBSAMPLING, lengths)
+
+
+class Objective(torch.nn.Module):
+    """DistributedDataParallel wants all weights used in one forward, a transducer's joiner too."""
+
+    def __init__(self, model: torch.nn.Module, criterion: Ctc | Mmi | Transducer) -> None:
+        super().__init__()
+        self.model, self.losses = model, criterion.losses
+
+    def forward(
+        self, batch: dict[str, Any], targets: list[list[int]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        output, segments = run_model(self.model, batch)
+        return self.losses(output, segments, targets), segments
+
+
 class Trainer:
+    model: Network | Transducer
+    criterion: Ctc | Mmi | Transducer
+
     def __init__(self, args: argparse.Namespace, device: torch.device, problems: Problems) -> None:
         self.cuts, self.valid_cuts = read_data(args, problems)
         self.loader = Loader(self.cuts + self.valid_cuts, args.max_duration, args.workers)
         texts = [supervision.text for cut in self.cuts for supervision in cut.supervisions]
         letters = set("".join(unicodedata.normalize("NFC", " ".join(texts)).split()))
         self.tokens = Tokens(["<blk>", " ", *sorted(letters)], boundary=" ")
-        is_mmi = args.loss == "mmi"
-        self.criterion = Mmi(self.spell(texts), len(self.tokens)) if is_mmi else Ctc()
+        sizes = self.loader.num_features, len(self.tokens)
         torch.manual_seed(0)
-        self.model = Network(self.loader.num_features, len(self.tokens)).to(device)
-        self.synchronized = ranks.synchronized(self.model)
+        if args.loss == "rnnt":
+            self.model = self.criterion = Transducer(*sizes).to(device)
+        else:
+            self.model = Network(*sizes).to(device)
+            is_mmi = args.loss == "mmi"
+            self.criterion = Mmi(self.spell(texts), len(self.tokens)) if is_mmi else Ctc()
+        self.objective = ranks.synchronized(Objective(self.model, self.criterion))
         self.optimizer = torch.optim.Adam(self.model.parameters())
-        self.device, self.problems = device, problems
+        self.problems = problems
 
     def spell(self, texts: list[str]) -> list[list[int]]:
         return [self.tokens.spell_all(text.split()) for text in texts]
 
-    def forward(self, model: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        log_probs, lengths = model(
-            batch["inputs"].to(self.device), batch["lengths"].to(self.device)
-        )
-        return log_probs, k2grad.lhotse.supervision_segments(batch, SUBSAMPLING, lengths)
-
     def loss(self, batch: dict[str, Any] | None) -> tuple[torch.Tensor, int]:
         """The sum over the batch, and the frames that it covers."""
         if batch is None:  # the other ranks still wait for this one's gradient
-            silence = torch.zeros(1, 1, self.loader.num_features, device=self.device)
-            return 0 * self.synchronized(silence, silence.new_ones(1).long())[0].sum(), 0
-        log_probs, segments = self.forward(self.synchronized, batch)
-        losses = self.criterion.losses(
-            log_probs, segments, self.spell(batch["supervisions"]["text"])
-        )
+            size = torch.tensor([SUBSAMPLING])
+            spans = {"sequence_idx": [0], "start_frame": [0], "num_frames": size}
+            inputs = torch.zeros(1, SUBSAMPLING, self.loader.num_features)
+            silence = {"inputs": inputs, "lengths": size, "supervisions": spans}
+            return 0 * self.objective(silence, [[]])[0].sum(), 0
+        losses, segments = self.objective(batch, self.spell(batch["supervisions"]["text"]))
         fits = ~losses.isinf().cpu()
         for i in (~fits).nonzero().flatten().tolist():
             cut = batch["supervisions"]["cut"][i]
@@ -119,7 +142,7 @@ class Trainer:
         errors, own = ErrorRate(), ranks.share(self.valid_cuts)
         batches = self.loader.batches(own, "testing", self.problems, world_size=1, rank=0)
         for batch in filter(None, batches):
-            best = self.criterion.best_labels(*self.forward(self.model, batch))
+            best = self.criterion.best_labels(*run_model(self.model, batch))
             for text, labels in zip(batch["supervisions"]["text"], best, strict=True):
                 errors.add(text.split(), self.tokens.words_of(labels))
         errors.counts = sum(ranks.gather(errors.counts), Counter[str]())

@@ -19,6 +19,11 @@ class Network(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(N, T, F) and (N,) -> log-probabilities (N, T', C) and their lengths."""
+        hidden, lengths = self.states(features, lengths)
+        return self.head(hidden).log_softmax(-1), lengths
+
+    def states(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """What the head takes, (N, T', WIDTH), and the lengths."""
         mask = k2grad.make_non_pad_mask(lengths, features.shape[1])[:, :, None]
         mean = (features * mask).sum(1, keepdim=True) / lengths.clamp(min=1)[:, None, None]
         hidden = self.front(((features - mean) * mask).mT).mT.relu()
@@ -26,4 +31,4 @@ class Network(nn.Module):
         mask = k2grad.make_non_pad_mask(lengths, hidden.shape[1])[:, :, None]
         for norm, layer in zip(self.norms, self.layers, strict=True):
             hidden = hidden + layer((norm(hidden) * mask).mT).mT.relu()
-        return self.head(hidden).log_softmax(-1), lengths
+        return hidden, lengths

@@ -11,6 +11,8 @@ import torch
 
 from support import RELEASE, ROOT, close, ints, log_probs, needs_torch_2
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
 
 def error_counts(output):
     return tuple(map(int, re.search(r"held-out .* \((\d+) of (\d+) words", output).groups()))
@@ -61,6 +63,56 @@ def test_lf_mmi_on_concatenated_cuts(run, corpus):
     status, out, _ = run("train", *arguments, "--loss", "mmi", "--epochs", 3, "--max-duration", 10)
     errors, words = error_counts(out)
     assert status == 0 and errors / words < 0.05 and min(losses(out)) >= 0
+
+
+def test_the_transducer_with_no_other_flag(run):
+    status, out, _ = run("train", "--loss", "rnnt")
+    errors, words = error_counts(out)
+    assert status == 0 and words > 200 and errors / words < 0.05
+    assert Path("exp/rnnt/checkpoint.pt").exists()
+
+
+def test_the_transducer_takes_each_segment_alone():
+    from common.network import WIDTH
+    from common.transducer import Transducer
+
+    model, states = Transducer(5, 4), torch.randn(2, 12, WIDTH)
+    segments = ints([[1, 8, 4], [0, 0, 12], [1, 2, 5], [0, 3, 0], [0, 3, 0], [1, 0, 2]])
+    targets = [[1, 1], [3, 2, 1], [], [], [2], [1, 2, 3]]  # the last two do not fit
+    together, labels = model.losses(states, segments, targets), model.best_labels(states, segments)
+    assert together.isfinite().tolist() == [True] * 4 + [False] * 2
+    for i, (row, start, size) in enumerate(segments.tolist()):
+        alone = states[row : row + 1, start : start + max(size, 1)], ints([[0, 0, size]])
+        close(together[i], model.losses(*alone, [targets[i]])[0], 1e-4)
+        assert labels[i].tolist() == model.best_labels(*alone)[0].tolist()
+    together[:4].sum().backward()
+    assert model.embedding.weight.grad.isfinite().all()
+
+
+def test_the_transducer_s_search_keeps_double_letters():
+    from common.network import WIDTH
+    from common.tokens import Tokens
+    from common.transducer import Transducer
+
+    model = Transducer(5, 3)
+    model.joiner[-1].bias.data[2] = 100
+    (labels,) = model.best_labels(torch.zeros(1, 3, WIDTH), ints([[0, 0, 2]]))
+    assert Tokens(["<blk>", " ", "E"], boundary=" ").words_of(labels) == ["EE"]
+
+
+def test_the_transducer_resumes_on_joined_empty_and_overlong_transcripts(run, corpus):
+    cuts = corpus[0][:12]
+    for i, text in enumerate(["", "ONE " * 99]):
+        cuts[i] = cuts[i].map_supervisions(lambda x, text=text: dataclasses.replace(x, text=text))
+    joined = saved([a.append(b) for a, b in zip(cuts[:6], cuts[6:], strict=True)])
+    arguments = ("train", "--loss", "rnnt", "--cuts", joined, "--valid-cuts", joined)
+    run(*arguments, "--epochs", 2, "--exp-dir", "whole")
+    run(*arguments, "--epochs", 1, "--exp-dir", "parts")
+    status, out, err = run(*arguments, "--epochs", 2, "--exp-dir", "parts")
+    assert status == 1 and err.count("error:") == err.count("a transcript is too long") == 1
+    assert "after epoch 1" in err and len(losses(out)) == 1 and "utterances: 12" in out
+    whole, parts = (torch.load(f"{name}/checkpoint.pt")["model"] for name in ("whole", "parts"))
+    torch.testing.assert_close(whole, parts, atol=1e-4, rtol=0)
 
 
 def test_the_criteria_against_torch():
@@ -155,17 +207,54 @@ def test_precomputed_features(run, corpus):
     assert torch.load("exp/ctc/checkpoint.pt")["settings"]["features"] == 13
 
 
+@pytest.mark.parametrize("loss", ["ctc", "mmi", "rnnt"])
+def test_no_batch_gives_every_weight_a_gradient_of_zero(corpus, loss):
+    from common.command import Problems
+    from train import Trainer, parse_arguments
+
+    args = parse_arguments(["--cuts", saved(corpus[0][:3]), "--loss", loss])
+    trainer = Trainer(args, args.device, Problems())
+    trainer.loss(None)[0].backward()
+    assert not any(weight.grad.any() for weight in trainer.model.parameters())
+
+
 @needs_torch_2
 def test_under_torchrun(corpus):
     """One rank meets a batch with nothing readable, and the other must not wait for ever."""
     train, valid = corpus
     cuts = saved([moved(train[0], "absent.wav"), *train[1:60]])
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     options = ["--valid-cuts", saved(valid[:15], "valid.jsonl"), "--max-duration", "4"]
     script = [ROOT / "examples" / "train.py", "--cuts", cuts, *options]
-    done = subprocess.run([*launcher, *script], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([*TORCHRUN, *script], capture_output=True, text=True, timeout=600)
     assert done.returncode and "1 of the inputs failed" in done.stderr, done.stderr
     errors, words = error_counts(done.stdout)
     assert words == sum(len(cut.supervisions[0].text.split()) for cut in valid[:15])
     assert errors / words < 0.05 and len(losses(done.stdout)) == 4
     assert torch.load("exp/ctc/checkpoint.pt")["epoch"] == 4
+
+
+EACH_RANK_SAVES = """
+import os, sys, torch
+sys.path.insert(0, sys.argv[1])
+import train
+
+def evaluate(self, original=train.Trainer.evaluate):
+    torch.save(self.model.state_dict(), os.environ["RANK"] + ".pt")
+    return original(self)
+
+train.Trainer.evaluate = evaluate
+train.main(sys.argv[2:])
+"""
+
+
+@needs_torch_2
+def test_the_ranks_keep_the_same_transducer(corpus, write):
+    """Each batch is one cut, so one rank meets a batch with nothing readable."""
+    train, valid = corpus
+    cuts = [cut for cut in train if 1.5 < cut.duration < 2][:6]
+    options = ["--cuts", saved([moved(cuts[0], "absent.wav"), *cuts[1:]]), "--max-duration", "2"]
+    options += ["--valid-cuts", saved(valid[:2], "valid.jsonl"), "--loss", "rnnt", "--epochs", "2"]
+    script = [write("each.py", EACH_RANK_SAVES), ROOT / "examples", *options]
+    done = subprocess.run([*TORCHRUN, *script], capture_output=True, text=True, timeout=600)
+    assert not done.returncode and "1 of the inputs failed" in done.stderr, done.stderr
+    torch.testing.assert_close(torch.load("0.pt"), torch.load("1.pt"), atol=0, rtol=0)
