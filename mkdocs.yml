@@ -30,6 +30,7 @@ nav:
   - Start: index.md
   - Using k2grad:
       - choosing.md
+      - transducers.md
       - examples.md
       - lhotse.md
       - moving.md

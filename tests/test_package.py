@@ -19,7 +19,7 @@ def test_the_import_is_free():
 
 
 def test_public_names_load_and_are_typed():
-    declared = re.findall(r"import (\w+) as \1", (PACKAGE / "__init__.py").read_text())
+    declared = re.findall(r"\b(\w+) as \1\b", (PACKAGE / "__init__.py").read_text())
     assert sorted(declared) == k2grad.__all__
     assert all(getattr(k2grad, name).__doc__ for name in declared)
     assert (PACKAGE / "py.typed").exists()

@@ -85,7 +85,8 @@ class _Pieces:
             logits = _logits(self.joiner, frames, positions, None)
             self._begin(logits)
             return self._of_logits(logits, self.labels[place])
-        if is_transformed() or not torch.is_grad_enabled():  # torch.func has no checkpoints
+        # torch.func has no checkpoints.
+        if not torch.is_grad_enabled() or (not is_compiling() and is_transformed()):
             return self._of_inputs(frames, positions, self.labels[place])
         scores: Tensor = checkpoint(
             self._of_inputs, frames, positions, self.labels[place], use_reentrant=False
