@@ -235,5 +235,5 @@ def sums(request: Request, targets: Targets) -> CtcSums:
         stoppably(_sweep, *arguments, scratch(size), *out)
 
     work = rows * num_frames * (length + 8)
-    run_jobs(run, dealt_rows(segments[:, 2] * (targets.lengths + 1), work), work)
+    run_jobs(run, dealt_rows(segments[:, 2], targets.lengths, work), work)
     return CtcSums(*tensors_like(log_probs, *out, segments))

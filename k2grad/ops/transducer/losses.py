@@ -45,7 +45,9 @@ def mutual_information_recursion(
     (rows, positions, frames), dtype = py.shape, bands.result_dtype(px, py)
     given = checks.boundary_of(boundary, rows)
     edges = checks.checked_boundary(given, rows, positions - 1, frames, py.device)
-    starts, is_regular = edges.new_zeros((rows, px.shape[2])), bool(px.shape[2] > frames)
+    starts, is_regular = edges.new_zeros((rows, px.shape[2])), False
+    if px.shape[2] > frames:  # a branch, since torch 2.4 cannot compile bool() of sizes
+        is_regular = True
     lattice = px.to(dtype).transpose(1, 2), py.to(dtype).transpose(1, 2), starts, edges, is_regular
     if not return_grad:
         return lattice_totals(*lattice).to(dtype)

@@ -273,13 +273,13 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     blank, blank_slopes = _band(lattice.blank, slopes, direction[1] if direction else None, 0, 0)
     rings, totals = _RINGS[direction is not None], np.empty(len(boundary))
     symbols, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    cells = frames * np.minimum(symbols + 1, blank.width)
+    symbols = np.minimum(symbols, blank.width - 1)
 
     def run(rows: Array) -> None:
         stoppably(_sweep_rows, *rings, rows, starts, boundary, skew, emit, blank, totals)
 
-    work = 4 * int(cells.sum())
-    run_jobs(run, dealt_rows(cells, work), work)
+    work = 4 * int(frames @ (symbols + 1))
+    run_jobs(run, dealt_rows(frames, symbols, work), work)
     return tensors_like(lattice.blank, totals, emit_slopes, blank_slopes)
 
 

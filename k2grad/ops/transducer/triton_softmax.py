@@ -125,7 +125,7 @@ def gradient(
     low = 0 * tl.program_id(0).to(tl.int64)
     while low < classes:
         column = low + tl.arange(0, CLASSES)[None, :]
-        counts = ~(to_sum == 0.0)[:, None] & (column >= first) & (column < classes)
+        counts = (column >= first) & (column < tl.where(to_sum == 0.0, 0, classes)[:, None])
         x = tl.load(logits + start[:, None] + column * class_stride, counts, 0.0).to(kind)
         grad = tl.where(counts, tl.exp(x - rounded[:, None]) * factor, 0.0)
         grad += tl.where(column == label[:, None], by_emit.to(kind)[:, None], 0.0)

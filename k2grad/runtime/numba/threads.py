@@ -145,12 +145,12 @@ def thread_count(work: int) -> int:
     return torch.get_num_threads() if work >= _MIN_PARALLEL_WORK else 1
 
 
-def dealt_rows(sizes: Array, work: int) -> list[Array]:
-    """The rows' numbers in a few jobs for each thread, of about one size."""
-    threads = min(thread_count(work), len(sizes))
+def dealt_rows(frames: Array, symbols: Array, work: int) -> list[Array]:
+    """The rows' numbers in a few jobs for each thread, with about as many cells in each."""
+    threads = min(thread_count(work), len(frames))
     if threads <= 1:
-        return [np.arange(len(sizes))]
-    largest_first, count = np.argsort(-sizes), min(4 * threads, len(sizes))
+        return [np.arange(len(frames))]
+    largest_first, count = np.argsort(-frames * (symbols + 1)), min(4 * threads, len(frames))
     return [largest_first[job::count].copy() for job in range(count)]
 
 

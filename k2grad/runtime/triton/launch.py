@@ -11,6 +11,8 @@ import triton.language as tl
 from k2grad.runtime import scores
 
 IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+# Before Triton 3.3 a compiled kernel takes other arguments, so each launch is left to Triton.
+_CAN_LAUNCH_COMPILED = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3)
 
 # -inf is a finite score here, so that no difference is NaN. It is far below what any sum of
 # poisons can make up, and the sum of 2 ** 25 of them is still finite.
@@ -36,9 +38,8 @@ class Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
         names = [name for name, kind in kinds.items() if kind is not tl.constexpr]
-        self._jit = triton.jit(
-            function, do_not_specialize=names, do_not_specialize_on_alignment=names
-        )
+        options = {"do_not_specialize_on_alignment": names} if _CAN_LAUNCH_COMPILED else {}
+        self._jit = triton.jit(function, do_not_specialize=names, **options)
         self._num_tensors = sum(kind is tl.tensor for kind in kinds.values())
         self._first_constant = len(names)
         self._compiled: dict[tuple[Any, ...], Any] = {}
@@ -55,6 +56,9 @@ class Kernel:
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, *args, tasks=tasks, warps=warps)
+        if not _CAN_LAUNCH_COMPILED:
+            self._jit[grid](*args, num_warps=warps)
+            return
         dtypes = [getattr(tensor, "dtype", None) for tensor in args[: self._num_tensors]]
         key = (device, warps, *dtypes, *args[self._first_constant :])
         if (compiled := self._compiled.get(key)) is None:

@@ -8,7 +8,7 @@ from hypothesis import given
 
 import k2grad
 from k2grad.ops.transducer import torch_kernels
-from support import INF, NAN, close, grads, on_all_kernels, rngs, same_with_gradients
+from support import INF, NAN, close, grads, on_all_kernels, rngs, route, same_with_gradients
 from support import rnnt as plain
 from support.rnnt import RNNT_TYPES, batch, noise, on_device, random_boundaries, spoil_padding
 
@@ -165,6 +165,8 @@ def test_more_classes_and_positions_than_a_tile(kind):
 @kinds
 @rnnt_types
 def test_second_derivatives(kind, rnnt_type):
+    if route.is_slow and rnnt_type != "regular":
+        pytest.skip("slow, and Triton leaves second derivatives to torch")
     case = spoil_padding(batch([(3, 4), (2, 0), (1, 1, 2, 3)], dtype=torch.float64))
     case.am.data[0, 1, 0] += 900
     case.lm.data[0, 1, 1] += 900
