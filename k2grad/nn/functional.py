@@ -10,8 +10,8 @@ from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.ops.ctc.targets import ctc_arguments
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
-from k2grad.ops.transducer import bands, joint
-from k2grad.ops.transducer.checks import boundary_from_lengths
+from k2grad.ops.transducer import bands, joint, totals
+from k2grad.ops.transducer.checks import Names, boundary_from_lengths
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
@@ -203,12 +203,12 @@ def rnnt_loss(
         0.25
     """
     check_floats("logits", logits, 4, "(N, T, U + 1, C)")
-    names = "targets target_lengths logit_lengths"
+    names = Names("targets", "target_lengths", "logit_lengths")
     boundary = boundary_from_lengths(names, target_lengths, logit_lengths, logits)
     found = bands.of_logits(
         logits, targets, blank, boundary, normalize=fused_log_softmax, clamp=clamp, names=names
     )
-    return bands.loss(found, "regular", 0.0, reduction)
+    return totals.loss(found, "regular", 0.0, reduction)
 
 
 @eager_on_old_torch
@@ -228,7 +228,7 @@ def joint_rnnt_loss(
 
     It equals `rnnt_loss` of `joiner(encoder_out[:, :, None], decoder_out[:, None])`, but never
     holds all those logits. The joiner runs on pieces that leave out the padding, and again in
-    backward, with the same random numbers and autocast state.
+    backward, with the same autocast state, and the same random numbers from torch and `random`.
 
     Args:
         encoder_out: (N, T, E).
@@ -263,4 +263,4 @@ def joint_rnnt_loss(
     check_reduction(reduction)
     lengths = target_lengths, input_lengths
     found = joint.of_joiner(encoder_out, decoder_out, joiner, targets, lengths, blank, piece_cells)
-    return bands.loss(found, "regular", 0.0, reduction)
+    return totals.loss(found, "regular", 0.0, reduction)

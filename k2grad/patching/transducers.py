@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from k2grad.ops.transducer import losses, pruning
 from k2grad.ops.transducer.lattice import kernels
 from k2grad.runtime.versions import eager
 
+_jit: Any = torch.jit
 _FUNCTIONS: tuple[Callable[..., Any], ...] = (
     losses.mutual_information_recursion,
     losses.rnnt_loss,
@@ -29,7 +31,7 @@ def _on_compiled_kernels(ours: Callable[..., Any], theirs: Any) -> Callable[...,
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         scores = next(filter(Tensor.is_floating_point, given), None)
         is_plain = scores is not None and kernels.name(scores.device) == "torch"
-        return (theirs if is_plain else ours)(*args, **kwargs)
+        return (theirs if is_plain or _jit.is_tracing() else ours)(*args, **kwargs)
 
     return eager(call)
 

@@ -1,5 +1,7 @@
 """torchaudio's form of the transducer loss, and the one that runs the joiner."""
 
+import random
+
 import pytest
 import torch
 
@@ -54,8 +56,13 @@ def test_clamp_comes_before_the_incoming_gradient():
     ("targets", "frames", "tokens", "message"),
     [
         ([[1, 1], [1, 7]], [3, 3], [2, 2], r"targets\[1, 1\] is 7 in row 1"),
-        ([[1, 1], [1, 1]], [3, 4], [2, 2], r"(logit|input)_lengths\[1\] is 4 for row 1"),
-        ([[1, 1], [1, 1]], [3, 3], [-1, 2], r"target_lengths\[0\] is -1 for row 0"),
+        (
+            [[1, 1], [1, 1]],
+            [3, 4],
+            [2, 2],
+            "(logit|input)_lengths gives row 1 the frames from 0 to 4",
+        ),
+        ([[1, 1], [1, 1]], [3, 3], [-1, 2], "target_lengths gives row 0 the symbols from 0 to -1"),
         ([[1, 1], [1, 1]], [3], [2, 2], r"_lengths must have shape \(2,\)"),
         ([[1], [1]], [3, 3], [1, 1], "targets must have shape"),
     ],
@@ -141,6 +148,26 @@ def test_with_no_frames_the_joiner_still_gets_a_gradient():
     losses = joint_losses(case, joiner)
     losses.sum().backward()
     assert losses.tolist() == [INF, 0] and not joiner.layer.weight.grad.any()
+
+
+def test_pythons_random_numbers_are_the_same_in_backward():
+    case, gains = batch([(2, 6)]), []
+    found = joint_losses(
+        case, lambda x, y: gains.append(random.random()) or gains[-1] * x * y, piece_cells=3
+    )
+    by_frame, state = torch.tensor(gains)[:, None, None], random.getstate()
+    same_with_gradients(
+        found, plain_losses(case, lambda x, y: by_frame * x * y), [case.am, case.lm]
+    )
+    assert state == random.getstate()
+
+
+def test_a_joiner_that_changed_before_backward_is_an_error():
+    joiner = Joiner()
+    loss = joint_losses(batch([(2, 6)] * 2), joiner).sum()
+    joiner.layer.weight.data[3] += 0.1
+    with pytest.raises(RuntimeError, match="other logits in backward"):
+        loss.backward()
 
 
 def test_a_joiner_of_the_wrong_shape():

@@ -14,12 +14,24 @@ from support import close, grads, k2, log_probs, needs_torch_2, segments_of
 
 pytestmark = pytest.mark.cuda
 functional = k2grad.nn.functional
-CALLS = ["ctc", "align", "totals", "best", "lfmmi", "module", "k2 ctc", "rnnt", "joint"]
+CALLS = ["ctc", "align", "totals", "best", "lfmmi", "module", "k2 ctc", "rnnt", "joint", "pruned"]
 
 
 @pytest.fixture(params=["auto", "torch"], autouse=True)
 def _kernels(request, monkeypatch):
     monkeypatch.setenv("K2GRAD_KERNELS", request.param)
+
+
+def pruned_step(x, targets, frames, counts):
+    """Four calls, with windows so wide that no tie between two of them matters."""
+    am, lm = k2grad.fallback.swoosh_l(x), x[:, :41]
+    boundary = torch.stack([0 * counts, 0 * counts, counts, frames], 1)
+    simple, shares = k2grad.rnnt_loss_smoothed(
+        lm, am, targets, 0, boundary=boundary, return_grad=True
+    )
+    ranges = k2grad.get_rnnt_prune_ranges(*shares, boundary, 41)
+    logits = sum(k2grad.do_rnnt_pruning(am, lm, ranges))
+    return simple + k2grad.rnnt_loss_pruned(logits, targets, ranges, 0, boundary)
 
 
 def make_call(name, device, rows=6, frames=150, classes=70):
@@ -41,6 +53,7 @@ def make_call(name, device, rows=6, frames=150, classes=70):
         "module": lambda x: module(x, prepared, rest[1]),
         "rnnt": lambda x: functional.rnnt_loss(x[:, :, None] * x[:, None, :41] / 9, *rest, 0),
         "joint": lambda x: functional.joint_rnnt_loss(x, x[:, :41], torch.add, *rest),
+        "pruned": lambda x: pruned_step(x, *rest),
         "k2 ctc": lambda x: k2grad.ctc_loss(
             nums, k2.DenseFsaVec(x, segments_of(counts)), 10, 0.1, "mean", True, rest[2]
         ),
@@ -90,7 +103,10 @@ def test_a_patched_lattice_pipeline(fuse):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_wait_for_the_gpu(name):
-    if name in ("rnnt", "joint") and transducer.kernels.name(torch.device("cuda", 0)) == "torch":
+    if (
+        name in ("rnnt", "joint", "pruned")
+        and transducer.kernels.name(torch.device("cuda", 0)) == "torch"
+    ):
         pytest.skip("the loop in torch also fetches its number of steps")
     call, inputs = make_call(name, "cuda")
     results(call, inputs)
@@ -104,7 +120,7 @@ def test_one_wait_for_the_gpu(name):
     waits = [
         f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
     ]
-    assert len(waits) == 1, waits
+    assert len(waits) == (4 if name == "pruned" else 1), waits
 
 
 @pytest.mark.parametrize("name", CALLS)

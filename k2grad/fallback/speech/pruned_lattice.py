@@ -42,7 +42,7 @@ def pruned_ranges_to_lattice(
         checks.shaped_integers("symbols", symbols, "(B, S)", rows, None),
     )
     count, boundary = targets.shape[1], np.pad(counts[:, None], ((0, 0), (3, 0)))
-    checks.host_boundary(boundary, rows, count, length, "symbols symbols frames")
+    checks.host_boundary(boundary, rows, count, length, checks.Names(frame_counts="frames"))
     checks.check_ranges(kept, boundary, count - width + 1)
     boundary[:, 2] = np.where(np.arange(length) < counts[:, None], kept[:, :, -1], 0).max(
         1, initial=0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer import bands, checks
+from k2grad.ops.transducer import bands, checks, totals
 from k2grad.ops.transducer.losses import (
     rnnt_loss,
     rnnt_loss_pruned,
@@ -60,17 +60,17 @@ def _px_and_py(
     checks.check_rnnt_type(rnnt_type)
     emit, blank, starts, boundary, dtype = found
     if rnnt_type == "constrained":
-        emit = bands.constrained(emit, blank)
+        emit = totals.constrained(emit, blank)
     if count is not None:
         offsets = torch.arange(count + 1, device=starts.device) - starts[:, :, None]
         kept = offsets.clamp(0, emit.shape[2] - 1)
         emit, blank = (
             x.gather(2, kept).masked_fill(kept != offsets, -math.inf) for x in (emit, blank)
         )
-    px = bands.by_position(emit[:, :, :-1], dtype)
+    px = totals.by_position(emit[:, :, :-1], dtype)
     if rnnt_type == "regular":
         px = fix_for_boundary(pad(px, (0, 1), value=-math.inf), boundary)
-    return px, bands.by_position(blank, dtype)
+    return px, totals.by_position(blank, dtype)
 
 
 def get_rnnt_logprobs(

@@ -1,6 +1,5 @@
-"""From a model's outputs to the emit and blank bands of its lattice, and from those to a loss."""
+"""From a model's outputs to the emit and blank bands of its lattice."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from k2grad.ops.transducer import checks
-from k2grad.ops.transducer.operations import lattice_totals, pair_scores, softmax_scores
-from k2grad.runtime.checks import Integers, check_floats, check_reduction, check_same_device
+from k2grad.ops.transducer.operations import pair_scores, softmax_scores
+from k2grad.runtime.checks import Integers, check_floats, check_same_device
 from k2grad.runtime.devices import move, widest_float
-from k2grad.runtime.fused import Reduction
 from k2grad.runtime.scores import EXTREME, LOWEST
 
 
@@ -53,7 +51,7 @@ def of_logits(
     use_hat: bool = False,
     normalize: bool = True,
     clamp: float = -1.0,
-    names: str = checks.K2_NAMES,
+    names: checks.Names = checks.K2_NAMES,
     fill_padding: bool = False,
 ) -> Bands:
     """From a joiner's output, for every position or for those in `ranges`.
@@ -69,12 +67,12 @@ def of_logits(
     if use_hat and blank != 0:
         raise ValueError(f"the HAT loss needs the blank to be class 0, but it is {blank}")
     count = width - 1 if ranges is None else None
-    symbols = checks.shaped_integers(names.split()[0], symbols, "(B, S)", rows, count)
+    symbols = checks.shaped_integers(names.symbols, symbols, "(B, S)", rows, count)
     if ranges is not None:
         ranges = checks.shaped_integers("ranges", ranges, "(B, T, R)", rows, frames, width)
     given, device = checks.boundary_of(boundary, rows), logits.device
     labels, edges = checks.checked_targets(
-        symbols, given, ranges, frames, classes, blank, names, device
+        symbols, given, ranges, frames, classes, blank, list(names), device
     )
     labels, computed = _whole(symbols, labels, frames, classes) if fill_padding else (labels, edges)
     if ranges is None:
@@ -127,18 +125,22 @@ def of_pairs(
     symbols = checks.shaped_integers("symbols", symbols, "(B, S)", rows, width - 1)
     given, dtype = checks.boundary_of(boundary, rows), result_dtype(lm, am)
     labels, edges = checks.checked_targets(
-        symbols, given, None, frames, classes, blank, checks.K2_NAMES, am.device
+        symbols, given, None, frames, classes, blank, list(checks.K2_NAMES), am.device
     )
     labels, computed = _whole(symbols, labels, frames, classes) if fill_padding else (labels, edges)
     am, lm, terms = am.to(dtype), lm.to(dtype), []
     if lm_only_scale:
         cells = torch.where(_has_position(computed, width), labels, -1)[:, None]
         terms.append((lm_only_scale, softmax_scores(lm[:, None], cells, blank, 0, -1.0)))
+    emit, stay = pair_scores(am, lm, labels, computed, blank)
     if am_only_scale:
-        unigram = _log_unigram(lm, _has_position(edges, width)).to(dtype).expand_as(lm)
+        unigram = _log_unigram(lm, _has_position(edges, width)).to(dtype)
+        # A NaN row's gradient must not pass through the unigram to the other rows.
+        is_nan = stay.isnan() & _is_inside(edges, torch.arange(width, device=am.device), frames)
+        unigram = torch.where(is_nan.flatten(1).any(1)[:, None], unigram.detach(), unigram)
+        unigram = unigram[:, None].expand_as(lm)
         terms.append((am_only_scale, pair_scores(am, unigram, labels, computed, blank)))
     scale = 1.0 - lm_only_scale - am_only_scale
-    emit, stay = pair_scores(am, lm, labels, computed, blank)
     for weight, (more_emit, more_stay) in terms:
         emit = _mixed(emit, scale, weight * more_emit)
         stay = _mixed(stay, scale, weight * more_stay)
@@ -164,47 +166,3 @@ def _log_unigram(lm: Tensor, is_real: Tensor) -> Tensor:
     kept = lm.masked_fill(is_left_out[:, :, None], 0.0).clamp(min=10 * LOWEST)
     log_probs = kept.log_softmax(2, dtype=widest_float(lm.device))
     return log_probs.masked_fill(is_left_out[:, :, None], 10 * LOWEST).flatten(0, 1).logsumexp(0)
-
-
-def constrained(emit: Tensor, blank: Tensor) -> Tensor:
-    """Emit arcs that also pay for the blank of the position that they reach, in their own frame."""
-    following = pad(blank[:, :, 1:], (0, 1), value=-math.inf)
-    # -inf absorbs NaN, as in the sweeps.
-    return (emit + following).masked_fill((emit < LOWEST) | (following < LOWEST), -math.inf)
-
-
-def _lattice(bands: Bands, rnnt_type: str, delay_penalty: float) -> tuple[Tensor | bool, ...]:
-    checks.check_rnnt_type(rnnt_type)
-    emit, blank, starts, boundary, _ = bands
-    if rnnt_type == "constrained":
-        emit = constrained(emit, blank)
-    if delay_penalty > 0.0:
-        middles = (boundary[:, 3:].to(emit.dtype) - 1) / 2
-        earliness = middles - torch.arange(emit.shape[1], device=emit.device)
-        emit = emit + (delay_penalty * earliness)[:, :, None]
-    return emit, blank, starts, boundary, rnnt_type == "regular"
-
-
-def _reduction(kind: str, bands: Bands) -> Reduction:
-    check_reduction(kind)
-    return Reduction(kind, None, False, bands.dtype)
-
-
-def loss(bands: Bands, rnnt_type: str, delay_penalty: float, reduction: str) -> Tensor:
-    lattice = _lattice(bands, rnnt_type, delay_penalty)
-    return lattice_totals(*lattice, reduction=_reduction(reduction, bands))
-
-
-def loss_and_occupancies(
-    bands: Bands, rnnt_type: str, delay_penalty: float, reduction: str
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """For a full lattice. The occupancies are laid out as k2's px and py."""
-    totals, emit, blank = lattice_totals.with_slopes(*_lattice(bands, rnnt_type, delay_penalty))
-    px = by_position(emit[:, :, :-1], bands.dtype)
-    px = pad(px, (0, 1)) if rnnt_type == "regular" else px
-    return _reduction(reduction, bands).loss(totals), (px, by_position(blank, bands.dtype))
-
-
-def by_position(band: Tensor, dtype: torch.dtype) -> Tensor:
-    """A contiguous (B, R, T) copy."""
-    return band.transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)

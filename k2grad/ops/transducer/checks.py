@@ -1,6 +1,6 @@
 """The transducer's checks. Those of values are one step, so a call waits for a GPU once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +19,16 @@ from k2grad.runtime.checks import (
 from k2grad.runtime.devices import move, to_host, upload
 from k2grad.runtime.operators import integer_operator
 
-# What messages call the symbols, their lengths and the frames' lengths.
-K2_NAMES = "symbols boundary boundary"
+
+class Names(NamedTuple):
+    """The caller's names for its arguments, to use in messages."""
+
+    symbols: str = "symbols"
+    symbol_counts: str = "boundary"
+    frame_counts: str = "boundary"
+
+
+K2_NAMES = Names()
 
 
 def check_rnnt_type(rnnt_type: str) -> None:
@@ -63,10 +71,11 @@ def boundary_of(boundary: Integers | None, rows: int) -> Tensor | None:
     return None if boundary is None else shaped_integers("boundary", boundary, "(B, 4)", rows, 4)
 
 
-def boundary_from_lengths(names: str, symbols: Integers, frames: Integers, like: Tensor) -> Tensor:
-    _, symbols_name, frames_name = names.split()
-    first = one_per_row(symbols_name, symbols, like.shape[0])
-    second = one_per_row(frames_name, frames, like.shape[0])
+def boundary_from_lengths(
+    names: Names, symbols: Integers, frames: Integers, like: Tensor
+) -> Tensor:
+    first = one_per_row(names.symbol_counts, symbols, like.shape[0])
+    second = one_per_row(names.frame_counts, frames, like.shape[0])
     if first.device != second.device:
         first, second = move(first, like.device), move(second, like.device)
     return torch.nn.functional.pad(torch.stack([first.long(), second.long()], 1), (2, 0))
@@ -79,7 +88,7 @@ def on_host(*tensors: Tensor | None) -> list[Any]:
 
 
 def host_boundary(
-    boundary: Array | None, rows: int, symbols: int, frames: int, names: str = K2_NAMES
+    boundary: Array | None, rows: int, symbols: int, frames: int, names: Names = K2_NAMES
 ) -> Array:
     if boundary is None:
         return np.tile(np.array([0, 0, symbols, frames], np.int64), (rows, 1))
@@ -87,15 +96,14 @@ def host_boundary(
     is_bad = (begins < 0) | (begins > ends) | (ends > np.array([symbols, frames]))
     if is_bad.any():
         row, axis = np.argwhere(is_bad)[0]
-        name, limit = names.split()[1 + axis], (f"{symbols} symbols", f"{frames} frames")[axis]
-        if name != "boundary":
-            raise ValueError(
-                f"{name}[{row}] is {ends[row, axis]} for row {row}, but it must be from 0 to the "
-                f"batch's {limit}"
-            )
+        name, limit, unit = (
+            (names.frame_counts, frames, "frames")
+            if axis
+            else (names.symbol_counts, symbols, "symbols")
+        )
         raise ValueError(
-            f"boundary[{row}] is {boundary[row].tolist()} for row {row}, but it must be [first "
-            f"symbol, first frame, end symbol, end frame], in order and within the batch's {limit}"
+            f"{name} gives row {row} the {unit} from {begins[row, axis]} to {ends[row, axis]}, "
+            f"but they must run upward, within 0 to {limit}"
         )
     return boundary
 
@@ -106,7 +114,7 @@ def _within(boundary: Array, axis: int, size: int) -> Array:
     return inside
 
 
-def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, names: str) -> Array:
+def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, name: str) -> Array:
     """(B, S + 1): the class to emit at each position, and the blank where there is none."""
     rows, count = symbols.shape
     labels = np.full((rows, count + 1), blank, np.int64)
@@ -114,7 +122,7 @@ def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, names
     if (is_bad := (labels < 0) | (labels >= classes)).any():
         row, place = np.argwhere(is_bad)[0]
         raise ValueError(
-            f"{names.split()[0]}[{row}, {place}] is {labels[row, place]} in row {row}, but there "
+            f"{name}[{row}, {place}] is {labels[row, place]} in row {row}, but there "
             f"are {classes} classes (0 to {classes - 1}); is that row's length right?"
         )
     return labels
@@ -138,15 +146,17 @@ def _targets(
     frames: int,
     classes: int,
     blank: int,
-    names: str,
+    names: list[str],
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     given, edges, kept = on_host(symbols, boundary, ranges)
     rows, count = symbols.shape
-    edges = host_boundary(edges, rows, count, frames, names)
+    edges = host_boundary(edges, rows, count, frames, Names(*names))
     if kept is not None:
         check_ranges(kept, edges, count)
-    return upload(host_labels(given, edges, classes, blank, names), device), upload(edges, device)
+    return upload(host_labels(given, edges, classes, blank, names[0]), device), upload(
+        edges, device
+    )
 
 
 def _fake_targets(symbols: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -164,7 +174,7 @@ def _boundary(
 # Both give checked copies on the device: the labels and the boundary, or the boundary alone.
 checked_targets = integer_operator(
     "_transducer_targets(Tensor symbols, Tensor? boundary, Tensor? ranges, SymInt frames, "
-    "SymInt classes, SymInt blank, str names, Device device) -> (Tensor, Tensor)",
+    "SymInt classes, SymInt blank, str[] names, Device device) -> (Tensor, Tensor)",
     _targets,
     _fake_targets,
 )

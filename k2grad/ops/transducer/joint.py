@@ -1,14 +1,16 @@
 """The bands of a full lattice from a joiner, which runs on one piece of a row at a time."""
 
 import contextlib
+import math
+import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils import checkpoint
 
 from k2grad.ops.transducer import checks
 from k2grad.ops.transducer.bands import Bands, result_dtype
@@ -19,7 +21,7 @@ from k2grad.runtime.versions import is_compiling, is_transformed
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
-_NAMES = "targets target_lengths input_lengths"
+_NAMES = checks.Names("targets", "target_lengths", "input_lengths")
 # A CPU's pieces should stay in its cache, and a GPU's be worth their launches.
 _CPU_CELLS, _GPU_CELLS = 1 << 11, 1 << 15
 
@@ -53,52 +55,100 @@ def _split(values: Tensor, most: int) -> tuple[Tensor, ...]:
     return values.chunk(-(-values.shape[0] // most))
 
 
-class _Pieces:
-    """Scores pieces. The first shows how many classes there are, and so which targets are valid."""
+def _scores(logits: Tensor, labels: Tensor, blank: int) -> Tensor:
+    """(2, t, u): emit and blank."""
+    cells = labels.expand(logits.shape[:3]).contiguous()
+    return torch.cat(list(softmax_scores(logits, cells, blank, 0, -1.0)))
 
-    def __init__(self, joiner: Joiner, blank: int, targets: Tensor, boundary: Tensor, frames: int):
-        self.joiner, self.blank, self.frames = joiner, blank, frames
-        self.targets, self.boundary, self.classes = targets, boundary, 0
 
-    def _begin(self, logits: Tensor) -> None:
-        self.classes, self.dtype = logits.shape[3], result_dtype(logits)
-        checks.check_size(self.frames, self.targets.shape[1] + 1, self.classes)
-        self.blank = checks.checked_blank("blank", self.blank, self.classes)
-        self.labels, self.boundary = checks.checked_targets(
-            self.targets, self.boundary, None, self.frames, self.classes, self.blank, _NAMES,
-            logits.device,
-        )  # fmt: skip
-        if isinstance(self.joiner, DistributedDataParallel):  # each call talks to the other ranks
-            self.joiner = self.joiner.module
+class _Setting(NamedTuple):
+    """What can be known once the first piece has shown how many classes there are."""
 
-    def _of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        cells = labels.expand(logits.shape[:3]).contiguous()
-        return torch.cat(list(softmax_scores(logits, cells, self.blank, 0, -1.0)))
+    joiner: Joiner
+    classes: int
+    dtype: torch.dtype
+    blank: int
+    labels: Tensor
+    boundary: Tensor
 
-    def _of_inputs(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-        return self._of_logits(_logits(self.joiner, frames, positions, self.classes), labels)
+    def scores(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+        return _scores(_logits(self.joiner, frames, positions, self.classes), labels, self.blank)
 
-    def scores(self, frames: Tensor, positions: Tensor, row: int, first: int) -> Tensor:
-        """(2, t, u): emit and blank."""
-        place = row, slice(first, first + positions.shape[0])
-        if not self.classes:
-            logits = _logits(self.joiner, frames, positions, None)
-            self._begin(logits)
-            return self._of_logits(logits, self.labels[place])
-        # torch.func has no checkpoints.
-        if not torch.is_grad_enabled() or (not is_compiling() and is_transformed()):
-            return self._of_inputs(frames, positions, self.labels[place])
-        scores: Tensor = checkpoint(
-            self._of_inputs, frames, positions, self.labels[place], use_reentrant=False
-        )
+
+class _Replay:
+    """Scores a piece. When backward calls it again, it makes sure that the joiner did the same."""
+
+    def __init__(self, setting: _Setting) -> None:
+        self.setting, self.random_state = setting, random.getstate()
+        self.first: Tensor | None = None
+
+    def __call__(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+        if self.first is None:
+            scores = self.setting.scores(frames, positions, labels)
+            self.first = scores.detach()
+            return scores
+        present = random.getstate()  # the checkpoint sees to torch's generators only
+        random.setstate(self.random_state)
+        try:
+            logits = _logits(self.setting.joiner, frames, positions, self.setting.classes)
+        finally:
+            random.setstate(present)
+        scores = _scores(logits, labels, self.setting.blank)
+        slack = max(16 * torch.finfo(logits.dtype).eps, 1e-4)
+        is_same = torch.isclose(scores.detach(), self.first, slack, slack, equal_nan=True).all()
+        if not logits.is_cpu:  # an error would need a wait for each piece
+            logits.data[..., self.setting.blank].add_(torch.where(is_same, 0.0, math.nan))
+        elif not is_same:
+            raise RuntimeError(
+                "k2grad: the joiner gave other logits in backward than in the forward call of "
+                "joint_rnnt_loss; its weights and its mode must not change in between"
+            )
         return scores
 
-    def nothing(self, encoded: Tensor, decoded: Tensor) -> Tensor:
-        """A 0 that gives the joiner a gradient when there are no frames, as other ranks expect."""
-        frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1)) for x in (encoded, decoded))
-        logits = _logits(self.joiner, frame, position, None)
-        self._begin(logits)
-        return logits[:0].sum(dtype=self.dtype)
+
+def _checkpointed(setting: _Setting, *piece: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or (not is_compiling() and is_transformed()):
+        return setting.scores(*piece)  # torch.func has no checkpoints
+    if is_compiling():
+        scores: Tensor = checkpoint.checkpoint(setting.scores, *piece, use_reentrant=False)
+        return scores
+    # From torch 2.1, a replay would end before its check.
+    with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
+        scores = checkpoint.checkpoint(_Replay(setting), *piece, use_reentrant=False)
+    return scores
+
+
+class _Pieces:
+    """Scores pieces. The first keeps its activations, and the others are run again in backward."""
+
+    def __init__(
+        self, joiner: Joiner, blank: int, targets: Tensor, boundary: Tensor, frames: int
+    ) -> None:
+        self.given = joiner, blank, targets, boundary, frames
+        self.setting: _Setting | None = None
+
+    def first(self, frames: Tensor, positions: Tensor) -> tuple[Tensor, _Setting]:
+        """The first piece's logits, and the setting that they decide."""
+        joiner, blank, targets, boundary, length = self.given
+        logits = _logits(joiner, frames, positions, None)
+        classes = logits.shape[3]
+        checks.check_size(length, targets.shape[1] + 1, classes)
+        blank = checks.checked_blank("blank", blank, classes)
+        checked = checks.checked_targets(
+            targets, boundary, None, length, classes, blank, list(_NAMES), logits.device
+        )
+        # Each call of the wrapper talks to the other ranks, which have other numbers of pieces.
+        if not is_compiling() and isinstance(joiner, DistributedDataParallel):
+            joiner = joiner.module
+        self.setting = _Setting(joiner, classes, result_dtype(logits), blank, *checked)
+        return logits, self.setting
+
+    def scores(self, frames: Tensor, positions: Tensor, row: int, first: int) -> Tensor:
+        place = row, slice(first, first + positions.shape[0])
+        if self.setting is None:
+            logits, setting = self.first(frames, positions)
+            return _scores(logits, setting.labels[place], setting.blank)
+        return _checkpointed(self.setting, frames, positions, self.setting.labels[place])
 
 
 def _without_padding(encoded: Tensor, decoded: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,11 +209,13 @@ def of_joiner(
         if length:
             scores = _row_scores(pieces, row, x[:length], y[: count + 1], most)
             by_row[row] = pad(scores, (0, width - count - 1, 0, frames - length))
-    if by_row:
-        unused = torch.zeros_like(next(iter(by_row.values())))
+    if pieces.setting is not None:
+        setting, unused = pieces.setting, torch.zeros_like(next(iter(by_row.values())))
         both = torch.stack([by_row.get(row, unused) for row in range(rows)], 1)
-    else:
-        both = pieces.nothing(encoded, decoded).expand(2, rows, frames, width)
-    starts = pieces.boundary.new_zeros((rows, frames))
+    else:  # no row has a frame, but other ranks still expect a gradient for the joiner
+        frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1)) for x in (encoded, decoded))
+        logits, setting = pieces.first(frame, position)
+        both = logits[:0].sum(dtype=setting.dtype).expand(2, rows, frames, width)
     emit, stay = both.unbind()
-    return Bands(emit, stay, starts, pieces.boundary, pieces.dtype)
+    starts = setting.boundary.new_zeros((rows, frames))
+    return Bands(emit, stay, starts, setting.boundary, setting.dtype)

@@ -32,7 +32,7 @@ class Lattice(NamedTuple):
 
     def empty_slopes(self, is_wanted: bool) -> Tensors:
         """Contiguous tensors like `emit` and `blank`, or like none of their rows."""
-        return [x.new_empty((x.shape[0] * is_wanted, *x.shape[1:])) for x in self[:2]]
+        return [x.new_empty(x.shape if is_wanted else (0, *x.shape[1:])) for x in self[:2]]
 
 
 class Softmax(NamedTuple):

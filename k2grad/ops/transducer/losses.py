@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from k2grad.ops.transducer import bands, checks
+from k2grad.ops.transducer import bands, checks, totals
 from k2grad.ops.transducer.operations import lattice_totals
 from k2grad.ops.transducer.pruning import check_px_and_py
 from k2grad.runtime.checks import Integers
@@ -51,8 +51,8 @@ def mutual_information_recursion(
     lattice = px.to(dtype).transpose(1, 2), py.to(dtype).transpose(1, 2), starts, edges, is_regular
     if not return_grad:
         return lattice_totals(*lattice).to(dtype)
-    totals, emit, blank = lattice_totals.with_slopes(*lattice)
-    return totals.to(dtype), (bands.by_position(emit, dtype), bands.by_position(blank, dtype))
+    sums, emit, blank = lattice_totals.with_slopes(*lattice)
+    return sums.to(dtype), (totals.by_position(emit, dtype), totals.by_position(blank, dtype))
 
 
 @eager_on_old_torch
@@ -98,7 +98,7 @@ def rnnt_loss(
         0.25
     """
     found = bands.of_logits(logits, symbols, termination_symbol, boundary)
-    return bands.loss(found, rnnt_type, delay_penalty, reduction)
+    return totals.loss(found, rnnt_type, delay_penalty, reduction)
 
 
 @eager_on_old_torch
@@ -149,7 +149,7 @@ def rnnt_loss_pruned(
     found = bands.of_logits(
         logits, symbols, termination_symbol, boundary, ranges, use_hat=bool(use_hat_loss)
     )
-    return bands.loss(found, rnnt_type, delay_penalty, reduction)
+    return totals.loss(found, rnnt_type, delay_penalty, reduction)
 
 
 @eager_on_old_torch
@@ -186,7 +186,7 @@ def rnnt_loss_simple(
         ValueError: A shape, a boundary or a symbol does not fit, or an option is unknown.
     """
     found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary)
-    finish = bands.loss_and_occupancies if return_grad else bands.loss
+    finish = totals.loss_and_occupancies if return_grad else totals.loss
     return finish(found, rnnt_type, delay_penalty, reduction)
 
 
@@ -231,5 +231,5 @@ def rnnt_loss_smoothed(
     """
     scales = float(lm_only_scale), float(am_only_scale)
     found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary, *scales)
-    finish = bands.loss_and_occupancies if return_grad else bands.loss
+    finish = totals.loss_and_occupancies if return_grad else totals.loss
     return finish(found, rnnt_type, delay_penalty, reduction)

@@ -2,6 +2,9 @@
 
 A cell where the two disagree so much that this product loses its precision is redone alone. The
 product is not torch's, which would spend time on padding and vary with the thread count.
+
+The blank's part is kept in float64. A trained model gives it nearly all the probability of most
+cells, so its rounding errors would add up over the frames.
 """
 
 import math
@@ -119,7 +122,6 @@ def _take(memory: Array, rows: int, columns: int) -> tuple[Array, Array]:
 def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
     am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
-    per_peaks = row.am.dtype.type(_PEAK**-2)
     own_emit, own_blank = np.empty(positions), np.empty(positions)
     for position in range(positions):
         own_emit[position] = row.lm[position, row.labels[position]]
@@ -132,6 +134,10 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
         for column in range(classes):
             for i in range(_PADDING):
                 by_class[column, np.uint64(low + i)] = exps[i, column]
+    blank_exps = np.empty(positions)
+    for position in range(positions):
+        blank_exps[position] = math.exp(own_blank[position] - lm_tops[position])
+        by_class[row.blank, position] = 0.0
     for low in range(0, frames, TILE):
         _exponentiate(row.am, low, frames, am_tops, exps[:TILE])
         multiply(exps, 0, exps.shape[1], 1, by_class, 0, classes, products)
@@ -139,17 +145,19 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
             if is_set(stop):
                 return
             logits, frame = row.am[time], np.uint64(row.begin + time)
-            stay = logits[row.blank]
+            blank_logit = logits[row.blank]
+            blank_exp = math.exp(blank_logit - am_tops[time])
             for position in range(positions):
                 label, place = np.uint64(row.labels[position]), np.uint64(row.first + position)
                 total = am_tops[time] + lm_tops[position]
                 if math.isfinite(total):
-                    gap = math.log(products[np.uint64(time - low), position] * per_peaks)
+                    rest = products[np.uint64(time - low), position] * _PEAK**-2
+                    gap = math.log(blank_exp * blank_exps[position] + rest)
                     total = total + gap if gap > lowest_gap else _cell_sum(row, time, position)
                 if total < LOWEST:
                     continue
                 emit[frame, place] = logits[label] + own_emit[position] - total
-                blank[frame, place] = stay + own_blank[position] - total
+                blank[frame, place] = blank_logit + own_blank[position] - total
                 sums[frame, place] = total
 
 
@@ -242,21 +250,28 @@ def _gradients(
     along = positions + TILE
     _gradient_of_one_side(weights, (along, 1), spans[0], am_exps, lm_exps, scale, products, to_am)
     _gradient_of_one_side(weights, (1, along), spans[1], lm_exps, am_exps, scale, products, to_lm)
+    lm_blanks = np.zeros(positions)
     for time in range(frames):
         if is_set(stop):
             return
-        frame = np.uint64(row.begin + time)
+        frame, am_blank = np.uint64(row.begin + time), 0.0
         for position in range(positions):
             place = np.uint64(row.first + position)
             by_emit, by_blank = to_emit[frame, place], to_blank[frame, place]
             if abs(by_emit) + abs(by_blank) <= least:
                 continue
-            weight = -(by_emit + by_blank)
+            weight, label, total = -(by_emit + by_blank), row.labels[position], sums[frame, place]
             if weights[time, position] == 0.0 and not abs(weight) <= least:
-                _add_cell(row, time, position, sums[frame, place], weight, to_am, to_lm)
-            for column, grad in ((row.labels[position], by_emit), (row.blank, by_blank)):
-                to_am[time, np.uint64(column)] += grad
-                to_lm[position, np.uint64(column)] += grad
+                _add_cell(row, time, position, total, weight, to_am, to_lm)
+            to_am[time, np.uint64(label)] += by_emit
+            to_lm[position, np.uint64(label)] += by_emit
+            share = math.exp(row.am[time, row.blank] - total + row.lm[position, row.blank])
+            grad = by_blank + weight * share + (by_emit if label == row.blank else 0.0)
+            am_blank += grad
+            lm_blanks[position] += grad
+        to_am[time, row.blank] = am_blank
+    for position in range(positions):
+        to_lm[position, row.blank] = lm_blanks[position]
 
 
 def _for_each_row(pairs: Pairs, work: Any) -> None:

@@ -41,11 +41,15 @@ def _log_sum_exp(values: Array, begin: int, end: int, ahead: int) -> float:
     top, total = largest(values, begin, end), 0.0
     shift = lanes.full(values, 0.0 if top < LOWEST else top)
     for low in range(begin, end, BLOCK):
-        sums = lanes.full(values, 0.0)
+        # The top is summed apart, or in float32 it would round a confident model's rest away.
+        tops = rest = lanes.full(values, 0.0)
         for at in range(low, min(low + BLOCK, end), lanes.width(values)):
             prefetch(values, at + ahead)
-            sums = sums + lanes.exp(lanes.load_until(values, at, end, -np.inf) - shift, NEGLIGIBLE)
-        total += lanes.total(sums)
+            shifted = lanes.load_until(values, at, end, -np.inf) - shift
+            terms = lanes.exp(shifted, NEGLIGIBLE)
+            lesser = lanes.if_above(0.0, shifted, terms, 0.0)
+            tops, rest = tops + (terms - lesser), rest + lesser
+        total += lanes.total(tops) + lanes.total(rest)
     return top + math.log(total)
 
 
@@ -102,9 +106,11 @@ def _gradient(
                 out[cell, column] = 0.0
         if label < 0:
             continue
-        for column, term in ((label, to_emit), (blank, to_blank)):
-            if not abs(term) < tiny:
-                out[cell, column] += term
+        if blank >= first and to_sum != 0.0:  # in float64, as the two terms can be large and cancel
+            to_blank -= to_sum * math.exp(logits[cell, blank] - given[2][cell])
+        out[cell, blank] = 0.0 if abs(to_blank) < tiny else to_blank
+        if not abs(to_emit) < tiny:
+            out[cell, label] += to_emit
         bound = bounds[cell // cells_in_row]
         if bound < np.inf:
             for at in range(start, stop, width):

@@ -102,9 +102,10 @@ def _read(row: _Row, band: _Band, values: Array, strides: Any, fill: float, plan
     for i in range(len(plane)):
         plane[i] = fill
     # Where the frames lie side by side, the loop below makes too many streams for the CPU to see.
-    for offset in range(min(band.width, row.first + row.last + 1) * (strides[1] == 1)):
-        for time in range(0, row.frames, 8):
-            packs.prefetch(values, _frame_start(row, strides, time, -offset))
+    if strides[1] == 1:
+        for offset in range(min(band.width, row.first + row.last + 1)):
+            for time in range(0, row.frames, 8):
+                packs.prefetch(values, _frame_start(row, strides, time, -offset))
     for time in range(row.frames + band.late):
         start, low, high = _window(row, band, time)
         at = _frame_start(row, strides, time, start)

@@ -14,7 +14,7 @@ from k2grad.ops.transducer import checks
 from k2grad.ops.transducer.bands import result_dtype
 from k2grad.ops.transducer.lattice import kernels
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device
+from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device, check_tensor
 from k2grad.runtime.devices import upload
 from k2grad.runtime.operators import integer_operator
 from k2grad.runtime.versions import eager_on_old_torch, is_compiling
@@ -138,7 +138,7 @@ def get_rnnt_prune_ranges(
 ) -> Tensor:
     """A lattice's occupancies -> (B, T, R): the R positions of each frame that are worth keeping.
 
-    The windows join up, so that a row that has a path keeps one.
+    The windows join up, so a row that has a path keeps one, unless scores of -inf block it.
 
     Args:
         px_grad: (B, S, T + 1), or (B, S, T) unless the type is "regular", from
@@ -193,8 +193,8 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Integers) -> tuple[Tensor, T
     Raises:
         ValueError: A shape does not fit, or a position is not in `lm`.
     """
-    check_floats("am", am, 3, "(B, T, E)")
-    check_floats("lm", lm, 3, "(B, S + 1, D)")
+    check_tensor("am", am, 3, "(B, T, E)")
+    check_tensor("lm", lm, 3, "(B, S + 1, D)")
     rows, frames, _ = am.shape
     if lm.shape[0] != rows:
         raise ValueError(f"lm has {lm.shape[0]} rows, but am has {rows}")

@@ -54,7 +54,7 @@ def _log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     tops = logits.detach().amax(-1, keepdim=True)
     is_dead, is_broken = tops < LOWEST, ~(tops < math.inf)
     shifted = (logits - tops.nan_to_num(0.0, 0.0, 0.0)).masked_fill(is_dead | is_broken, 0.0)
-    sums = shifted.exp().sum(-1, keepdim=True).to(wide).log() + tops.to(wide)
+    sums = shifted.exp().sum(-1, keepdim=True, dtype=wide).log() + tops.to(wide)
     return sums.masked_fill(is_dead | is_broken, 0.0)[..., 0], is_dead[..., 0], is_broken[..., 0]
 
 
@@ -93,9 +93,13 @@ def softmax_gradient(softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor
         grad = (logits - rounded[..., None]).exp_().mul_(factors[..., None])
         grad.masked_fill_((to_sum == 0)[..., None], 0.0)
         grad[..., :first] = 0.0
+        if blank >= first:  # widely, as the two terms can be large and cancel
+            to_blank -= (to_sum * (logits[..., blank] - normalizers).exp()).masked_fill(
+                to_sum == 0, 0
+            )
+        grad[..., blank] = to_blank
         places = labels.clamp(min=0)[..., None]
         grad.scatter_(3, places, grad.gather(3, places) + to_emit[..., None].to(grad.dtype))
-        grad[..., blank] += to_blank
         limits = bounds[at[0], None, None, None].to(grad.dtype)
         result[at] = grad.clamp_(-limits, limits)
     return result

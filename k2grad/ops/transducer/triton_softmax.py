@@ -38,9 +38,14 @@ def _tile_of_cells(
 
 
 @helper
-def _normalized(score: tl.tensor, normalizer: tl.tensor, is_raw: tl.tensor) -> tl.tensor:
-    wide = score.to(tl.float64)
-    return tl.where(is_raw, wide, tl.where(_is_mask(normalizer), float("-inf"), wide - normalizer))
+def _normalized(logit: tl.tensor, normalizer: tl.tensor) -> tl.tensor:
+    return tl.where(_is_mask(normalizer), float("-inf"), logit - normalizer)
+
+
+@helper
+def _weighed_share(weight: tl.tensor, logit: tl.tensor, normalizer: tl.tensor) -> tl.tensor:
+    """In float64, for the blank: its two terms can be large and cancel."""
+    return tl.where(weight == 0.0, 0.0, weight * tl.exp(logit.to(tl.float64) - normalizer))
 
 
 @Kernel
@@ -77,14 +82,21 @@ def scores(
         risen = tl.maximum(top, tl.max(tl.where(x == x, x, float("-inf")), 1).to(tl.float64))
         shift = tl.where(risen == float("-inf"), 0.0, risen)
         terms = tl.exp(x - shift.to(x.dtype)[:, None])
-        sums = sums * tl.exp(top - shift) + tl.sum(terms, 1).to(tl.float64)
+        # The top is summed apart, or in float32 it would round a confident model's rest away.
+        lesser = tl.where(terms < 1.0, terms, 0.0)
+        sums = sums * tl.exp(top - shift) + tl.sum(lesser, 1).to(tl.float64)
+        sums += tl.sum(terms - lesser, 1).to(tl.float64)
         top = risen
         low += CLASSES
     normalizer = top + tl.log(sums)
-    picked = tl.load(logits + start + label * class_stride, is_real, float("-inf"))
-    tl.store(emit + cell, _normalized(picked, normalizer, label < first), cell < cells)
-    picked = tl.load(logits + start + blank * class_stride, is_real, float("-inf"))
-    tl.store(stay + cell, _normalized(picked, normalizer, blank < first), cell < cells)
+    picked = tl.load(logits + start + label * class_stride, is_real, float("-inf")).to(tl.float64)
+    tl.store(
+        emit + cell, tl.where(label < first, picked, _normalized(picked, normalizer)), cell < cells
+    )
+    picked = tl.load(logits + start + blank * class_stride, is_real, float("-inf")).to(tl.float64)
+    tl.store(
+        stay + cell, tl.where(blank < first, picked, _normalized(picked, normalizer)), cell < cells
+    )
     tl.store(normalizers + cell, tl.where(_is_mask(normalizer), 0.0, normalizer), cell < cells)
 
 
@@ -122,14 +134,16 @@ def gradient(
     rounded = normalizer.to(kind)
     factor = (-to_sum * tl.exp(rounded.to(tl.float64) - normalizer)).to(kind)[:, None]
     bound = tl.load(bounds + row, is_real, 0.0).to(kind)[:, None]
+    blank_logit = tl.load(logits + start + blank * class_stride.to(tl.int64), is_real, 0.0)
+    by_stay -= _weighed_share(tl.where(blank >= first, to_sum, 0.0), blank_logit, normalizer)
     low = 0 * tl.program_id(0).to(tl.int64)
     while low < classes:
         column = low + tl.arange(0, CLASSES)[None, :]
         counts = (column >= first) & (column < tl.where(to_sum == 0.0, 0, classes)[:, None])
         x = tl.load(logits + start[:, None] + column * class_stride, counts, 0.0).to(kind)
         grad = tl.where(counts, tl.exp(x - rounded[:, None]) * factor, 0.0)
+        grad = tl.where(column == blank, by_stay.to(kind)[:, None], grad)
         grad += tl.where(column == label[:, None], by_emit.to(kind)[:, None], 0.0)
-        grad += tl.where(column == blank, by_stay.to(kind)[:, None], 0.0)
         grad = tl.where(grad > bound, bound, tl.where(grad < -bound, -bound, grad))
         is_entry = (cell < cells)[:, None] & (column < classes)
         tl.store(out + cell[:, None] * classes + column, grad, is_entry)
@@ -177,13 +191,16 @@ def pair_scores(
         top = tl.where(both > top, both, top)
         column += 1
     shift = tl.where(top == float("-inf"), 0.0, top)
-    sums, column = tl.zeros((PAIR_TILE, PAIR_TILE), tl.float64), 0 * row
+    # The blank's term is in float64, or it would round a confident model's other terms away.
+    blanks = tl.load(by_frame + blank, is_frame, 0.0).to(tl.float64)
+    blanks += tl.load(by_position + blank, is_position, 0.0).to(tl.float64)
+    sums, column = tl.exp(blanks - shift.to(tl.float64)), 0 * row
     while column < count:
         block = tl.zeros_like(top)
         for _ in tl.static_range(_BLOCK):
             x = tl.load(by_frame + column, column < count * is_frame, float("-inf"))
             y = tl.load(by_position + column, column < count * is_position, 0.0)
-            block += _share_of_pair(x, y, shift)
+            block += tl.where(column == blank, 0.0, _share_of_pair(x, y, shift))
             column += 1
         sums += block.to(tl.float64)
     normalizer = tl.where(is_real, top.to(tl.float64) + tl.log(sums), float("-inf"))
@@ -191,10 +208,8 @@ def pair_scores(
     label = tl.load(labels + row * width + s, is_position, 0)
     picked = tl.load(by_frame + label, is_real, 0.0).to(tl.float64)
     picked += tl.load(by_position + label, is_position, 0.0).to(tl.float64)
-    tl.store(emit + at, _normalized(picked, normalizer, row < 0), is_cell)
-    blanks = tl.load(by_frame + blank, is_frame, 0.0).to(tl.float64)
-    picked = blanks + tl.load(by_position + blank, is_position, 0.0).to(tl.float64)
-    tl.store(stay + at, _normalized(picked, normalizer, row < 0), is_cell)
+    tl.store(emit + at, _normalized(picked, normalizer), is_cell)
+    tl.store(stay + at, _normalized(blanks, normalizer), is_cell)
     tl.store(normalizers + at, tl.where(_is_mask(normalizer), 0.0, normalizer), is_cell)
 
 
@@ -228,7 +243,8 @@ def pair_gradient(
     end *= tl.max(is_own.to(tl.int64))
     at = (row * own_size + i) * classes + column
     x = tl.load(own + at, is_own & (column < classes), 0.0)
-    grad = tl.zeros((OWN_TILE, CLASS_TILE), kind)
+    own_blank = tl.load(own + (row * own_size + i) * classes + blank, is_own, 0.0).to(tl.float64)
+    grad, blank_grad = tl.zeros((OWN_TILE, CLASS_TILE), kind), tl.zeros((OWN_TILE, 1), tl.float64)
     while j < end:
         if IS_LM:
             cell = (row * other_size + j) * own_size + i
@@ -246,6 +262,9 @@ def pair_gradient(
         y = tl.load(other + (row * other_size + j) * classes + column, column < classes, 0.0)
         grad += tl.where(to_sum == 0.0, 0.0, _share_of_pair(x, y, rounded) * factor)
         grad += tl.where(column == label, by_emit.to(kind), 0.0)
-        grad += tl.where(column == blank, by_stay.to(kind), 0.0)
+        logit = own_blank + tl.load(other + (row * other_size + j) * classes + blank).to(tl.float64)
+        blank_grad += by_stay + tl.where(label == blank, by_emit, 0.0)
+        blank_grad -= _weighed_share(by_emit + by_stay, logit, normalizer)
         j += 1
+    grad = tl.where(column == blank, blank_grad.to(kind), grad)
     tl.store(out + at, grad, (i < own_size) & (column < classes))

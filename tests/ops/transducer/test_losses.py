@@ -91,6 +91,34 @@ def test_hard_logits(kind, hardship):
     same_with_gradients(ours, theirs, inputs)
 
 
+@pytest.mark.parametrize("kind", ["full", "smoothed"])
+def test_a_long_row_with_a_confident_blank(kind):
+    frames, classes = (200, 30) if route.is_slow else (4000, 300)
+    case = batch([(0, frames)], classes, 0.1)
+    case.am.data[..., 0] += 9
+    case.lm.data[..., 0] += 18
+    case.logits.data[..., 0] += 18
+    if kind == "full":
+        inputs, log_probs = [case.logits], case.logits[:, :, 0].double().log_softmax(2)
+        found = on_device(k2grad.rnnt_loss)(case.logits, case.symbols, 0)
+    else:
+        inputs, lm = [case.lm, case.am], case.lm.double()
+        log_probs = (lm.log_softmax(2) + (lm - case.am.double() / 99).log_softmax(2)) / 2
+        found = on_device(k2grad.rnnt_loss_smoothed)(
+            case.lm, case.am / -99, case.symbols, 0, 0.5, 0
+        )
+    expected = -log_probs[:, :, 0].sum()
+    same_with_gradients(found / expected.item(), expected / expected.item(), inputs)
+
+
+def test_nan_does_not_spread_through_the_unigram():
+    case = batch([(2, 4), (2, 3)])
+    case.am.data[0, 1, 2] = NAN
+    ours, theirs, inputs = both("smoothed", case)
+    close(ours, theirs)
+    assert ours[1].isfinite() and all(grad[1].isfinite().all() for grad in grads(ours, inputs))
+
+
 def test_the_normaliser_that_underflows_in_k2():
     lm, am = torch.tensor([[[0.0, 120, 0]] * 2]), torch.tensor([[[120.0, 0, 0]] * 2])
     close(on_device(k2grad.rnnt_loss_simple)(lm, am, torch.tensor([[1]]), 0), math.log(4))
