@@ -20,6 +20,7 @@ from k2grad.runtime.devices import to_host
 from k2grad.runtime.versions import is_compiling, is_transformed
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
+_Place = tuple[int, slice, slice]  # a piece's row, frames and positions
 
 _NAMES = checks.Names("targets", "target_lengths", "input_lengths")
 # A CPU's pieces should stay in its cache, and a GPU's be worth their launches.
@@ -50,9 +51,12 @@ def _logits(joiner: Joiner, frames: Tensor, positions: Tensor, classes: int | No
     return logits
 
 
-def _split(values: Tensor, most: int) -> tuple[Tensor, ...]:
-    """Into parts of about one size."""
-    return values.chunk(-(-values.shape[0] // most))
+def _split(values: Tensor, most: int) -> Iterator[tuple[slice, Tensor]]:
+    """Parts of about one size, and where each lies."""
+    start = 0
+    for part in values.chunk(-(-values.shape[0] // most)):
+        yield slice(start, start + part.shape[0]), part
+        start += part.shape[0]
 
 
 def _scores(logits: Tensor, labels: Tensor, blank: int) -> Tensor:
@@ -75,18 +79,29 @@ class _Setting(NamedTuple):
         return _scores(_logits(self.joiner, frames, positions, self.classes), labels, self.blank)
 
 
+class _Record:
+    """What the forward call saw. Copies for each piece would lie scattered, and bloat the heap."""
+
+    def __init__(self) -> None:
+        self.scores: Tensor | None = None  # (2, N, T, U + 1), once the call has ended
+        self._random_state: Any = None
+
+    def random_state(self) -> Any:
+        if (state := random.getstate()) != self._random_state:
+            self._random_state = state
+        return self._random_state
+
+
 class _Replay:
     """Scores a piece. When backward calls it again, it makes sure that the joiner did the same."""
 
-    def __init__(self, setting: _Setting) -> None:
-        self.setting, self.random_state = setting, random.getstate()
-        self.first: Tensor | None = None
+    def __init__(self, setting: _Setting, record: _Record, place: _Place) -> None:
+        self.setting, self.record, self.place = setting, record, place
+        self.random_state = record.random_state()
 
     def __call__(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-        if self.first is None:
-            scores = self.setting.scores(frames, positions, labels)
-            self.first = scores.detach()
-            return scores
+        if self.record.scores is None:
+            return self.setting.scores(frames, positions, labels)
         present = random.getstate()  # the checkpoint sees to torch's generators only
         random.setstate(self.random_state)
         try:
@@ -95,7 +110,8 @@ class _Replay:
             random.setstate(present)
         scores = _scores(logits, labels, self.setting.blank)
         slack = max(16 * torch.finfo(logits.dtype).eps, 1e-4)
-        is_same = torch.isclose(scores.detach(), self.first, slack, slack, equal_nan=True).all()
+        before = self.record.scores[(slice(None), *self.place)]
+        is_same = torch.isclose(scores.detach(), before, slack, slack, equal_nan=True).all()
         if not logits.is_cpu:  # an error would need a wait for each piece
             logits.data[..., self.setting.blank].add_(torch.where(is_same, 0.0, math.nan))
         elif not is_same:
@@ -106,7 +122,7 @@ class _Replay:
         return scores
 
 
-def _checkpointed(setting: _Setting, *piece: Tensor) -> Tensor:
+def _checkpointed(setting: _Setting, record: _Record, place: _Place, *piece: Tensor) -> Tensor:
     if not torch.is_grad_enabled() or (not is_compiling() and is_transformed()):
         return setting.scores(*piece)  # torch.func has no checkpoints
     if is_compiling():
@@ -114,7 +130,7 @@ def _checkpointed(setting: _Setting, *piece: Tensor) -> Tensor:
         return scores
     # From torch 2.1, a replay would end before its check.
     with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
-        scores = checkpoint.checkpoint(_Replay(setting), *piece, use_reentrant=False)
+        scores = checkpoint.checkpoint(_Replay(setting, record, place), *piece, use_reentrant=False)
     return scores
 
 
@@ -126,6 +142,7 @@ class _Pieces:
     ) -> None:
         self.given = joiner, blank, targets, boundary, frames
         self.setting: _Setting | None = None
+        self.record = _Record()
 
     def first(self, frames: Tensor, positions: Tensor) -> tuple[Tensor, _Setting]:
         """The first piece's logits, and the setting that they decide."""
@@ -143,12 +160,12 @@ class _Pieces:
         self.setting = _Setting(joiner, classes, result_dtype(logits), blank, *checked)
         return logits, self.setting
 
-    def scores(self, frames: Tensor, positions: Tensor, row: int, first: int) -> Tensor:
-        place = row, slice(first, first + positions.shape[0])
+    def scores(self, frames: Tensor, positions: Tensor, place: _Place) -> Tensor:
         if self.setting is None:
             logits, setting = self.first(frames, positions)
-            return _scores(logits, setting.labels[place], setting.blank)
-        return _checkpointed(self.setting, frames, positions, self.setting.labels[place])
+            return _scores(logits, setting.labels[place[0], place[2]], setting.blank)
+        labels = self.setting.labels[place[0], place[2]]
+        return _checkpointed(self.setting, self.record, place, frames, positions, labels)
 
 
 def _without_padding(encoded: Tensor, decoded: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,11 +179,11 @@ def _without_padding(encoded: Tensor, decoded: Tensor, boundary: Tensor) -> tupl
 
 
 def _row_scores(pieces: _Pieces, row: int, frames: Tensor, positions: Tensor, most: int) -> Tensor:
-    columns, first = [], 0
-    for some in _split(positions, most):
+    columns = []
+    for across, some in _split(positions, most):
         parts = _split(frames, most // some.shape[0])
-        columns.append(torch.cat([pieces.scores(part, some, row, first) for part in parts], 1))
-        first += some.shape[0]
+        column = [pieces.scores(part, some, (row, down, across)) for down, part in parts]
+        columns.append(torch.cat(column, 1))
     return torch.cat(columns, 2)
 
 
@@ -216,6 +233,7 @@ def of_joiner(
         frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1)) for x in (encoded, decoded))
         logits, setting = pieces.first(frame, position)
         both = logits[:0].sum(dtype=setting.dtype).expand(2, rows, frames, width)
+    pieces.record.scores = both.detach()
     emit, stay = both.unbind()
     starts = setting.boundary.new_zeros((rows, frames))
     return Bands(emit, stay, starts, setting.boundary, setting.dtype)
