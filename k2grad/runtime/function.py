@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from k2grad.runtime.versions import HAS_SETUP_CONTEXT, eager_on_old_torch, is_transformed
+from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, eager_on_old_torch, is_transformed
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ def needs_autograd(tensor: Tensor) -> bool:
     )
 
 
-def as_function(spec: type) -> Callable[..., Any]:
+def as_function(spec: type, eager_backward: bool = False) -> Callable[..., Any]:
     """Turn a class of static forward, setup_context and backward methods into a callable.
 
     Unless the class has a vmap rule of its own, vmap runs it once an item. There is no
@@ -48,7 +48,9 @@ def as_function(spec: type) -> Callable[..., Any]:
         methods.update(
             forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
         )
-    namespace = {name: staticmethod(method) for name, method in methods.items()}
+    namespace: dict[str, Any] = {name: staticmethod(method) for name, method in methods.items()}
+    if eager_backward:
+        namespace["backward"] = EagerBackward(members.backward)
     function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
     apply: Callable[..., Any] = function.apply
     return apply

@@ -14,7 +14,7 @@ from torch import Tensor
 from k2grad.runtime.function import as_function
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
-from k2grad.runtime.versions import eager, is_compiling
+from k2grad.runtime.versions import is_compiling
 
 Formula = Callable[..., Tensors]
 
@@ -85,7 +85,6 @@ class _Forward:
         ctx.set_materialize_grads(False)  # which would fill zeros for the notes
 
     @staticmethod
-    @eager  # a compiled caller would run its first lines twice, which a checkpoint refuses
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         operation, grads = ctx.operation, grads[: ctx.operation.num_outputs]
         if (like := next((grad for grad in grads if grad is not None), None)) is None:
@@ -174,7 +173,7 @@ class _Recomputed:
         return None, *_floats_among(saved, found)
 
 
-_forward, _backward = as_function(_Forward), as_function(_Backward)
+_forward, _backward = as_function(_Forward, eager_backward=True), as_function(_Backward)
 # (formula, *tensors) -> its results. It keeps only the tensors, at every order of derivative, and
 # unlike torch's checkpoint it works under torch.func.
 recomputed: Callable[..., Tensors] = as_function(_Recomputed)

@@ -30,6 +30,12 @@ def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
     return (tensor._backward_hooks or {}) if hasattr(tensor, "_backward_hooks") else None
 
 
+def _disabled(function: Callable[..., Any]) -> Any:
+    """Not at import, where it would load the whole compiler."""
+    compiler = getattr(torch, "compiler", None) or sys.modules["torch._dynamo"]  # torch 2.0
+    return compiler.disable(function)
+
+
 def eager(function: _F) -> _F:
     """Keep torch.compile out of a function that reads Fsa objects: the graph breaks there."""
 
@@ -41,12 +47,25 @@ def eager(function: _F) -> _F:
         # traced again. It keeps the compiler from sys.modules, which it would trace key by key.
         if not (HAS_COMPILE and (is_compiling() or "torch._dynamo" in sys.modules)):
             return function(*args, **kwargs)
-        if not disabled:  # not at import, where it would load the whole compiler
-            compiler = getattr(torch, "compiler", None) or sys.modules["torch._dynamo"]  # torch 2.0
-            disabled.append(compiler.disable(function))
+        if not disabled:
+            disabled.append(_disabled(function))
         return disabled[0](*args, **kwargs)
 
     return cast(_F, call)
+
+
+class EagerBackward:
+    """A static `backward` whose context the compiler never sees, not even in a wrapper's frame.
+
+    It would read the saved tensors there, and a checkpoint gives them out only once.
+    """
+
+    def __init__(self, backward: Callable[..., Any]) -> None:
+        self._backward, self._disabled = backward, functools.cache(lambda: _disabled(backward))
+
+    def __get__(self, *_: object) -> Any:
+        is_loaded = HAS_COMPILE and "torch._dynamo" in sys.modules
+        return self._disabled() if is_loaded else self._backward
 
 
 def eager_on_old_torch(function: _F) -> _F:

@@ -215,9 +215,8 @@ def of_joiner(
         encoded, decoded = _without_padding(encoded, decoded, boundary)
     else:
         targets, boundary = to_host(targets, boundary)
-        ends = checks.host_boundary(boundary.numpy(), rows, width - 1, frames, _NAMES)[
-            :, 2:
-        ].tolist()
+        checked = checks.host_boundary(boundary.numpy(), rows, width - 1, frames, _NAMES)
+        ends = checked[:, 2:].tolist()
 
     pieces, by_row = _Pieces(joiner, blank, targets, boundary, frames), {}
     # unbind and split, unlike indexing, make one gradient for all of their parts.
