@@ -39,6 +39,7 @@ nav:
       - installing.md
       - patch.md
       - fallback.md
+      - streaming.md
       - gpu.md
       - performance.md
   - Reference:

@@ -331,12 +331,12 @@ def lattices(is_pruned: bool, scale: float) -> Workload:
     return on_both(step)
 
 
-def hlg_sources(num_words: int) -> tuple[str, str]:
-    """A lexicon over 40 tokens and a bigram model with backoff. Token 41 is the backoff symbol."""
+def hlg_sources(num_words: int, tokens: int = 40) -> tuple[str, str]:
+    """A lexicon and a bigram model with backoff, whose symbol comes after the tokens."""
     rng, spellings = np.random.default_rng(0), set()
-    while len(spellings) < num_words:  # each ends with token 40, so none is another's prefix
-        spellings.add((*rng.integers(1, 40, rng.integers(2, 9)).tolist(), 40))
-    lexicon, size, backoff = [f"0 0 41 {num_words + 1}"], 1, num_words + 1
+    while len(spellings) < num_words:  # each ends with the last token, so none is another's prefix
+        spellings.add((*rng.integers(1, tokens, rng.integers(2, 9)).tolist(), tokens))
+    lexicon, size, backoff = [f"0 0 {tokens + 1} {num_words + 1}"], 1, num_words + 1
     for word, spelling in enumerate(sorted(spellings), 1):
         states, size = [0, *range(size, size + len(spelling) - 1), 0], size + len(spelling) - 1
         lexicon += [
@@ -352,22 +352,28 @@ def hlg_sources(num_words: int) -> tuple[str, str]:
     return "\n".join([*lexicon, "0"]), "\n".join([*grammar, "0"])
 
 
+def compile_lg(library: Any, lexicon: Any, grammar: Any, tokens: int = 40) -> Any:
+    graph = library.connect(library.compose(library.arc_sort(lexicon), library.arc_sort(grammar)))
+    graph = library.connect(library.determinize(graph))
+    graph.labels = graph.labels.masked_fill(graph.labels > tokens, 0)
+    return library.arc_sort(library.connect(library.remove_epsilon(graph)))
+
+
+def compile_hlg(library: Any, lexicon: Any, grammar: Any) -> Any:
+    """icefall's recipe."""
+    graph = compile_lg(library, lexicon, grammar)
+    graph = library.compose(library.ctc_topo(40), graph, inner_labels="tokens")
+    return library.arc_sort(library.connect(graph))
+
+
 def hlg(num_words: int, scale: float) -> Workload:
-    """icefall's compile_hlg."""
     texts = hlg_sources(scaled(num_words, scale))
 
     def step(library: Any) -> Step:
         lexicon, grammar = (library.Fsa.from_openfst(text, acceptor=False) for text in texts)
 
         def build() -> Tensor:
-            graph = library.connect(
-                library.compose(library.arc_sort(lexicon), library.arc_sort(grammar))
-            )
-            graph = library.connect(library.determinize(graph))
-            graph.labels = graph.labels.masked_fill(graph.labels > 40, 0)
-            graph = library.arc_sort(library.connect(library.remove_epsilon(graph)))
-            graph = library.compose(library.ctc_topo(40), graph, inner_labels="tokens")
-            graph = library.arc_sort(library.connect(graph))
+            graph = compile_hlg(library, lexicon, grammar)
             return torch.tensor([graph.shape[0], graph.num_arcs, graph.scores.double().sum()])
 
         return build

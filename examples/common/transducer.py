@@ -1,4 +1,6 @@
-"""A small stateless transducer, with icefall's pruned loss and a greedy search."""
+"""A small stateless transducer, with icefall's pruned loss and its fast beam search."""
+
+import math
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from common.network import WIDTH, Network
 BLANK, CONTEXT, KEPT_POSITIONS = 0, 2, 5
 # At most one token a frame, as in the search. "modified" has that too, but learns more slowly here.
 RNNT_TYPE = "constrained"
+BEAM, MAX_STATES, MAX_CONTEXTS = 8.0, 16, 4
+k2 = k2grad.get_backend()
 
 
 class Transducer(nn.Module):
@@ -62,15 +66,26 @@ class Transducer(nn.Module):
         return 0.5 * simple + pruned
 
     def best_labels(self, states: Tensor, segments: Tensor) -> list[Tensor]:
-        contexts = torch.full((len(segments), CONTEXT), BLANK, device=states.device)
-        found = []
-        for frame in _by_segment(states, segments).unbind(1):
-            best = self.joiner(frame + self.predict(contexts)).argmax(1, keepdim=True)
-            contexts = torch.where(best == BLANK, contexts, torch.cat([contexts[:, 1:], best], 1))
-            found.append(best)
+        classes, sizes = self.embedding.num_embeddings, segments[:, 2].to(states.device)
+        graph = k2.trivial_graph(classes - 1)
+        streams = k2.RnntDecodingStreams(
+            [k2.RnntDecodingStream(graph) for _ in sizes],
+            k2.RnntDecodingConfig(classes, CONTEXT, BEAM, MAX_STATES, MAX_CONTEXTS),
+        )
+        # The search spends its last frame on the final arc, so each row gets a blank one more.
+        frames = nn.functional.pad(_by_segment(states, segments), (0, 0, 0, 1))
+        silence = states.new_full((classes,), -math.inf)
+        silence[BLANK] = 0
+        for time, frame in enumerate(frames.unbind(1)):
+            shape, contexts = streams.get_contexts()
+            rows, contexts = (x.to(states.device).long() for x in (shape.row_ids(1), contexts))
+            log_probs = self.joiner(frame[rows] + self.predict(contexts)).log_softmax(1)
+            streams.advance(log_probs.where(time < sizes[rows, None], silence).detach().cpu())
+        streams.terminate_and_flush_to_streams()
+        paths = k2.shortest_path(streams.format_output((sizes + 1).tolist(), True), True)
         # A blank after each label, or a double letter would be merged as in CTC.
-        labels = nn.functional.pad(torch.stack(found, 1), (0, 1), value=BLANK).cpu()
-        return [labels[i, :size].flatten() for i, size in enumerate(segments[:, 2].tolist())]
+        labels = (paths[i].labels[:-1, None] for i in range(len(sizes)))
+        return [nn.functional.pad(each, (0, 1), value=BLANK).flatten() for each in labels]
 
 
 def _by_segment(states: Tensor, segments: Tensor) -> Tensor:

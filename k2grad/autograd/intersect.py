@@ -110,6 +110,15 @@ def exact_search(output_beam: float, max_states: int, max_arcs: int) -> ExactSea
     return ExactSearch(_beam("output_beam", output_beam), *limits)
 
 
+def beam_search(
+    search_beam: float, output_beam: float, min_active: int, max_active: int, allow_partial: bool
+) -> BeamSearch:
+    beams = _beam("search_beam", search_beam), _beam("output_beam", output_beam)
+    lowest = _limit("min_active_states", min_active, 0)
+    highest = _limit("max_active_states", max_active, lowest + 1)
+    return BeamSearch(*beams, lowest, highest, bool(allow_partial))
+
+
 def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
     """The segment of each lattice, on the CPU."""
     if a_to_b_map is None:
@@ -323,13 +332,8 @@ def intersect_dense_pruned(
     """
     request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
     _check_graph_count(request)
-    lowest = _limit("min_active_states", min_active_states, 0)
-    limits = BeamSearch(
-        _beam("search_beam", search_beam),
-        _beam("output_beam", output_beam),
-        lowest,
-        _limit("max_active_states", max_active_states, lowest + 1),
-        bool(allow_partial),
+    limits = beam_search(
+        search_beam, output_beam, min_active_states, max_active_states, allow_partial
     )
 
     def search(reading: Reading, dense: Dense) -> Lattice:

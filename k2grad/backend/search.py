@@ -1,6 +1,7 @@
 """k2grad's own dense intersections, which give k2's lattices. They run on the CPU."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,13 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs, BeamSearch, Dense, ExactSearch, Lattice
 from k2grad.ops.search import numba_kernels as lattice
 from k2grad.ops.search.rounding import largest_finite
-from k2grad.ops.search.segments import Found, HostGraphs, search_segments
+from k2grad.ops.search.segments import (
+    Found,
+    HostGraphs,
+    prune_exactly,
+    prune_in_windows,
+    search_segments,
+)
 from k2grad.runtime.arrays import Array
 
 
@@ -20,17 +27,17 @@ def load_graphs(graphs: Arcs, scores: Tensor) -> HostGraphs:
     return HostGraphs(*checked_arrays(graphs), array, largest_finite(array))
 
 
-def _rows_of(dense: Dense) -> tuple[Array, list[int]]:
-    return dense.scores.cpu().numpy(), dense.row_splits.tolist()
+def segments_in(dense: Dense) -> list[Array]:
+    return np.split(dense.scores.cpu().numpy(), dense.row_splits.numpy()[1:])[:-1]
 
 
 def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch) -> Lattice:
     host = load_graphs(graphs, flat.score_column(graphs.values))
-    everything = lattice.Beam(math.inf, 0, 0)
+    everything, segments = lattice.Beam(math.inf, 0, 0), segments_in(dense)
+    paired = [segments[segment] for segment in a_to_b_map.tolist()]
     while True:
-        found = search_segments(
-            host, *_rows_of(dense), a_to_b_map.tolist(), everything, False, search.output_beam, 0
-        )
+        prune = partial(prune_exactly, search.output_beam)
+        found = search_segments(host, paired, everything, False, prune)
         states = sum(each.num_states for each in found)
         arcs = sum(each.num_considered for each in found)
         excess = (
@@ -42,24 +49,16 @@ def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: Exact
 
 
 def search_with_beam(graphs: HostGraphs, dense: Dense, search: BeamSearch) -> Lattice:
-    sizes = dense.row_splits.diff()
+    segments = segments_in(dense)
     beam = lattice.Beam(search.search_beam, search.min_active_states, search.max_active_states)
-    segments, horizon = torch.arange(len(sizes)), int(sizes.max())
-    found = search_segments(
-        graphs,
-        *_rows_of(dense),
-        segments.tolist(),
-        beam,
-        search.allow_partial,
-        search.output_beam,
-        horizon,
-    )
-    return _assemble(graphs, dense, segments, found)
+    prune = partial(prune_in_windows, search.output_beam, max(map(len, segments)))
+    found = search_segments(graphs, segments, beam, search.allow_partial, prune)
+    return _assemble(graphs, dense, torch.arange(len(segments)), found)
 
 
 def _assemble(graphs: HostGraphs, dense: Dense, segments: Tensor, found: list[Found]) -> Lattice:
     first_rows, columns = dense.row_splits.numpy()[segments.numpy()], dense.scores.shape[1]
-    for (rows, _, _), first in zip(found, first_rows.tolist(), strict=True):
+    for (rows, *_), first in zip(found, first_rows.tolist(), strict=True):
         rows[:, 4] = (rows[:, 4] + first) * columns + rows[:, 2] + 1
     arcs, map_a, map_b = flat.stack_results(*zip(*(each[:2] for each in found), strict=True))
     labels, sources = arcs.values.numpy()[:, 2], map_a.numpy()

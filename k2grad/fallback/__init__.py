@@ -25,7 +25,11 @@ from k2grad.fallback.algorithms.builders import (
 )
 from k2grad.fallback.algorithms.composition import compose, intersect, intersect_device
 from k2grad.fallback.algorithms.determinization import DeterminizeWeightPushingType, determinize
-from k2grad.fallback.algorithms.epsilons import remove_epsilon, remove_epsilon_and_add_self_loops
+from k2grad.fallback.algorithms.epsilons import (
+    remove_epsilon,
+    remove_epsilon_and_add_self_loops,
+    remove_epsilon_iterative_tropical,
+)
 from k2grad.fallback.algorithms.expansion import expand_ragged_attributes, invert, replace_fsa
 from k2grad.fallback.algorithms.linear import (
     levenshtein_alignment,
@@ -63,12 +67,19 @@ from k2grad.fallback.graphs.write_text import to_str_simple
 from k2grad.fallback.installing import install, uninstall
 from k2grad.fallback.speech.decode import get_aux_labels, get_lattice, one_best_decoding
 from k2grad.fallback.speech.losses import CtcLoss, MWERLoss, ctc_loss, mwer_loss
+from k2grad.fallback.speech.matching import get_best_matching_stats
 from k2grad.fallback.speech.mutual_information import (
     joint_mutual_information_recursion,
     mutual_information_recursion,
 )
 from k2grad.fallback.speech.nbest import Nbest
+from k2grad.fallback.speech.online_dense_intersecter import DecodeStateInfo, OnlineDenseIntersecter
 from k2grad.fallback.speech.pruned_lattice import pruned_ranges_to_lattice
+from k2grad.fallback.speech.rnnt_decode import (
+    RnntDecodingConfig,
+    RnntDecodingStream,
+    RnntDecodingStreams,
+)
 from k2grad.fallback.speech.rnnt_loss import (
     do_rnnt_pruning,
     get_rnnt_logprobs,
@@ -85,6 +96,7 @@ from k2grad.fallback.speech.rnnt_loss import (
 from k2grad.fallback.tensors import ragged, sparse
 from k2grad.fallback.tensors.ragged import RaggedTensor, simple_ragged_index_select
 from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.fallback.torch_version import k2_torch_cuda_version, k2_torch_version
 from k2grad.fallback.version import with_cuda
 from k2grad.ops.index.functions import compose_arc_maps, index_add, index_select
 from k2grad.ops.swoosh.functions import (
@@ -98,13 +110,18 @@ from k2grad.ops.swoosh.functions import (
 
 __all__ = [
     "CtcLoss",
+    "DecodeStateInfo",
     "DenseFsaVec",
     "DeterminizeWeightPushingType",
     "Fsa",
     "MWERLoss",
     "Nbest",
+    "OnlineDenseIntersecter",
     "RaggedShape",
     "RaggedTensor",
+    "RnntDecodingConfig",
+    "RnntDecodingStream",
+    "RnntDecodingStreams",
     "SymbolTable",
     "add_epsilon_self_loops",
     "arc_sort",
@@ -125,6 +142,7 @@ __all__ = [
     "expand_ragged_attributes",
     "fsa_properties",
     "get_aux_labels",
+    "get_best_matching_stats",
     "get_lattice",
     "get_rnnt_logprobs",
     "get_rnnt_logprobs_joint",
@@ -143,6 +161,8 @@ __all__ = [
     "invert",
     "is_rand_equivalent",
     "joint_mutual_information_recursion",
+    "k2_torch_cuda_version",
+    "k2_torch_version",
     "levenshtein_alignment",
     "levenshtein_graph",
     "linear_fsa",
@@ -162,6 +182,7 @@ __all__ = [
     "random_paths",
     "remove_epsilon",
     "remove_epsilon_and_add_self_loops",
+    "remove_epsilon_iterative_tropical",
     "remove_epsilon_self_loops",
     "replace_fsa",
     "reverse",
@@ -205,6 +226,4 @@ uncompiled.keep_compiler_out([globals()[name] for name in __all__])
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in missing.OUT_OF_SCOPE:
-            return missing.out_of_scope(name)
         missing.refuse("k2", name)

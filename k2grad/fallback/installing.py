@@ -4,25 +4,27 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from k2grad.fallback import version
-from k2grad.fallback.algorithms.determinization import DeterminizeWeightPushingType
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.graphs.symbol_table import SymbolTable
 from k2grad.fallback.missing import refuse
-from k2grad.fallback.speech.pruned_lattice import pruned_ranges_to_lattice
+from k2grad.fallback.short_names import INNER_MODULES
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
-from k2grad.ops.index.functions import index_add, index_select
-from k2grad.ops.swoosh import functions as swoosh
 
 _PACKAGE = "k2grad.fallback"
 _SAME_NAME = """
     autograd_utils decode dense_fsa_vec fsa fsa_properties mutual_information nbest ops ragged
-    rnnt_loss sparse symbol_table utils version
+    online_dense_intersecter rnnt_decode rnnt_loss sparse symbol_table torch_version utils version
+"""
+# The public names that `_k2` has too, with the same arguments.
+_NATIVE = """
+    DecodeStateInfo DeterminizeWeightPushingType RaggedShape RnntDecodingConfig
+    get_best_matching_stats index_add index_select pruned_ranges_to_lattice
+    simple_ragged_index_select
 """
 # Where k2's pickles look for each class.
 _HOMES: dict[type, str] = {
@@ -38,10 +40,9 @@ _own_homes: dict[type, str] = {}
 
 def _native_module() -> ModuleType:
     native = importlib.util.module_from_spec(ModuleSpec("_k2", None, is_package=True))
-    members: list[Any] = [DeterminizeWeightPushingType, RaggedArc, ragged.RaggedShape]
-    members += [index_add, index_select, pruned_ranges_to_lattice]
-    members += [value for name, value in vars(swoosh).items() if name.startswith("swoosh_")]
-    vars(native).update({member.__name__: member for member in members})
+    package = sys.modules[_PACKAGE]
+    names = [*_NATIVE.split(), *(name for name in package.__all__ if name.startswith("swoosh_"))]
+    vars(native).update({name: getattr(package, name) for name in names}, RaggedArc=RaggedArc)
     vars(native).update(
         ragged=ragged, version=version, __getattr__=lambda name: refuse("_k2", name)
     )
@@ -105,6 +106,9 @@ def install() -> _Uninstaller:
     package, losses = sys.modules[_PACKAGE], sys.modules[f"{_PACKAGE}.losses"]
     _installed.update(
         {f"k2.{name}": sys.modules[f"{_PACKAGE}.{name}"] for name in _SAME_NAME.split()}
+    )
+    _installed.update(
+        {f"k2.{x}.{inner}": _installed[f"k2.{x}"] for x, inner in INNER_MODULES.items()}
     )
     _installed.update(dict.fromkeys(("k2", "k2.autograd", "k2.fsa_algo"), package))
     _installed.update(dict.fromkeys(("k2.ctc_loss", "k2.mwer_loss"), losses))

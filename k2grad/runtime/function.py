@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, eager_on_old_torch, is_transformed
+from k2grad.runtime.versions import (
+    HAS_SETUP_CONTEXT,
+    EagerBackward,
+    eager_on_old_torch,
+    is_transformed,
+)
 
 _T = TypeVar("_T")
 

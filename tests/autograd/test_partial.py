@@ -17,15 +17,10 @@ from support import (
     segments_of,
     transducer,
 )
+from support.lattices import check_recorded, recorded_arcs
 
 CASES = recorded_from_k2_1_24("allow_partial")
 TWO_WORDS = "0 1 1 10 0\n1 2 2 20 0\n2 3 -1 -1 0\n3"
-
-
-def table(case):
-    """A row for each arc: source, destination, label, aux_label and score."""
-    lines = [line.split() for lattice in case["lattices"] for line in lattice["arcs"]]
-    return torch.tensor([list(map(float, line)) for line in lines]).view(-1, 5)
 
 
 def search(library, case):
@@ -38,12 +33,9 @@ def search(library, case):
 
 
 def check(case, graph, values, lattice):
-    expected = table(case)
-    assert [lattice[i].shape[0] for i in range(2)] == [each["states"] for each in case["lattices"]]
-    assert lattice.arcs.values()[:, :3].tolist() == expected[:, :3].tolist()
-    assert lattice.aux_labels.tolist() == expected[:, 3].tolist()
+    expected = recorded_arcs(case["lattices"])
+    check_recorded(lattice, case["lattices"])
     assert lattice.lm_scores.tolist() == [arc + 1 for arc in case["arc_map_a"]]
-    close(lattice.scores, expected[:, 4], 2e-4)
     # Each score is a plain sum of inputs, so the true gradient gives the weighted sum back.
     weights = torch.randn(len(expected))
     to_graph, to_values = grads(lattice.scores, [graph.scores, values], weights)
@@ -62,7 +54,7 @@ def test_the_fallback_gives_k2s_lattice(number):
 def test_the_adapter_completes_k2s_arc_maps(number, monkeypatch):
     """Older k2 lacks the option, so the recorded result stands in for its search."""
     case, backend = CASES[number], backend_of("graph", k2.linear_fsa([]))
-    rows = table(case)
+    rows = recorded_arcs(case["lattices"])
     values = torch.cat([rows[:, :3].int(), rows[:, 4:].view(torch.int32)], 1).numpy()
     sizes = zip(*[(each["states"], len(each["arcs"])) for each in case["lattices"]], strict=True)
     recorded = (

@@ -1,13 +1,14 @@
 """The fallback beside real k2: the same states, arcs, attributes and gradients."""
 
+import importlib
+import pkgutil
 import re
-from types import ModuleType
 
 import pytest
 import torch
 from hypothesis import assume, given
 
-from k2grad import fallback, get_backend
+from k2grad import fallback
 from support import (
     ROOT,
     close,
@@ -23,10 +24,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.real_k2
-differs_in_1_24 = pytest.mark.xfail(
-    hasattr(get_backend(), "pruned_ranges_to_lattice"),
-    reason="the fallback has the names and the labels_version of k2 1.23.4",
-)
 
 
 def compare(build, *texts):
@@ -122,22 +119,29 @@ def test_builders(modified, rng):
     compare(lambda k2: k2.linear_fsa(lists[0]))
 
 
-@differs_in_1_24
 @given(rngs)
 def test_text_and_dicts(rng):
     import k2
 
     text = graph_text(rng, connected=True)
-    lines = [line for line in text.split("\n")[:-1] if "-1 -1" not in line] + ["1 0.5", "0"]
+    lines = [line for line in text.split("\n")[:-1] if "-1 -1" not in line] + [
+        "1 0.5",
+        "0",
+        "2 Inf",
+    ]
     rng.shuffle(lines)
     compare(lambda library: library.Fsa.from_openfst("\n".join(lines), acceptor=False))
     ours, theirs = (
         library.create_fsa_vec([transducer(text, library)] * 2) for library in (fallback, k2)
     )
-    assert str(ours) == str(theirs)
+
+    def shown(fsa):  # k2 1.23.4 prints labels_version, and 1.24.4 does not
+        return re.sub(r"\nlabels_version: 0", "", str(fsa))
+
+    assert str(ours) == shown(theirs)
     assert fallback.to_str_simple(ours[0], True) == k2.to_str_simple(theirs[0], True)
     assert (
-        str(k2.Fsa.from_dict(ours.as_dict()))
+        shown(k2.Fsa.from_dict(ours.as_dict()))
         == str(fallback.Fsa.from_dict(theirs.as_dict()))
         == str(ours)
     )
@@ -312,23 +316,29 @@ def test_small_builders():
     compare(lambda k2: k2.levenshtein_graph([[1, 2], []]))
 
 
-@differs_in_1_24
-def test_every_name_of_k2_is_covered_or_refused_as_the_manual_says():
+def test_every_name_of_k2_is_in_the_same_module_and_in_the_manual():
     import k2
 
+    inner = pkgutil.walk_packages(k2.__path__, "k2.")
+    wanted = {}
+    for path in ["k2", *(each.name for each in inner if "__" not in each.name)]:
+        members = vars(importlib.import_module(path)).items()
+        wanted[path] = [
+            name
+            for name, value in members
+            if name[0] != "_" and getattr(value, "__module__", "").lstrip("_").startswith("k2")
+        ]
+    wanted["k2.symbol_table"].remove("Symbol")  # a TypeVar
+    code = f"""if True:
+        import importlib, k2grad
+        k2grad.fallback.install()
+        for path, names in {wanted}.items():
+            module = importlib.import_module(path)
+            print(*(f"{{path}}.{{name}}" for name in names if not hasattr(module, name)))
+    """
+    assert run_python("-c", code).split() == []
     manual = (ROOT / "docs" / "fallback.md").read_text(encoding="utf-8")
-    covered, refused = (
-        set(re.findall(r"`(\w+)`", part)) for part in manual.split("## Out of scope")
-    )
-    for name, value in vars(k2).items():
-        if name[0] == "_" or isinstance(value, ModuleType) or not callable(value):
-            continue
-        if name in fallback.__all__:
-            assert name in covered
-        else:
-            assert any(name.startswith(prefix) for prefix in refused), name
-            with pytest.raises(NotImplementedError, match=name):
-                getattr(fallback, name)()
+    assert set(wanted["k2"]) <= set(re.findall(r"`(\w+)`", manual))
     for name in ("Fsa", "RaggedTensor", "RaggedShape", "DenseFsaVec", "Nbest", "ragged"):
         wanted = {member for member in dir(getattr(k2, name)) if member[0] != "_"}
         assert wanted <= set(dir(getattr(fallback, name))), name

@@ -56,8 +56,6 @@ def test_what_cannot_finish_is_refused():
         k2.remove_epsilon(k2.Fsa.from_str("0 1 0 1\n1 0 0 1\n1 2 -1 0\n2"))
     with pytest.raises(ValueError, match="cycle"):
         k2.top_sort(k2.ctc_topo(2))
-    with pytest.raises(NotImplementedError, match="RnntDecodingStream"):
-        k2.RnntDecodingStream()
 
 
 def test_graphs_with_no_states():

@@ -16,7 +16,12 @@ def test_install_and_undo(tmp_path):
         with k2grad.fallback.install():
             import _k2, k2, k2.ragged as k2r, k2.version
             from k2 import Fsa, fsa_properties
-            from k2.fsa_algo import arc_sort
+            from k2.fsa_algo import arc_sort, remove_epsilon_iterative_tropical
+            from k2.rnnt_decode import RnntDecodingConfig
+            from k2.torch_version import k2_torch_version
+            from k2.version.version import __version__
+            assert (__version__, k2_torch_version) == ("1.24.4", torch.__version__)
+            assert RnntDecodingConfig is _k2.RnntDecodingConfig
             from k2.utils import create_fsa_vec
             assert k2 is k2grad.fallback and not k2.with_cuda and k2.version.__version__
             assert _k2.index_select(torch.ones(1), torch.tensor([-1])) == 0

@@ -147,3 +147,58 @@ def test_symbol_table(tmp_path):
     for text in ("a 1\nb 1", "a 1\na 2", "a 1\nb", "a 0\nb 0"):
         with pytest.raises(ValueError, match="line 2"):
             k2.SymbolTable.from_str(text)
+
+
+def test_labels_may_be_written_as_floats():
+    text = "0 1 1.0 2.000000000000000000e+00 [ 3.0 ] 0.5\n1 2 -1.0 -1 [ ] 0\n2"
+    fsa = k2.Fsa.from_str(text, acceptor=False, ragged_label_names=["words"])
+    assert (fsa.labels.tolist(), fsa.aux_labels.tolist()) == ([1, -1], [2, -1])
+    assert fsa.words.tolist() == [[3], []]
+    for arc in ("0 1 1 2.5", "0 1 inf 2", "0 1 1 nan", "0 1 1e10 2", "0 1 [ 1 ] 2", "0 1.0 1 2"):
+        with pytest.raises(ValueError, match=r"line 1 .*must be an integer"):
+            k2.Fsa.from_str(f"{arc} 0\n1 2 -1 -1 0\n2", acceptor=False)
+
+
+@pytest.mark.parametrize("infinity", ["Inf", "Infinity", "inf"])
+def test_an_infinite_final_cost_is_no_final_state(infinity):
+    fsa = k2.Fsa.from_openfst(f"0 1 1\n0 2 2\n2 {infinity}\n1 0.5")
+    assert arcs(fsa) == [[0, 1, 1], [0, 2, 2], [1, 3, -1]]
+    assert k2.Fsa.from_openfst(f"0 1 1\n1 {infinity}").get_tot_scores(True, True) == -INF
+    assert k2.Fsa.from_openfst(f"0 {infinity}").shape == (1, None)
+
+
+def test_labels_version_is_read_but_never_shown():
+    fsa = k2.Fsa.from_dict({**k2.linear_fsa([1]).as_dict(), "labels_version": 3})
+    assert list(fsa.as_dict()) == ["arcs"] and not list(fsa.named_non_tensor_attr())
+    assert "labels_version" not in str(fsa) and fsa.labels_version == 0
+
+
+def test_padding_on_the_left():
+    rows = k2.RaggedTensor([[1.0, 2.0], [], [3.0, 4.0, 5.0]]).requires_grad_()
+    assert rows.pad("constant", -1, pad_left=True).tolist() == [[-1, 1, 2], [-1] * 3, [3, 4, 5]]
+    padded = rows.pad("replicate", -1, True)
+    assert padded.tolist() == [[1, 1, 2], [-1] * 3, [3, 4, 5]]
+    padded.sum().backward()
+    assert rows.grad.tolist() == [2, 1, 1, 1, 1]
+
+
+def test_a_ragged_tensor_shares_only_a_contiguous_tensor():
+    table = torch.ones(3, 4)
+    views = table, table[:, ::2], table[:, :1], table.T
+    made = [k2.RaggedTensor(tensor=view) for view in views]
+    table.zero_()
+    assert [bool(each.values.any()) for each in made] == [False, True, True, True]
+    assert k2.ragged.create_ragged_tensor(s="[ [1] [] ]").tolist() == [[1], []]
+    with pytest.raises(TypeError, match="only one"):
+        k2.RaggedTensor([[1]], s="[ [1] ]")
+
+
+def test_arcs_compare_by_value_and_the_pushing_type_is_an_integer():
+    fsa, other = k2.linear_fsa([1]), k2.linear_fsa([1])
+    other.scores = -other.scores
+    assert fsa.arcs == other.arcs != k2.linear_fsa([[1]]).arcs
+    other.scores = other.scores + 0.5
+    assert fsa.arcs != other.arcs and fsa.arcs != k2.linear_fsa([2]).arcs
+    assert str(other.arcs) == "[ [ 0 1 1 0.5 ] [ 1 2 -1 0.5 ] [ ] ]"
+    pushing = k2.DeterminizeWeightPushingType.kNoWeightPushing
+    assert (int(pushing), str(pushing)) == (2, "DeterminizeWeightPushingType.kNoWeightPushing")

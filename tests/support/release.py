@@ -56,7 +56,7 @@ def parameters(function):
 
 
 def is_ours(value):
-    return getattr(value, "__module__", "").startswith("k2grad")
+    return str(getattr(value, "__module__", "")).startswith("k2grad")
 
 
 def _signatures(path, value):

@@ -20,7 +20,7 @@ from k2grad.runtime.versions import eager
 _BUDGET, _BUDGET_PER_ARC = 20_000_000, 30
 
 
-class DeterminizeWeightPushingType(enum.Enum):
+class DeterminizeWeightPushingType(enum.IntEnum):
     """How `determinize` spreads a path's score over its arcs. Path totals are the same in all."""
 
     kTropicalWeightPushing = kernel.TROPICAL_PUSHING
@@ -29,6 +29,9 @@ class DeterminizeWeightPushingType(enum.Enum):
     """Move scores earlier, by the log-sum of the paths that a new state merges."""
     kNoWeightPushing = kernel.NO_PUSHING
     """Give each new arc the sum of the old arcs that it stands for. Only this has a gradient."""
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}.{self.name}"
 
 
 _NO_PUSHING = DeterminizeWeightPushingType.kNoWeightPushing

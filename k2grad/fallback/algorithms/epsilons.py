@@ -189,3 +189,7 @@ def remove_epsilon_and_add_self_loops(fsa: Fsa, remove_filler: bool = True) -> F
         looped: Fsa = add_epsilon_self_loops(fsa)
         return looped
     return _remove(fsa, remove_filler, add_loops=True)
+
+
+remove_epsilon_iterative_tropical = remove_epsilon
+"""An older name for `remove_epsilon`."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from k2grad.autograd.scores import get_arc_post, get_backward_scores
+from k2grad.autograd.scores import get_arc_post
 from k2grad.fallback.algorithms.wiring import Wiring, label_order
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
@@ -14,6 +14,7 @@ from k2grad.fallback.kernels import paths
 from k2grad.fallback.kernels.connect import reachable
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import shape_from_sizes
+from k2grad.ops.dag.sweep import make_dag
 from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_int
 from k2grad.runtime.numba.threads import off_main, stoppably
@@ -245,7 +246,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
 
     Args:
         fsas: An acyclic Fsa or FsaVec, such as lattices.
-        use_double_scores: Accepted for k2's sake. It has no effect, since float64 is always used.
+        use_double_scores: Whether to work in float64 rather than float32.
         num_paths: How many paths to draw from each graph.
 
     Returns:
@@ -258,15 +259,26 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     if as_int("num_paths", num_paths) < 1:
         raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
     old = Wiring(fsas, "fsas")
-    with torch.no_grad():
-        onward = get_backward_scores(fsas, True, True).cpu().numpy()
-    with np.errstate(invalid="ignore"):
-        shares = np.exp(old.scores + onward[old.dest] - onward[old.source])
+    sources = old.source[make_dag(old.values, old.state_splits, old.arc_splits).order]
+    order = sources[np.diff(sources, prepend=-1) != 0]
+    ends = np.repeat(np.column_stack([old.starts, old.finals]), old.sizes[old.sizes > 0], axis=0)
+    dtype: Any = np.float64 if use_double_scores else np.float32
+    scores, least = old.scores.astype(dtype), np.log(np.finfo(dtype).eps)
+    shares, below, onward = off_main(
+        paths.share_states, order, old.dest, old.arc_splits, scores, ends, least
+    )
     has_path = np.zeros(len(old.sizes), bool)
     has_path[old.sizes > 0] = np.isfinite(onward[old.starts])
     starts = old.state_splits[:-1][has_path]
     arcs, lengths = off_main(
-        stoppably, paths.sample_paths, old.dest, old.arc_splits, shares, starts, int(num_paths)
+        stoppably,
+        paths.sample_paths,
+        old.dest,
+        old.arc_splits,
+        shares,
+        below,
+        starts,
+        int(num_paths),
     )
     shape = shape_from_sizes(has_path * num_paths).compose(shape_from_sizes(lengths))
     return RaggedTensor(shape, torch.from_numpy(arcs)).to(fsas.device)

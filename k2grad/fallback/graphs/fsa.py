@@ -17,19 +17,22 @@ from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from k2grad.runtime.checks import as_int, check_same_device
 
 _RESERVED = ("_arcs", "_tensor_attr", "_non_tensor_attr")
+# k2's count of edits to the labels, which older files hold. Nothing here can go stale.
+_LABELS_VERSION = "labels_version"
 
 
-def _aux_label_names(
-    acceptor: bool | None, count: int | None, names: Sequence[str] | None
-) -> list[str]:
-    if sum(given is not None for given in (acceptor, count, names)) > 1:
+def get_aux_label_info(
+    acceptor: bool | None, num_aux_labels: int | None, aux_label_names: Sequence[str] | None
+) -> tuple[int, list[str]]:
+    """The number and the names of the aux labels that `Fsa.from_str` reads."""
+    if sum(given is not None for given in (acceptor, num_aux_labels, aux_label_names)) > 1:
         raise ValueError("give only one of acceptor, num_aux_labels and aux_label_names")
-    if names is not None:
-        return list(names)
-    count = int(acceptor is not None and not acceptor) if count is None else count
+    if aux_label_names is not None:
+        return len(aux_label_names), list(aux_label_names)
+    count = int(acceptor is not None and not acceptor) if num_aux_labels is None else num_aux_labels
     if count < 0:
         raise ValueError(f"num_aux_labels cannot be negative, but is {count}")
-    return [f"aux_labels{i + 1}" if i else "aux_labels" for i in range(count)]
+    return count, [f"aux_labels{i + 1}" if i else "aux_labels" for i in range(count)]
 
 
 class Fsa(FsaBase):
@@ -93,16 +96,15 @@ class Fsa(FsaBase):
 
     def _adopt(self, arcs: RaggedArc) -> "Fsa":
         scores = score_column(arcs.values()).clone(memory_format=torch.contiguous_format)
-        # k2 saves and prints labels_version.
-        vars(self).update(
-            _arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={"labels_version": 0}
-        )
+        vars(self).update(_arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={})
         return self
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RESERVED:  # which are absent while a copy is being made
             if name == "labels":
                 return self._arcs.values()[:, 2]
+            if name == _LABELS_VERSION:
+                return 0
             for attributes in (self._tensor_attr, self._non_tensor_attr):
                 if name in attributes:
                     return attributes[name]
@@ -113,6 +115,8 @@ class Fsa(FsaBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":
             self.requires_grad_(value)
+            return
+        if name == _LABELS_VERSION:
             return
         if name in _RESERVED or hasattr(Fsa, name):
             raise AttributeError(f"{name} belongs to Fsa itself, and cannot be assigned")
@@ -322,8 +326,8 @@ class Fsa(FsaBase):
             >>> fst.labels.tolist(), fst.aux_labels.tolist(), fst.scores.tolist()
             ([1, -1], [10, -1], [-0.5, 0.0])
         """
-        names = _aux_label_names(acceptor, num_aux_labels, aux_label_names)
-        parsed = read_text.parse(s, len(names), len(ragged_label_names), openfst)
+        count, names = get_aux_label_info(acceptor, num_aux_labels, aux_label_names)
+        parsed = read_text.parse(s, count, len(ragged_label_names), openfst)
         fsa = adopt(ragged_arc.unflatten(parsed.arcs, single=True))
         values = [*parsed.aux_labels, *parsed.ragged_labels]
         for name, value in zip([*names, *ragged_label_names], values, strict=True):
@@ -344,6 +348,7 @@ class Fsa(FsaBase):
         Arcs are written as for `from_str`, but in any order and with costs, which are negated into
         scores. The first line's state is the start, and swaps numbers with state 0. Each line
         `state [cost]` marks a final state, which gets an arc with label -1 to a new last state.
+        A cost of infinity marks a state that is not final.
 
         Args:
             s: The text, with numbers for labels.

@@ -145,7 +145,7 @@ class FsaBase:
         if src_name not in ("labels", "scores"):
             del self._tensor_attr[src_name]
         plain, moved = self._non_tensor_attr, {}
-        for name in [name for name in plain if name != "labels_version"]:
+        for name in list(plain):
             if name.startswith(src_name):
                 moved[dest_name + name.removeprefix(src_name)] = plain.pop(name)
             elif name.startswith(dest_name):

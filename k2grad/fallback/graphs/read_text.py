@@ -17,6 +17,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import off_main
 from k2grad.text import unix_lines
 
+_STATE = "a state"
 _WORD = re.compile(rb"[^\s\[\]]+")
 _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
@@ -79,10 +80,14 @@ class _Text:
         return tokens
 
     def integers(self, tokens: Array, what: str) -> Array:
-        values: Array = self._values[tokens]
-        is_integer = (self._kinds[tokens] == INTEGER) & (np.abs(values) <= flat.MAX_INT32)
+        """A label may be written as a float, as tools that keep labels in float arrays do."""
+        values, kinds = self._values[tokens], self._kinds[tokens]
+        is_integer = kinds == INTEGER
+        if what != _STATE and not is_integer.all():
+            is_integer = (kinds != OPEN) & (values == np.floor(values))
+        is_integer &= np.abs(values) <= flat.MAX_INT32
         self.require(is_integer, tokens, f"{what} must be an integer that fits 32 bits")
-        return values.astype(np.int32)
+        return np.asarray(values, np.int32)
 
     def scores(self, lines: Array, index: int) -> Array:
         """Field `index` of each line, or 0 where the line ends before it."""
@@ -154,9 +159,9 @@ def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) ->
     arc_lines = lines[is_arc]
     # A row a line: a final state starts out as an arc with label -1.
     table = np.full((len(lines), 3 + num_aux_labels), -1, np.int32)
-    table[:, 0] = text.integers(firsts, "a state")
+    table[:, 0] = text.integers(firsts, _STATE)
     for index in range(1, table.shape[1]):
-        what = "a state" if index == 1 else "a label"
+        what = _STATE if index == 1 else "a label"
         table[is_arc, index] = text.integers(text.column(arc_lines, index), what)
     source, dest, label = table[:, :3].T
     highest = np.maximum(source, dest)
@@ -178,6 +183,8 @@ def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) ->
         states = table[:, :2]
         states[:] = np.where(states == start, 0, np.where(states == 0, start, states))
         order = np.lexsort((~is_arc, source))
+        order = order[(is_arc | (scores != -np.inf))[order]]  # OpenFst's line for a dead end
+        final -= not len(order)
     elif len(lines):
         final = _check_k2_format(text, is_arc, source, dest, label)
 

@@ -51,3 +51,21 @@ def joint_mutual_information_recursion(
     )
     rest = by_x + by_y
     return torch.cat([totals - rest.sum(0, keepdim=True), rest])
+
+
+class MutualInformationRecursionFunction:
+    """k2's name for the Function behind `mutual_information_recursion`."""
+
+    @staticmethod
+    def apply(
+        px: Tensor,
+        py: Tensor,
+        pxy_grads: list[Tensor | None],
+        boundary: Tensor | None = None,
+        return_grad: bool = False,
+    ) -> Tensor:
+        """The totals. Their gradients for `px` and `py` are put into `pxy_grads`."""
+        found: Any = mutual_information_recursion(px, py, boundary, return_grad=True)
+        totals: Tensor = found[0]
+        pxy_grads[:] = found[1]
+        return totals

@@ -1,5 +1,6 @@
 """k2.Nbest: lists of paths from lattices."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,15 +9,29 @@ from k2grad.autograd.shortest_path import shortest_path
 from k2grad.fallback.algorithms.builders import linear_fsa
 from k2grad.fallback.algorithms.composition import intersect_device
 from k2grad.fallback.algorithms.epsilons import remove_epsilon
+from k2grad.fallback.algorithms.expansion import invert
 from k2grad.fallback.algorithms.linear import levenshtein_graph
 from k2grad.fallback.algorithms.ops import index_fsa
-from k2grad.fallback.algorithms.unary import add_epsilon_self_loops, arc_sort, random_paths
+from k2grad.fallback.algorithms.unary import (
+    add_epsilon_self_loops,
+    arc_sort,
+    connect,
+    random_paths,
+    top_sort,
+)
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.speech.decode import outputs_by_graph
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.ops.index.functions import index_select
+
+
+def _along(labels: Any, paths: RaggedTensor) -> RaggedTensor:
+    """[graph][path][label]: the positive labels of an attribute, which may be ragged."""
+    is_ragged = isinstance(labels, RaggedTensor)
+    found = labels.index(paths).remove_axis(2) if is_ragged else ragged.index(labels, paths)
+    return found.remove_values_leq(0)
 
 
 class Nbest:
@@ -68,7 +83,7 @@ class Nbest:
         Args:
             lattice: An FsaVec with a lattice for each utterance, and words in `aux_labels`.
             num_paths: How many paths to draw from each lattice, before repeats are dropped.
-            use_double_scores: Accepted for k2's sake. It has no effect.
+            use_double_scores: Whether paths are drawn in float64 rather than float32.
             nbest_scale: The factor on the scores while paths are drawn. Lower gives more varied
                 paths.
 
@@ -84,8 +99,7 @@ class Nbest:
         drawn = random_paths(flattened, use_double_scores, num_paths)
         outputs: Any = lattice.aux_labels
         is_ragged = isinstance(outputs, RaggedTensor)
-        words = outputs.index(drawn).remove_axis(2) if is_ragged else ragged.index(outputs, drawn)
-        distinct: Any = words.remove_values_leq(0).unique(need_new2old_indexes=True)[2]
+        distinct: Any = _along(outputs, drawn).unique(need_new2old_indexes=True)[2]
         grouped = drawn.index(distinct, axis=1)[0]
         paths = grouped.remove_axis(0)
 
@@ -145,3 +159,54 @@ class Nbest:
     def build_levenshtein_graphs(self) -> Fsa:
         """Return the `levenshtein_graph` of each path's words, which are its `aux_labels`."""
         return levenshtein_graph(outputs_by_graph(self.fsa))
+
+
+def whole_lattice_rescoring(lats: Fsa, G_with_epsilon_loops: Fsa) -> Fsa:
+    """Replace the language model's part of the lattices' scores with another model's.
+
+    Args:
+        lats: An FsaVec with words in `aux_labels`, and the old model's scores in `lm_scores`. As in
+            k2, it loses those scores and that attribute.
+        G_with_epsilon_loops: The new model, as an arc-sorted FsaVec of one graph, after
+            `add_epsilon_self_loops`.
+
+    Returns:
+        The rescored lattices, connected and in topological order.
+
+    Raises:
+        ValueError: If `lats` is not an FsaVec with `lm_scores`, or the model is not one graph.
+    """
+    if len(lats.shape) != 3 or not hasattr(lats, "lm_scores"):
+        raise ValueError("lats must be an FsaVec with the attribute lm_scores")
+    if G_with_epsilon_loops.shape != (1, None, None):
+        raise ValueError("G_with_epsilon_loops must be an FsaVec of one graph; see create_fsa_vec")
+    acoustic = copy.copy(lats)
+    acoustic.scores = lats.scores - lats.lm_scores
+    del acoustic.lm_scores
+    by_word = invert(acoustic)
+    same_model = torch.zeros(by_word.shape[0] or 0, dtype=torch.int32, device=lats.device)
+    rescored = intersect_device(G_with_epsilon_loops, by_word, same_model, sorted_match_a=True)
+    result: Fsa = invert(top_sort(connect(rescored)))
+    lats.scores = acoustic.scores  # last, so that an error leaves `lats` as it was
+    del lats.lm_scores
+    return result
+
+
+def generate_nbest_list(lats: Fsa, num_paths: int) -> Nbest:
+    """Draw paths from lattices by `random_paths`, and keep their distinct token sequences.
+
+    Args:
+        lats: An FsaVec with tokens in the attribute `phones`. As in k2, it gains `tokens`.
+        num_paths: How many paths to draw from each lattice, before repeats are dropped.
+
+    Returns:
+        A linear graph for each sequence, with no epsilons and scores of 0.
+
+    Raises:
+        ValueError: If `lats` is not an FsaVec with `phones`, or has `tokens` already.
+    """
+    if len(lats.shape) != 3 or not hasattr(lats, "phones") or hasattr(lats, "tokens"):
+        raise ValueError("lats must be an FsaVec with the attribute phones, and without tokens")
+    distinct = _along(lats.phones, random_paths(lats, True, num_paths)).unique()[0]
+    lats.tokens = lats.phones
+    return Nbest(linear_fsa(distinct.remove_axis(0)), distinct.shape.get_layer(0))

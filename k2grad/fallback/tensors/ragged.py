@@ -48,7 +48,7 @@ class RaggedTensor(RaggedBase):
 
     There are at least two axes, as in `[utterance][word]`. Reductions such as `sum` and `max` work
     on the innermost lists. `RaggedTensor(shape, values)` pairs a shape with its values, and does
-    not copy them.
+    not copy them. A tensor's memory is shared if it is contiguous, and otherwise copied.
 
     Args:
         data: Nested lists, text such as `"[ [1 2] [] ]"`, a tensor of 2 or more dimensions, or a
@@ -58,6 +58,8 @@ class RaggedTensor(RaggedBase):
         device: For lists and text, the device. The default is the CPU.
         shape: The shape, in place of `data`.
         value: The values for a shape, as a 1-D tensor of length `shape.numel()`.
+        s: Text, in place of `data`.
+        tensor: A tensor, in place of `data`.
 
     Raises:
         TypeError: If `data` is of another type, or has floats and `dtype` is an integer type.
@@ -83,7 +85,12 @@ class RaggedTensor(RaggedBase):
         *,
         shape: RaggedShape | None = None,
         value: Tensor | None = None,
+        s: str | None = None,
+        tensor: Tensor | None = None,
     ) -> None:
+        if len(given := [each for each in (data, s, tensor) if each is not None]) > 1:
+            raise TypeError("give only one of data, s and tensor")
+        data = given[0] if given else None
         if isinstance(data, RaggedShape):
             shape, value = data, dtype if value is None else value
         if shape is not None:
@@ -99,7 +106,7 @@ class RaggedTensor(RaggedBase):
             shape = regular_ragged_shape(*data.shape[:2])
             for size in data.shape[2:]:
                 shape = shape.compose(regular_ragged_shape(shape.numel(), size))
-            shape, value = shape.to(data.device), data.reshape(-1)
+            shape, value = shape.to(data.device), data.contiguous().view(-1)
         elif isinstance(data, str | list | tuple):
             shape, value = _from_lists(data, dtype)
             shape, value = shape.to(device or "cpu"), value.to(device or "cpu")

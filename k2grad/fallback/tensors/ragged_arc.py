@@ -21,7 +21,7 @@ class RaggedArc(PartOfK2):
 
     The axes are `[state][arc]` for a single Fsa, and `[fsa][state][arc]` for an FsaVec. As in k2,
     `shape`, `values` and the sizes are methods here, although `RaggedTensor` has them as
-    properties.
+    properties. Two are equal if their shapes, arcs and scores are.
 
     Args:
         shape: A shape of 2 or 3 axes, with an element for each arc.
@@ -117,6 +117,13 @@ class RaggedArc(PartOfK2):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         RaggedArc.__init__(self, *shapes.read_pickled_state(state))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RaggedArc) or self._shape != other._shape:
+            return False
+        ours, theirs = self._values, other._values
+        scores = flat.score_column(ours), flat.score_column(theirs)
+        return torch.equal(ours[:, :3], theirs[:, :3]) and torch.equal(*scores)
 
     def __repr__(self) -> str:
         rows = zip(self._values.tolist(), flat.score_column(self._values).tolist(), strict=True)

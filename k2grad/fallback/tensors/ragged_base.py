@@ -184,12 +184,13 @@ class RaggedBase(PartOfK2):
             self._values.copy_(gather(self._values, order))
         return order if need_new2old_indexes else None
 
-    def pad(self, mode: str, padding_value: float) -> Tensor:
-        """Pad the rows at their ends into an ordinary 2-D tensor, differentiably.
+    def pad(self, mode: str, padding_value: float, pad_left: bool = False) -> Tensor:
+        """Pad the rows into an ordinary 2-D tensor, differentiably.
 
         Args:
             mode: "constant" pads with `padding_value`, and "replicate" repeats a row's last value.
             padding_value: The value to pad with. With "replicate", only empty rows get it.
+            pad_left: Whether to pad before the values. "replicate" then repeats the first one.
 
         Returns:
             A tensor with `dim0` rows, as wide as the longest row.
@@ -201,7 +202,7 @@ class RaggedBase(PartOfK2):
             raise ValueError(
                 "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
             )
-        return self._rows().padded(mode == "replicate", padding_value)
+        return self._rows().padded(mode == "replicate", padding_value, pad_left)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return shapes.pickled_state(self._shape, self._values)

@@ -52,11 +52,13 @@ class Rows:
         by_value = self.values.detach().sort(stable=True, descending=descending).indices
         return by_value[self.ids[by_value].sort(stable=True).indices].int()
 
-    def padded(self, replicate: bool, padding_value: float) -> Tensor:
+    def padded(self, replicate: bool, padding_value: float, pad_left: bool) -> Tensor:
         sizes = self.splits.diff()[:, None]
-        steps = torch.arange(int(sizes.max()) if self.count else 0, device=sizes.device)
-        places = self.splits[:-1, None] + steps.minimum(sizes - 1)
-        places = places.masked_fill(sizes == 0 if replicate else steps >= sizes, -1)
+        width = int(sizes.max()) if self.count else 0
+        steps = torch.arange(width, device=sizes.device) - (width - sizes) * bool(pad_left)
+        nearest = steps.minimum(sizes - 1).clamp(min=0)
+        is_padding = (sizes == 0) | ((steps != nearest) & (not replicate))
+        places = (self.splits[:-1, None] + nearest).masked_fill(is_padding, -1)
         return gather(self.values, places.flatten(), padding_value).view(places.shape)
 
     def hashes(self) -> Tensor:

@@ -1,28 +1,18 @@
 """Builds the lattice of one graph and one segment, pruned as k2 prunes it.
 
 A *token* is a state of the graph at a frame. The search keeps only tokens; arcs are found
-again from the graph whenever they are needed.
+again from the graph whenever they are needed. The frames are rows of a DenseFsaVec, so the last is
+that of the final label.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
-
-# The beam search prunes backward in windows: each is this long, and starts this much later.
-_WINDOW, _WINDOW_SHIFT = 30, 20
-
-
-class Task(NamedTuple):
-    arcs: Array  # (arcs, 4) int32, of all graphs
-    scores: Array  # float32; that of an arc is at its number times `stride`
-    stride: int
-    arc_splits: Array  # of this graph's states
-    frames: Array  # (frames + 1, classes + 1) float32
-    allow_partial: bool
 
 
 class Beam(NamedTuple):
@@ -31,19 +21,24 @@ class Beam(NamedTuple):
     width: float
     min_active: int
     max_active: int
+    is_open: bool = False  # more frames may follow, so the beam does not widen toward the end
 
 
 class Tokens(NamedTuple):
     states: Array
     forward: Array
     splits: Array  # frame -> tokens; empty if the search gave up
+    width: float  # of the beam, before the final label
     is_partial: bool  # no final arc was reached, so every arc of the last frame acts as one
 
 
-# Unsigned indexes spare the inner loops Python's rule for negative ones.
-@inlined
-def _leaving(task: Task, state: int) -> Any:
-    return range(np.uint64(task.arc_splits[state]), np.uint64(task.arc_splits[state + 1]))
+class Pruning(NamedTuple):
+    """Window i is pruned backward from frame `lasts[i]`, and settles those before `ends[i]`."""
+
+    ends: Array
+    lasts: Array
+    beams: Array
+    is_exact: bool  # paths are compared with the best complete one, and not token by token
 
 
 @inlined
@@ -52,23 +47,18 @@ def _frame(splits: Array, time: int) -> Any:
 
 
 @inlined
-def _score(task: Task, arc: int) -> Any:
-    return task.scores[np.uint64(arc) * np.uint64(task.stride)]
-
-
-@inlined
 def _step(task: Task, time: int, arc: int, ends_anyway: bool) -> tuple[Any, int, Any]:
     """An arc's destination, label and score at a frame."""
     if ends_anyway:
-        return np.uint32(len(task.arc_splits) - 2), -1, _score(task, arc)
+        return np.uint32(len(task.arc_splits) - 2), -1, score_of(task, arc)
     label = task.arcs[arc, 2]
     emission = task.frames[np.uint64(time), np.uint32(label + 1)]
-    return np.uint32(task.arcs[arc, 1]), label, emission + _score(task, arc)
+    return np.uint32(task.arcs[arc, 1]), label, emission + score_of(task, arc)
 
 
 @helper
 def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
-    is_ending = frames_left <= 5
+    is_ending = frames_left <= 5 and not beam.is_open
     if frames_left == 1:
         return 1e10
     if active > beam.max_active:
@@ -78,47 +68,46 @@ def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
     return 0.8 * width + 0.2 * beam.width
 
 
-@inlined
-def _has_sound_splits(task: Task, states: Array) -> bool:
-    is_sound = True
-    for state in states:
-        is_sound &= 0 <= task.arc_splits[state] <= task.arc_splits[state + 1] <= len(task.arcs)
-    return is_sound
-
-
-@inlined
-def _is_sound(task: Task, arc: int) -> Any:
-    dest, label, final = task.arcs[arc, 1], task.arcs[arc, 2], len(task.arc_splits) - 2
-    is_in_range = (np.uint32(dest) <= final) & (np.uint32(label + 1) < task.frames.shape[1])
-    return is_in_range & ((label == -1) == (dest == final)) & (_score(task, arc) < np.inf)
+@helper
+def _can_reread(task: Task, states: Array) -> bool:
+    holds = has_sound_splits(task, states)
+    for state in states[: len(states) * holds]:
+        for arc in leaving(task, state):
+            holds &= is_sound(task, arc, task.frames.shape[1] - 1)
+    return holds
 
 
 @kernel
-def search(stop: Array, task: Task, beam: Beam, arrivals: Array) -> Tokens:
-    """The forward pass. `arrivals` has -inf for each state, in the dtype to add scores in.
+def search(stop: Array, task: Task, beam: Beam, past: Tokens, arrivals: Array) -> Tokens:
+    """The forward pass, from the tokens that the first frames have already.
 
-    With a finite beam the graph need not have been checked since its last edit: the search gives
-    up where it meets an invalid arc.
+    `arrivals` has -inf for each state, in the dtype to add scores in. With a finite beam the graph
+    need not have been checked since its last edit: the search gives up at an invalid arc.
     """
     num_states, num_frames = len(task.arc_splits) - 1, len(task.frames)
-    states, splits = np.zeros(1, np.uint32), np.zeros(num_frames + 2, np.int64)
-    forward = np.zeros(1, arrivals.dtype)
-    splits[1], width, is_partial = 1, beam.width, False
-    for time in range(num_frames):
+    states, forward, classes = past.states.copy(), past.forward.copy(), task.frames.shape[1] - 1
+    splits = np.zeros(num_frames + 2, np.int64)
+    for time in range(len(past.splits)):
+        splits[time] = past.splits[time]
+    width, last_width, is_partial = past.width, past.width, False
+    given_up = Tokens(states, forward, splits[:0], width, False)
+    if not _can_reread(task, states[: past.splits[-2]]):
+        return given_up
+    for time in range(len(past.splits) - 2, num_frames):
         begin, end = splits[time], splits[time + 1]
-        cutoff = forward.dtype.type(-np.inf)
-        if is_set(stop) or not _has_sound_splits(task, states[begin:end]):
-            return Tokens(states, forward, splits[:0], False)
+        cutoff, last_width = forward.dtype.type(-np.inf), width
+        if is_set(stop) or not has_sound_splits(task, states[begin:end]):
+            return given_up
         if beam.width < np.inf:
             if task.allow_partial and time == num_frames - 1:
                 is_partial = True
                 for state in states[begin:end]:
-                    for arc in _leaving(task, state):
+                    for arc in leaving(task, state):
                         is_partial &= task.arcs[arc, 2] != -1
             for token in _frame(splits, time):
-                for arc in _leaving(task, states[token]):
-                    if not _is_sound(task, arc):
-                        return Tokens(states, forward, splits[:0], False)
+                for arc in leaving(task, states[token]):
+                    if not is_sound(task, arc, classes):
+                        return given_up
                     cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
             width = forward.dtype.type(_adapt(width, beam, end - begin, num_frames - time))
             cutoff = forward.dtype.type(cutoff - width)
@@ -126,7 +115,7 @@ def search(stop: Array, task: Task, beam: Beam, arrivals: Array) -> Tokens:
         count = end
         if beam.width == np.inf:  # no branch, and the tokens come in the graph's order
             for token in _frame(splits, time):
-                for arc in _leaving(task, states[token]):
+                for arc in leaving(task, states[token]):
                     dest, _, score = _step(task, time, arc, False)
                     arrival, known = forward[token] + score, arrivals[dest]
                     arrivals[dest] = arrival if arrival > known else known
@@ -135,7 +124,7 @@ def search(stop: Array, task: Task, beam: Beam, arrivals: Array) -> Tokens:
                 count += arrivals[state] > -np.inf
         else:
             for token in _frame(splits, time):
-                for arc in _leaving(task, states[token]):
+                for arc in leaving(task, states[token]):
                     dest, _, score = _step(task, time, arc, is_partial)
                     arrival = forward[token] + score
                     if arrival > cutoff:
@@ -146,7 +135,7 @@ def search(stop: Array, task: Task, beam: Beam, arrivals: Array) -> Tokens:
         splits[time + 2] = count
         for token in _frame(splits, time + 1):
             forward[token], arrivals[states[token]] = arrivals[states[token]], -np.inf
-    return Tokens(states, forward, splits, is_partial)
+    return Tokens(states, forward, splits, last_width, is_partial)
 
 
 @inlined
@@ -174,7 +163,7 @@ def _score_backward(
         ends_anyway = tokens.is_partial and time == len(task.frames) - 1
         for token in _frame(tokens.splits, time):
             state, best = tokens.states[token], later.dtype.type(-np.inf)
-            for arc in _leaving(task, state):
+            for arc in leaving(task, state):
                 dest, _, score = _step(task, time, arc, ends_anyway)
                 onward = score + later[dest]
                 best = onward if onward > best else best
@@ -184,33 +173,38 @@ def _score_backward(
 
 @kernel
 def extract(
-    stop: Array, task: Task, tokens: Tokens, output_beam: float, horizon: int, later: Array
+    stop: Array,
+    task: Task,
+    tokens: Tokens,
+    pruning: Pruning,
+    numbers: Array,
+    num_states: int,
+    later: Array,
 ) -> tuple[Array, int, int]:
     """Rows of (source, destination, label, arc, frame), the states, and the arcs that leave them.
 
-    With a `horizon` of 0, prune against the best complete path. Otherwise it is the frames of
-    the batch's longest segment, on which k2's windows depend. `later` is the search's `arrivals`.
+    `numbers` has the lattice's state for each token of the first frame, and -1 for those that are
+    pruned or later. It is filled in from `num_states` on. `later` is the search's `arrivals`.
     """
     num_frames, splits, number = len(task.frames), tokens.splits, tokens.forward.dtype.type
     out = np.empty((1024, 5), np.int32)
     backward = np.zeros(splits[-1], tokens.forward.dtype)
-    floor = number(-output_beam)
-    if not horizon:
-        if splits[-1] == splits[-2]:
-            return out[:0], 0, 0
-        floor = np.nextafter(number(tokens.forward[splits[-2]] - output_beam), number(np.inf))
-    numbers, number_of = np.full(splits[-1], -1, np.int32), np.empty(len(later), np.int32)
-    numbers[0], num_states, num_arcs, considered = 0, 1, 0, 0
-    begin, end = 0, _WINDOW_SHIFT
-    while begin < num_frames:
-        settled = end - _WINDOW + _WINDOW_SHIFT if end < horizon else num_frames
-        last = min(end, num_frames) if horizon else num_frames
+    has_final = splits[-1] > splits[-2]
+    if pruning.is_exact and not has_final:
+        return out[:0], 0, 0
+    number_of = np.empty(len(later), np.int32)
+    begin, num_arcs, considered = 0, 0, 0
+    for window in range(len(pruning.ends)):
+        end, last, beam = pruning.ends[window], pruning.lasts[window], pruning.beams[window]
+        floor = number(-beam)
+        if pruning.is_exact:
+            floor = np.nextafter(number(tokens.forward[splits[-2]] - beam), number(np.inf))
         for token in range(splits[last], splits[last + 1]):
-            backward[token] = -tokens.forward[token] if horizon else 0.0
+            backward[token] = 0.0 if pruning.is_exact else -tokens.forward[token]
         _score_backward(stop, task, tokens, begin, last, floor, backward, later)
-        if not horizon and backward[0] == -np.inf:
+        if pruning.is_exact and backward[0] == -np.inf:
             return out[:0], 0, 0
-        for time in range(begin, min(settled, num_frames)):
+        for time in range(begin, end):
             if is_set(stop):
                 return out[:0], 0, 0
             for token in _frame(splits, time + 1):
@@ -236,6 +230,5 @@ def extract(
                         out[num_arcs, 2], out[num_arcs, 3], out[num_arcs, 4] = label, arc, time
                         num_arcs += 1
             _show(tokens, time + 1, backward, later, False)
-        begin, end = settled, end + _WINDOW_SHIFT
-    has_final = splits[-1] > splits[-2]
+        begin = end
     return out[:num_arcs], num_states + (not has_final), considered

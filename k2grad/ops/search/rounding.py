@@ -16,7 +16,7 @@ def largest_finite(scores: Array) -> float:
     return float(max(-lowest, scores.max(initial=0)))
 
 
-def outgrows_float32(segment: Array, largest_arc_score: float) -> bool:
-    """Whether a path could, over these rows of a DenseFsaVec."""
+def outgrows_float32(segment: Array, largest_arc_score: float, so_far: float = 0.0) -> bool:
+    """Whether a path could, over these rows of a DenseFsaVec, from a sum of that size."""
     step = largest_finite(segment[:-1, 1:]) + largest_arc_score
-    return step * len(segment) + largest_finite(segment[-1, :1]) >= _LARGEST_SUM
+    return so_far + step * len(segment) + largest_finite(segment[-1, :1]) >= _LARGEST_SUM

@@ -1,0 +1,312 @@
+"""k2's transducer search, which icefall calls fast_beam_search."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.autograd.readings import forget, has_poison, kept_reading
+from k2grad.backend.arcs import MAX_INT32
+from k2grad.backend.lookup import backend_of
+from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.missing import PartOfK2
+from k2grad.fallback.speech import rnnt_lattice
+from k2grad.fallback.speech.streams import check_one_graph, loaded_graph, tamed
+from k2grad.fallback.tensors.shape import RaggedShape, shape_from_splits
+from k2grad.ops.search import transducer
+from k2grad.ops.search.errors import StaleGraphs
+from k2grad.ops.search.numba_transducer import Limits
+from k2grad.ops.search.segments import HostGraphs
+from k2grad.runtime.checks import as_int, check_floats, one_per_row
+
+
+def _listed(title: str, values: dict[str, object]) -> str:
+    lines = [f"  {name} : {value}" for name, value in values.items()]
+    return "\n".join([title + " : {", *lines, "}"])
+
+
+@dataclasses.dataclass
+class RnntDecodingConfig:
+    """The sizes and limits of a transducer search. They are attributes too, and can be assigned.
+
+    A *context* is the last few symbols of a path. A *state* is a context with a state of the graph.
+
+    Args:
+        vocab_size: The number of classes, with the blank, which is class 0.
+        decoder_history_len: The number of symbols in a context. `vocab_size` to this power must be
+            below 2^63.
+        beam: How far below a frame's best state a state may score, and be kept.
+        max_states: The most states that a stream keeps in a frame. 0 or less is no limit.
+        max_contexts: The same for contexts.
+    """
+
+    vocab_size: int
+    decoder_history_len: int
+    beam: float
+    max_states: int
+    max_contexts: int
+
+    def __post_init__(self) -> None:
+        self._limits()
+
+    def __str__(self) -> str:
+        return _listed("RnntDecodingConfig", {**vars(self), "beam": f"{self.beam:g}"})
+
+    def _limits(self) -> Limits:
+        classes, history, states, contexts = (
+            as_int(name, getattr(self, name))
+            for name in ("vocab_size", "decoder_history_len", "max_states", "max_contexts")
+        )
+        for name in ("vocab_size", "decoder_history_len"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, but is {getattr(self, name)}")
+        if history > 63 or classes**history >= 2**63:
+            raise ValueError(
+                f"vocab_size ** decoder_history_len must be below 2 ** 63, but is "
+                f"{classes} ** {history}"
+            )
+        if not self.beam >= 0:
+            raise ValueError(f"beam cannot be negative, but is {self.beam}")
+        most = [limit if 0 < limit < MAX_INT32 else MAX_INT32 for limit in (states, contexts)]
+        return Limits(classes ** (history - 1), float(self.beam), *most)
+
+
+class RnntDecodingStream(PartOfK2):
+    """One utterance of a transducer search. It keeps its frames from one chunk to the next.
+
+    Args:
+        fsa: The graph to decode with, such as `trivial_graph(vocab_size - 1)` or an LG. Its labels
+            are classes. Every state but the final one can also stay where it is, on a blank.
+
+    Raises:
+        ValueError: If `fsa` is not one graph, or has no states.
+    """
+
+    def __init__(self, fsa: Fsa) -> None:
+        check_one_graph("fsa", fsa)
+        self._sizes = fsa._arcs.shape().tot_sizes()[-2:]
+        if not self._sizes[0]:
+            raise ValueError("fsa has no states, so there is nowhere to start")
+        self.fsa, self.device = fsa, fsa.device
+        self._frontier = transducer.start()
+        self._chunks: tuple[transducer.Frames, ...] = ()
+        self._digits: tuple[int, int] | None = None  # of its contexts: their base and their number
+
+    def __str__(self) -> str:
+        values: dict[str, object] = {
+            "num graph states": self._sizes[0],
+            "num graph arcs": self._sizes[1],
+            "num contexts": len(np.unique(self._frontier.contexts)),
+            "num states": len(self._frontier.states),
+            "num prev frames": sum(len(chunk.num_arcs) for chunk in self._chunks),
+        }
+        return f"{_listed('RnntDecodingStream', values)}, device : {self.device}\n"
+
+
+class RnntDecodingStreams(PartOfK2):
+    """Decodes a chunk of several streams together, with at most one symbol a frame.
+
+    For each frame, call `get_contexts`, run the decoder and the joiner on them, and call `advance`.
+    Then call `terminate_and_flush_to_streams`, and `format_output`. For the next chunk, put any of
+    the streams, with any new ones, into a new `RnntDecodingStreams`.
+
+    Args:
+        src_streams: The streams. Each can have a graph of its own.
+        config: The sizes and limits. A stream must keep its `vocab_size` and `decoder_history_len`.
+
+    Raises:
+        ValueError: If there is no stream, one is given twice, the graphs are on several devices, or
+            one has a label beyond the vocabulary.
+
+    Examples:
+        >>> import torch
+        >>> from k2grad import fallback as k2
+        >>> config = k2.RnntDecodingConfig(3, 2, beam=4.0, max_states=8, max_contexts=4)
+        >>> streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(k2.trivial_graph(2))], config)
+        >>> for symbol in (2, 0, 1, 0):
+        ...     shape, contexts = streams.get_contexts()
+        ...     logits = 9 * torch.eye(3)[symbol].expand(len(contexts), 3)  # the joiner's work
+        ...     streams.advance(logits.log_softmax(dim=1))
+        >>> streams.terminate_and_flush_to_streams()
+        >>> k2.get_aux_labels(k2.one_best_decoding(streams.format_output([4])))
+        [[2, 1]]
+    """
+
+    def __init__(
+        self, src_streams: Sequence[RnntDecodingStream], config: RnntDecodingConfig
+    ) -> None:
+        if not isinstance(config, RnntDecodingConfig):
+            raise TypeError(f"config must be an RnntDecodingConfig, not {type(config).__name__}")
+        limits = config._limits()
+        self._digits = int(config.vocab_size), int(config.decoder_history_len)
+        self.src_streams, self.num_streams = list(src_streams), len(src_streams)
+        self._check_streams()
+        self.device = self.src_streams[0].device
+        self._starts = [stream._frontier for stream in self.src_streams]
+        graphs = self._read_graphs()
+        self._search: transducer.Search | None = transducer.Search(graphs, self._starts, limits)
+
+    def _check_streams(self) -> None:
+        if not self.src_streams:
+            raise ValueError("src_streams is empty")
+        places: dict[int, int] = {}
+        for i, stream in enumerate(self.src_streams):
+            if not isinstance(stream, RnntDecodingStream):
+                kind = type(stream).__name__
+                raise TypeError(f"src_streams[{i}] must be an RnntDecodingStream, not {kind}")
+            if (first := places.setdefault(id(stream), i)) != i:
+                raise ValueError(f"streams {first} and {i} are one object; make one for each")
+            if stream.device != (device := self.src_streams[0].device):
+                raise ValueError(f"stream {i} is on {stream.device}, but stream 0 is on {device}")
+            if stream.fsa._arcs.shape().tot_sizes()[-2:] != stream._sizes:
+                raise ValueError(f"the graph of stream {i} was replaced; make a new stream")
+            if stream._digits not in (None, self._digits):
+                raise ValueError(
+                    f"stream {i} was decoded with vocab_size and decoder_history_len "
+                    f"{stream._digits}, but config has {self._digits}"
+                )
+
+    def _read_graphs(self) -> list[HostGraphs]:
+        read: dict[int, HostGraphs] = {}
+        for i, fsa in enumerate(stream.fsa for stream in self.src_streams):
+            if id(fsa) not in read:
+                try:
+                    reading = kept_reading(backend_of("fsa", fsa), fsa, self._digits[0])
+                    read[id(fsa)] = loaded_graph(reading)
+                except ValueError as error:
+                    raise ValueError(
+                        f"stream {i}, with vocab_size {self._digits[0]}: {error}"
+                    ) from None
+        return [read[id(stream.fsa)] for stream in self.src_streams]
+
+    def __str__(self) -> str:
+        streams = [f"stream[{i}] : {stream}" for i, stream in enumerate(self.src_streams)]
+        return "".join([f"num_streams : {self.num_streams}\n", *streams])
+
+    def _running(self) -> transducer.Search:
+        if self._search is None:
+            raise RuntimeError(
+                "these streams were terminated; to go on, put them into a new RnntDecodingStreams"
+            )
+        return self._search
+
+    def get_contexts(self) -> tuple[RaggedShape, Tensor]:
+        """List the contexts for which the next frame needs the joiner's output.
+
+        Returns:
+            A shape with axes `[stream][context]`, and an int32 tensor (contexts,
+                decoder_history_len) with the oldest symbol first. A stream starts with blanks.
+
+        Raises:
+            RuntimeError: If the streams were terminated.
+        """
+        (values, splits), (classes, history) = self._running().contexts, self._digits
+        symbols = values[:, None] // classes ** np.arange(history, dtype=np.int64)[::-1] % classes
+        splits_and_symbols = (torch.from_numpy(x.astype(np.int32)) for x in (splits, symbols))
+        row_splits, contexts = (x.to(self.device) for x in splits_and_symbols)
+        return shape_from_splits([row_splits]), contexts
+
+    def advance(self, logprobs: Tensor) -> None:
+        """Decode one frame of every stream.
+
+        Args:
+            logprobs: (contexts, vocab_size), of any floating-point dtype: a row for each of the
+                contexts that `get_contexts` gives. If a stream's rows hold NaN or +inf, a lattice
+                that includes this frame scores NaN on its final arcs.
+
+        Raises:
+            ValueError: If the shape is wrong.
+            RuntimeError: If the streams were terminated.
+        """
+        search = self._running()
+        check_floats("logprobs", logprobs, 2, "(contexts, vocab_size)")
+        splits = search.contexts.splits
+        if logprobs.shape != (expected := (int(splits[-1]), self._digits[0])):
+            raise ValueError(
+                f"logprobs must have shape {expected}, with a row for each context of get_contexts "
+                f"and vocab_size columns, but has {tuple(logprobs.shape)}"
+            )
+        rows = logprobs.detach().to("cpu", torch.float32).contiguous()
+        values, is_poisoned = rows.numpy(), np.zeros(self.num_streams, bool)
+        if has_poison(rows):
+            bad_rows = np.flatnonzero(~(values < np.inf).all(axis=1))
+            is_poisoned[splits.searchsorted(bad_rows, side="right") - 1] = True
+            values = tamed(values)
+        try:
+            search.advance(values, is_poisoned)
+        except StaleGraphs:
+            for stream in self.src_streams:
+                forget(stream.fsa)
+            self._read_graphs()  # which names the fault
+            raise ValueError("a graph was edited in place while it was being searched") from None
+
+    def terminate_and_flush_to_streams(self) -> None:
+        """End this chunk, and store its frames in the streams. A second call does nothing.
+
+        Raises:
+            RuntimeError: If another `RnntDecodingStreams` has flushed to one of them meanwhile.
+        """
+        if self._search is None:
+            return
+        for i, (stream, start) in enumerate(zip(self.src_streams, self._starts, strict=True)):
+            if stream._frontier is not start:
+                raise RuntimeError(
+                    f"stream {i} has since been decoded in another RnntDecodingStreams; flush one "
+                    "before you make the next"
+                )
+        for stream, (frontier, frames) in zip(
+            self.src_streams, self._search.by_stream(), strict=True
+        ):
+            if len(frames.num_arcs):
+                stream._frontier, stream._digits = frontier, self._digits
+                stream._chunks += (frames,)
+        self._search = None
+
+    def format_output(
+        self,
+        num_frames: Sequence[int] | Tensor,
+        allow_partial: bool = False,
+        log_probs: Tensor | None = None,
+        t2s2c_shape: RaggedShape | None = None,
+    ) -> Fsa:
+        """Write out each stream's lattice, with every attribute that any of the graphs has.
+
+        As in k2, a stream's last frame is spent on the final arcs. They score 0 and have no
+        attributes, so a symbol in that frame is lost, and so is the graph's final score.
+        Gradients reach the graphs' scores, and `log_probs` if it is given.
+
+        Args:
+            num_frames: For each stream, how many of its frames to take, counted from its first
+                chunk. Later frames, such as padding, have no effect.
+            allow_partial: Whether a stream that takes no final arc in its last frame ends anyway.
+            log_probs: (contexts of all frames, vocab_size): all that `advance` was given for these
+                streams, concatenated.
+            t2s2c_shape: With `log_probs`, the shape `[frame][stream][context]` of its rows.
+
+        Returns:
+            An FsaVec. A lattice can have dead ends, and one of 0 frames has no arcs.
+
+        Raises:
+            ValueError: If a stream has fewer frames than are asked for, or `log_probs` and its
+                shape are not what was decoded.
+            RuntimeError: If the streams were not terminated.
+        """
+        if self._search is not None:
+            raise RuntimeError("call terminate_and_flush_to_streams before format_output")
+        if (log_probs is None) != (t2s2c_shape is None):
+            raise ValueError("give both log_probs and t2s2c_shape, or neither")
+        self._check_streams()
+        ended = []
+        for i, count in enumerate(one_per_row("num_frames", num_frames, self.num_streams).tolist()):
+            frames = transducer.joined(list(self.src_streams[i]._chunks))
+            if not 0 <= count <= len(frames.num_arcs):
+                raise ValueError(
+                    f"num_frames[{i}] is {count}, but stream {i} has {len(frames.num_arcs)} frames"
+                )
+            ended.append(rnnt_lattice.ended(frames, count, allow_partial))
+        emitted = None
+        if log_probs is not None and t2s2c_shape is not None:
+            emitted = rnnt_lattice.emissions(ended, log_probs, t2s2c_shape, self._digits[0])
+        return rnnt_lattice.write_lattices([x.fsa for x in self.src_streams], ended, emitted)

@@ -1,0 +1,296 @@
+"""One frame of k2's transducer search, which emits at most one symbol a frame.
+
+A *token* is a state of the graph with a *context*: the last symbols, as the digits of a number.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.numba.growth import with_room
+from k2grad.runtime.numba.jit import helper, inlined, int64, is_set, kernel
+
+# The columns of a lattice's arc. The first four are an Fsa's.
+SOURCE, DEST, LABEL, SCORE, GRAPH_ARC, CONTEXT_ROW = range(6)
+
+
+class Limits(NamedTuple):
+    oldest_digit: int  # the place value of a context's first symbol
+    beam: float
+    max_states: int
+    max_contexts: int
+
+
+class Frontier(NamedTuple):
+    """The tokens of some streams. Those of a stream are in order of context, and then of state."""
+
+    splits: Array  # stream -> tokens
+    contexts: Array
+    states: Array
+    scores: Array  # float64
+    firsts: Array  # the lattice's state for the first token of each stream
+
+
+class _Table(NamedTuple):
+    """The tokens that one stream may have next, in a hash table."""
+
+    slots: Array  # a token's place in the other arrays, or -1
+    homes: Array  # the slot of each token
+    contexts: Array
+    states: Array
+    scores: Array
+
+
+@inlined
+def _slot(table: _Table, context: int, state: int) -> Any:
+    """Where this token is, or would go."""
+    mask = np.uint64(len(table.slots) - 1)
+    mixed = np.uint64(context) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
+    slot = (mixed * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32) & mask
+    while table.slots[slot] >= 0:
+        known = table.slots[slot]
+        if table.contexts[known] == context and table.states[known] == state:
+            break
+        slot = (slot + np.uint64(1)) & mask
+    return slot
+
+
+@helper
+def _best(scores: Array, begin: int, end: int) -> float:
+    best = -np.inf
+    for i in range(begin, end):
+        best = max(best, scores[i])
+    return best
+
+
+@inlined
+def _is_tried(label: int, weighted: float, log_prob: float, floor: float) -> Any:
+    """k2's first pruning. It spares epsilons, and does not count a final arc's blank."""
+    return (label == 0) | (weighted + (log_prob if label > 0 else 0.0) >= floor)
+
+
+@inlined
+def _replace_lowest(heap: Array, score: float) -> None:
+    place = 0
+    while 2 * place + 1 < len(heap):
+        child = 2 * place + 1
+        child += child + 1 < len(heap) and heap[child + 1] < heap[child]
+        if heap[child] >= score:
+            break
+        heap[place], place = heap[child], child
+    heap[place] = score
+
+
+@helper
+def _offer(table: _Table, count: int, heap: Array, context: int, state: int, score: float) -> int:
+    slot = _slot(table, context, state)
+    known = table.slots[slot]
+    if known >= 0:
+        table.scores[known] = max(table.scores[known], score)
+        return count
+    table.slots[slot], table.homes[count] = count, slot
+    table.contexts[count], table.states[count], table.scores[count] = context, state, score
+    _replace_lowest(heap, score)
+    return count + 1
+
+
+@helper
+def _expand(
+    task: Task, limits: Limits, now: Frontier, stream: int, row: int, table: _Table, heap: Array
+) -> tuple[int, float]:
+    """Enter the tokens that can survive. Return their count, or -1, and a score that they need.
+
+    `heap` has a score that each of the best `max_states` tokens has reached, so most arcs end at
+    one comparison.
+    """
+    begin, end, classes = now.splits[stream], now.splits[stream + 1], task.frames.shape[1]
+    floor, cutoff, count = _best(now.scores, begin, end) - limits.beam, -np.inf, int64(0)
+    heap[:] = -np.inf
+    for token in range(begin, end):
+        context, state, before = now.contexts[token], now.states[token], now.scores[token]
+        row += token > begin and context != now.contexts[token - 1]
+        if state == len(task.arc_splits) - 2:  # the final state has no blank loop
+            continue
+        if before + task.frames[row, 0] >= cutoff:
+            count = _offer(table, count, heap, context, state, before + task.frames[row, 0])
+        shifted, log_probs = context % limits.oldest_digit * classes, task.frames[row]
+        for arc in leaving(task, state):
+            if not is_sound(task, arc, classes):
+                return -1, cutoff
+            label, weighted = task.arcs[arc, 2], before + score_of(task, arc)
+            log_prob = log_probs[np.uint32(max(label, 0))]
+            score = weighted + log_prob
+            if score >= cutoff and _is_tried(label, weighted, log_prob, floor):
+                after = shifted + label if label > 0 else context
+                count = _offer(table, count, heap, after, int64(task.arcs[arc, 1]), score)
+                cutoff = max(cutoff, heap[0], score - limits.beam)
+    return count, cutoff
+
+
+@helper
+def _sorted_by(keys: Array, items: Array) -> Array:
+    """Items with equal keys keep their order."""
+    chosen, result = np.empty(len(items), np.int64), np.empty(len(items), np.int64)
+    for i in range(len(items)):
+        chosen[i] = keys[items[i]]
+    order = np.argsort(chosen, kind="mergesort")
+    for i in range(len(items)):
+        result[i] = items[order[i]]
+    return result
+
+
+@inlined
+def _rank(score: float) -> Any:
+    """An integer that falls as the score rises, so that one compiled sort serves every key."""
+    bits = np.float64(score + 0.0).view(np.int64)
+    return ~(bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF))
+
+
+@helper
+def _survivors(table: _Table, count: int, cutoff: float, limits: Limits) -> Array:
+    """The best tokens within the beam, and of those the best contexts', in a frontier's order."""
+    cutoff = max(cutoff, _best(table.scores, int64(0), count) - limits.beam)
+    tokens, size = np.empty(count, np.int64), 0
+    ranks, groups = np.empty(count, np.int64), np.empty(count, np.int64)
+    for i in range(count):
+        tokens[size], ranks[i] = i, _rank(table.scores[i])
+        size += table.scores[i] >= cutoff
+    tokens = _sorted_by(table.contexts, _sorted_by(table.states, tokens[:size]))
+    for i, token in enumerate(tokens):
+        is_same = i > 0 and table.contexts[token] == table.contexts[tokens[i - 1]]
+        groups[token] = groups[tokens[i - 1]] if is_same else i
+    is_kept, is_open, opened = np.zeros(count, np.bool_), np.zeros(count, np.bool_), 0
+    for token in _sorted_by(ranks, tokens)[: limits.max_states]:
+        if not is_open[groups[token]] and opened < limits.max_contexts:
+            is_open[groups[token]], opened = True, opened + 1
+        is_kept[token] = is_open[groups[token]]
+    size = 0
+    for token in tokens:
+        tokens[size] = token
+        size += is_kept[token]
+    return tokens[:size]
+
+
+@inlined
+def _number(table: _Table, numbers: Array, context: int, state: int) -> Any:
+    known = table.slots[_slot(table, context, state)]
+    return numbers[known] if known >= 0 else -1
+
+
+@inlined
+def _put(out: Array, at: int, columns: tuple[Any, ...]) -> None:
+    out[at, SOURCE], out[at, DEST], out[at, LABEL] = columns[:3]
+    out[at, SCORE] = np.float32(columns[3]).view(np.int32)
+    out[at, GRAPH_ARC], out[at, CONTEXT_ROW] = columns[4:]
+
+
+@helper
+def _link(
+    task: Task,
+    limits: Limits,
+    now: Frontier,
+    stream: int,
+    first_row: int,
+    table: _Table,
+    numbers: Array,
+    is_wanted: Array,
+    out: Array,
+) -> Any:
+    """Write the arcs into the tokens that have `numbers`, and return how many there are."""
+    begin, end, classes = now.splits[stream], now.splits[stream + 1], task.frames.shape[1]
+    floor, row, count = _best(now.scores, begin, end) - limits.beam, int64(0), int64(0)
+    for token in range(begin, end):
+        context, state, before = now.contexts[token], now.states[token], now.scores[token]
+        row += token > begin and context != now.contexts[token - 1]
+        if state == len(task.arc_splits) - 2:
+            continue
+        source, log_probs = now.firsts[stream] + token - begin, task.frames[first_row + row]
+        dest = _number(table, numbers, context, state)
+        if dest >= 0:
+            _put(out, count, (source, dest, int64(0), log_probs[0], int64(-1), row))
+            count += 1
+        shifted = context % limits.oldest_digit * classes
+        for arc in leaving(task, state):
+            label = task.arcs[arc, 2]
+            column = np.uint32(max(label, 0))
+            if not is_wanted[column]:
+                continue
+            if _is_tried(label, before + score_of(task, arc), log_probs[column], floor):
+                after = shifted + label if label > 0 else context
+                dest = _number(table, numbers, after, int64(task.arcs[arc, 1]))
+                if dest >= 0:
+                    score = score_of(task, arc) + log_probs[column]
+                    _put(out, count, (source, dest, int64(label), score, int64(arc), row))
+                    count += 1
+    return count
+
+
+@helper
+def _most_arcs(task: Task, now: Frontier) -> int:
+    """How many arcs leave the tokens of any one stream, with their blank loops."""
+    most = 1
+    for stream in range(len(now.firsts)):
+        total = 0
+        for state in now.states[now.splits[stream] : now.splits[stream + 1]]:
+            total += task.arc_splits[state + 1] - task.arc_splits[state] + 1
+        most = max(most, total)
+    return most
+
+
+@kernel
+def advance(
+    stop: Array, task: Task, limits: Limits, now: Frontier, row_splits: Array
+) -> tuple[Array, ...]:
+    """The next Frontier's arrays, the arcs, and how many of those each stream has.
+
+    `row_splits` gives the streams' rows in `task.frames`, one for each context. The splits that are
+    returned are empty if the search met an invalid arc.
+    """
+    streams, classes = len(now.firsts), task.frames.shape[1]
+    splits, counts = np.zeros(streams + 1, np.int64), np.zeros(streams, np.int64)
+    firsts = np.empty(streams, np.int64)
+    contexts, states, scores = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
+    out, num_arcs = np.empty((0, 6), np.int32), 0
+    given_up = splits[:0], contexts, states, scores, firsts, out, counts
+    if not has_sound_splits(task, now.states):
+        return given_up
+    most, size = _most_arcs(task, now), 2
+    while size < 2 * most:
+        size *= 2
+    keys, numbers = np.empty((3, most), np.int64), np.empty(most, np.int64)
+    table = _Table(np.full(size, -1, np.int32), keys[0], keys[1], keys[2], np.empty(most))
+    heap, is_wanted = np.empty(min(limits.max_states, most + 1)), np.zeros(classes, np.bool_)
+    for stream in range(streams):
+        splits[stream + 1] = end = splits[stream]
+        firsts[stream] = now.firsts[stream] + now.splits[stream + 1] - now.splits[stream]
+        count, cutoff = _expand(task, limits, now, stream, row_splits[stream], table, heap)
+        if count < 0 or is_set(stop):
+            return given_up
+        if count == 0:
+            continue
+        kept = _survivors(table, count, cutoff, limits)
+        splits[stream + 1] = size = end + len(kept)
+        contexts, states = with_room(contexts, size), with_room(states, size)
+        scores, out = with_room(scores, size), with_room(out, num_arcs + most)
+        numbers[:count], is_wanted[:], is_wanted[0] = -1, False, True
+        for i, token in enumerate(kept):
+            contexts[end + i], states[end + i] = table.contexts[token], table.states[token]
+            scores[end + i], numbers[token] = table.scores[token], firsts[stream] + i
+            is_wanted[table.contexts[token] % classes] = True
+        row, free = row_splits[stream], out[num_arcs:]
+        counts[stream] = _link(task, limits, now, stream, row, table, numbers, is_wanted, free)
+        num_arcs += counts[stream]
+        for slot in table.homes[:count]:
+            table.slots[slot] = -1
+    size = splits[-1]
+    return (
+        splits,
+        contexts[:size],
+        states[:size],
+        scores[:size],
+        firsts,
+        out[:num_arcs].copy(),
+        counts,
+    )
