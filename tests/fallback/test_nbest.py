@@ -70,7 +70,7 @@ def test_the_best_matching_stats_are_k2s(rng):
         [(list(sentences), counts[0] + counts[1]), (sentences[0], counts[0])]
     )
     arguments = torch.randn(len(counts)) * ints(counts), ints(counts), 3, rng.choice([-1, 1]), 3
-    order = rng.choice([1, 3, 9])
+    order = rng.choice([2, 3, 9])
     ours, theirs = (
         library.get_best_matching_stats(library.RaggedTensor(tokens), *arguments, order)
         for library in (fallback, k2)

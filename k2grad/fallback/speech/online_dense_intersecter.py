@@ -20,7 +20,7 @@ from k2grad.backend.search import segments_in
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
-from k2grad.fallback.speech.streams import check_one_graph, loaded_graph, tamed
+from k2grad.fallback.speech.streams import check_one_graph, loaded_graph
 from k2grad.ops.search import segments as searching
 from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_kernels import Beam
@@ -148,7 +148,8 @@ class OnlineDenseIntersecter(PartOfK2):
         if has_poison(dense.scores):
             for state, chunk in zip(states, chunks, strict=True):
                 state._is_poisoned |= not (chunk < np.inf).all()
-            chunks = list(map(tamed, chunks))
+            # The search must go on, to have a path that carries the NaN.
+            chunks = [np.where(chunk < np.inf, chunk, np.float32(0)) for chunk in chunks]
 
         search = self._search
         beam = Beam(search.search_beam, search.min_active_states, search.max_active_states, True)

@@ -7,19 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.autograd.readings import forget, has_poison, kept_reading
+from k2grad.autograd.readings import forget, kept_reading
 from k2grad.backend.arcs import MAX_INT32
 from k2grad.backend.lookup import backend_of
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.speech import rnnt_lattice
-from k2grad.fallback.speech.streams import check_one_graph, loaded_graph, tamed
+from k2grad.fallback.speech.streams import check_one_graph, loaded_graph
 from k2grad.fallback.tensors.shape import RaggedShape, shape_from_splits
 from k2grad.ops.search import transducer
 from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_transducer import Limits
 from k2grad.ops.search.segments import HostGraphs
 from k2grad.runtime.checks import as_int, check_floats, one_per_row
+from k2grad.runtime.devices import upload
 
 
 def _listed(title: str, values: dict[str, object]) -> str:
@@ -70,7 +71,7 @@ class RnntDecodingConfig:
         if not self.beam >= 0:
             raise ValueError(f"beam cannot be negative, but is {self.beam}")
         most = [limit if 0 < limit < MAX_INT32 else MAX_INT32 for limit in (states, contexts)]
-        return Limits(classes ** (history - 1), float(self.beam), *most)
+        return Limits(classes, history, classes ** (history - 1), float(self.beam), *most)
 
 
 class RnntDecodingStream(PartOfK2):
@@ -100,7 +101,7 @@ class RnntDecodingStream(PartOfK2):
             "num graph arcs": self._sizes[1],
             "num contexts": len(np.unique(self._frontier.contexts)),
             "num states": len(self._frontier.states),
-            "num prev frames": sum(len(chunk.num_arcs) for chunk in self._chunks),
+            "num prev frames": sum(len(chunk.facts) for chunk in self._chunks),
         }
         return f"{_listed('RnntDecodingStream', values)}, device : {self.device}\n"
 
@@ -202,19 +203,17 @@ class RnntDecodingStreams(PartOfK2):
         Raises:
             RuntimeError: If the streams were terminated.
         """
-        (values, splits), (classes, history) = self._running().contexts, self._digits
-        symbols = values[:, None] // classes ** np.arange(history, dtype=np.int64)[::-1] % classes
-        splits_and_symbols = (torch.from_numpy(x.astype(np.int32)) for x in (splits, symbols))
-        row_splits, contexts = (x.to(self.device) for x in splits_and_symbols)
-        return shape_from_splits([row_splits]), contexts
+        search = self._running()
+        splits = upload(search.row_splits.astype(np.int32), self.device)
+        return shape_from_splits([splits]), upload(search.contexts.copy(), self.device)
 
     def advance(self, logprobs: Tensor) -> None:
         """Decode one frame of every stream.
 
         Args:
             logprobs: (contexts, vocab_size), of any floating-point dtype: a row for each of the
-                contexts that `get_contexts` gives. If a stream's rows hold NaN or +inf, a lattice
-                that includes this frame scores NaN on its final arcs.
+                contexts that `get_contexts` gives. If the search reads a NaN or +inf, that stream's
+                lattice, where it includes this frame, scores NaN on its final arcs.
 
         Raises:
             ValueError: If the shape is wrong.
@@ -222,20 +221,13 @@ class RnntDecodingStreams(PartOfK2):
         """
         search = self._running()
         check_floats("logprobs", logprobs, 2, "(contexts, vocab_size)")
-        splits = search.contexts.splits
-        if logprobs.shape != (expected := (int(splits[-1]), self._digits[0])):
+        if logprobs.shape != (expected := (len(search.contexts), self._digits[0])):
             raise ValueError(
                 f"logprobs must have shape {expected}, with a row for each context of get_contexts "
                 f"and vocab_size columns, but has {tuple(logprobs.shape)}"
             )
-        rows = logprobs.detach().to("cpu", torch.float32).contiguous()
-        values, is_poisoned = rows.numpy(), np.zeros(self.num_streams, bool)
-        if has_poison(rows):
-            bad_rows = np.flatnonzero(~(values < np.inf).all(axis=1))
-            is_poisoned[splits.searchsorted(bad_rows, side="right") - 1] = True
-            values = tamed(values)
         try:
-            search.advance(values, is_poisoned)
+            search.advance(logprobs.detach().to("cpu", torch.float32).contiguous().numpy())
         except StaleGraphs:
             for stream in self.src_streams:
                 forget(stream.fsa)
@@ -259,7 +251,7 @@ class RnntDecodingStreams(PartOfK2):
         for stream, (frontier, frames) in zip(
             self.src_streams, self._search.by_stream(), strict=True
         ):
-            if len(frames.num_arcs):
+            if len(frames.facts):
                 stream._frontier, stream._digits = frontier, self._digits
                 stream._chunks += (frames,)
         self._search = None
@@ -301,9 +293,9 @@ class RnntDecodingStreams(PartOfK2):
         ended = []
         for i, count in enumerate(one_per_row("num_frames", num_frames, self.num_streams).tolist()):
             frames = transducer.joined(list(self.src_streams[i]._chunks))
-            if not 0 <= count <= len(frames.num_arcs):
+            if not 0 <= count <= len(frames.facts):
                 raise ValueError(
-                    f"num_frames[{i}] is {count}, but stream {i} has {len(frames.num_arcs)} frames"
+                    f"num_frames[{i}] is {count}, but stream {i} has {len(frames.facts)} frames"
                 )
             ended.append(rnnt_lattice.ended(frames, count, allow_partial))
         emitted = None

@@ -17,7 +17,17 @@ from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import unflatten
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.numba_transducer import CONTEXT_ROW, DEST, GRAPH_ARC, LABEL, SCORE
+from k2grad.ops.search.numba_transducer import (
+    CONTEXT_ROW,
+    DEST,
+    GRAPH_ARC,
+    IS_POISONED,
+    LABEL,
+    NUM_ARCS,
+    NUM_CONTEXTS,
+    NUM_STATES,
+    SCORE,
+)
 from k2grad.ops.search.transducer import Frames
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.checks import check_floats, check_same_device
@@ -38,18 +48,19 @@ class Ended(NamedTuple):
 
 def ended(frames: Frames, count: int, allow_partial: bool) -> Ended:
     """The first `count` frames. As in k2, the last of them is spent on the final arcs."""
+    facts = frames.facts[:count]
+    counts = facts[:-1, NUM_ARCS], facts[:, NUM_CONTEXTS]
     if count == 0:
-        return Ended(frames.arcs[:0], 1, frames.num_arcs[:0], frames.num_contexts[:0])
-    begin, final = frames.num_arcs[: count - 1].sum(), frames.num_states[count - 1]
-    last = frames.arcs[begin : begin + frames.num_arcs[count - 1]]
-    is_final, is_poisoned = last[:, LABEL] == -1, bool(frames.is_poisoned[:count].any())
+        return Ended(frames.arcs[:0], 1, *counts)
+    begin, final = counts[0].sum(), facts[-1, NUM_STATES]
+    last = frames.arcs[begin : begin + facts[-1, NUM_ARCS]]
+    is_final = last[:, LABEL] == -1
     if is_final.any() or not allow_partial:
         last = last[is_final]
     arcs = np.concatenate([frames.arcs[:begin], last])
     np.maximum(arcs[:, LABEL], 0, out=arcs[:, LABEL])  # a final arc that came early spent a blank
     arcs[begin:, [DEST, LABEL, GRAPH_ARC]] = final, -1, -1
-    arcs.view(np.float32)[begin:, SCORE] = math.nan if is_poisoned else 0.0
-    counts = frames.num_arcs[: count - 1], frames.num_contexts[:count]
+    arcs.view(np.float32)[begin:, SCORE] = math.nan if facts[:, IS_POISONED].any() else 0.0
     return Ended(arcs, final + 1, *counts)
 
 

@@ -1,11 +1,8 @@
-"""What the two searches over streams ask of their graphs and log-probabilities."""
-
-import numpy as np
+"""What the two searches over streams ask of their graphs."""
 
 from k2grad.autograd.readings import Reading
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.ops.search.segments import HostGraphs
-from k2grad.runtime.arrays import Array
 
 
 def check_one_graph(name: str, fsa: Fsa) -> None:
@@ -21,8 +18,3 @@ def loaded_graph(reading: Reading) -> HostGraphs:
         raise ValueError("the decoding graph has a score that is NaN or +inf")
     graph: HostGraphs = reading.loaded
     return graph
-
-
-def tamed(log_probs: Array) -> Array:
-    """With 0 for NaN and +inf, so that the search goes on and has a path to carry the NaN."""
-    return np.where(log_probs < np.inf, log_probs, np.float32(0))

@@ -12,7 +12,7 @@ import numpy as np
 from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, helper, inlined, is_set, kernel
 
 
 class Beam(NamedTuple):
@@ -68,7 +68,7 @@ def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
     return 0.8 * width + 0.2 * beam.width
 
 
-@helper
+@borrowing
 def _can_reread(task: Task, states: Array) -> bool:
     holds = has_sound_splits(task, states)
     for state in states[: len(states) * holds]:
@@ -144,7 +144,7 @@ def _show(tokens: Tokens, time: int, backward: Array, by_state: Array, is_shown:
         by_state[tokens.states[token]] = backward[token] if is_shown else -np.inf
 
 
-@helper
+@borrowing
 def _score_backward(
     stop: Array,
     task: Task,

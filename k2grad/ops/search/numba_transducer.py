@@ -10,13 +10,18 @@ import numpy as np
 from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import helper, inlined, int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, helper, inlined, int64, is_set, kernel
 
 # The columns of a lattice's arc. The first four are an Fsa's.
 SOURCE, DEST, LABEL, SCORE, GRAPH_ARC, CONTEXT_ROW = range(6)
+# The facts of a stream's frame: its arcs, its contexts, the lattice's states up to those that the
+# arcs leave, and whether the search read a NaN or +inf.
+NUM_ARCS, NUM_CONTEXTS, NUM_STATES, IS_POISONED = range(4)
 
 
 class Limits(NamedTuple):
+    classes: int
+    history: int
     oldest_digit: int  # the place value of a context's first symbol
     beam: float
     max_states: int
@@ -57,12 +62,18 @@ def _slot(table: _Table, context: int, state: int) -> Any:
     return slot
 
 
-@helper
+@borrowing
 def _best(scores: Array, begin: int, end: int) -> float:
     best = -np.inf
     for i in range(begin, end):
         best = max(best, scores[i])
     return best
+
+
+@inlined
+def _tamed(log_prob: Any) -> Any:
+    """0 for NaN and +inf, so that the search goes on and has a path to carry the NaN."""
+    return log_prob if log_prob < np.inf else np.float32(0)
 
 
 @inlined
@@ -83,7 +94,7 @@ def _replace_lowest(heap: Array, score: float) -> None:
     heap[place] = score
 
 
-@helper
+@borrowing
 def _offer(table: _Table, count: int, heap: Array, context: int, state: int, score: float) -> int:
     slot = _slot(table, context, state)
     known = table.slots[slot]
@@ -96,81 +107,60 @@ def _offer(table: _Table, count: int, heap: Array, context: int, state: int, sco
     return count + 1
 
 
-@helper
+@borrowing
 def _expand(
     task: Task, limits: Limits, now: Frontier, stream: int, row: int, table: _Table, heap: Array
-) -> tuple[int, float]:
-    """Enter the tokens that can survive. Return their count, or -1, and a score that they need.
+) -> tuple[int, float, bool]:
+    """Enter the tokens that can survive. Return their count, or -1, a score that they need, and
+    whether all log-probabilities that were read are below +inf.
 
     `heap` has a score that each of the best `max_states` tokens has reached, so most arcs end at
     one comparison.
     """
     begin, end, classes = now.splits[stream], now.splits[stream + 1], task.frames.shape[1]
     floor, cutoff, count = _best(now.scores, begin, end) - limits.beam, -np.inf, int64(0)
-    heap[:] = -np.inf
+    heap[:], is_clean = -np.inf, True
     for token in range(begin, end):
         context, state, before = now.contexts[token], now.states[token], now.scores[token]
         row += token > begin and context != now.contexts[token - 1]
         if state == len(task.arc_splits) - 2:  # the final state has no blank loop
             continue
-        if before + task.frames[row, 0] >= cutoff:
-            count = _offer(table, count, heap, context, state, before + task.frames[row, 0])
         shifted, log_probs = context % limits.oldest_digit * classes, task.frames[row]
+        is_clean &= log_probs[0] < np.inf
+        if before + _tamed(log_probs[0]) >= cutoff:
+            count = _offer(table, count, heap, context, state, before + _tamed(log_probs[0]))
         for arc in leaving(task, state):
             if not is_sound(task, arc, classes):
-                return -1, cutoff
+                return -1, cutoff, is_clean
             label, weighted = task.arcs[arc, 2], before + score_of(task, arc)
             log_prob = log_probs[np.uint32(max(label, 0))]
+            if not log_prob < np.inf:
+                log_prob, is_clean = _tamed(log_prob), False
             score = weighted + log_prob
             if score >= cutoff and _is_tried(label, weighted, log_prob, floor):
                 after = shifted + label if label > 0 else context
                 count = _offer(table, count, heap, after, int64(task.arcs[arc, 1]), score)
                 cutoff = max(cutoff, heap[0], score - limits.beam)
-    return count, cutoff
+    return count, cutoff, is_clean
 
 
 @helper
-def _sorted_by(keys: Array, items: Array) -> Array:
-    """Items with equal keys keep their order."""
-    chosen, result = np.empty(len(items), np.int64), np.empty(len(items), np.int64)
-    for i in range(len(items)):
-        chosen[i] = keys[items[i]]
-    order = np.argsort(chosen, kind="mergesort")
-    for i in range(len(items)):
-        result[i] = items[order[i]]
-    return result
+def _survivors(table: _Table, count: int, cutoff: float, limits: Limits) -> list[Any]:
+    """The best tokens within the beam, and of those the best contexts', in a frontier's order.
 
-
-@inlined
-def _rank(score: float) -> Any:
-    """An integer that falls as the score rises, so that one compiled sort serves every key."""
-    bits = np.float64(score + 0.0).view(np.int64)
-    return ~(bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF))
-
-
-@helper
-def _survivors(table: _Table, count: int, cutoff: float, limits: Limits) -> Array:
-    """The best tokens within the beam, and of those the best contexts', in a frontier's order."""
+    Each is its context, its state and its place in the table, after a zero.
+    """
     cutoff = max(cutoff, _best(table.scores, int64(0), count) - limits.beam)
-    tokens, size = np.empty(count, np.int64), 0
-    ranks, groups = np.empty(count, np.int64), np.empty(count, np.int64)
-    for i in range(count):
-        tokens[size], ranks[i] = i, _rank(table.scores[i])
-        size += table.scores[i] >= cutoff
-    tokens = _sorted_by(table.contexts, _sorted_by(table.states, tokens[:size]))
-    for i, token in enumerate(tokens):
-        is_same = i > 0 and table.contexts[token] == table.contexts[tokens[i - 1]]
-        groups[token] = groups[tokens[i - 1]] if is_same else i
-    is_kept, is_open, opened = np.zeros(count, np.bool_), np.zeros(count, np.bool_), 0
-    for token in _sorted_by(ranks, tokens)[: limits.max_states]:
-        if not is_open[groups[token]] and opened < limits.max_contexts:
-            is_open[groups[token]], opened = True, opened + 1
-        is_kept[token] = is_open[groups[token]]
-    size = 0
-    for token in tokens:
-        tokens[size] = token
-        size += is_kept[token]
-    return tokens[:size]
+    scores, contexts, states = table.scores, table.contexts, table.states
+    ranked = [(-scores[i], contexts[i], states[i], i) for i in range(count) if scores[i] >= cutoff]
+    ranked.sort()
+    kept, chosen = ranked[:0], set(contexts[:0])
+    for _, context, state, token in ranked[: limits.max_states]:
+        if len(chosen) < limits.max_contexts or context in chosen:
+            chosen.add(context)
+            kept.append((0.0, context, state, token))  # of the same type, so one sort is compiled
+    kept.sort()
+    return kept
 
 
 @inlined
@@ -186,7 +176,7 @@ def _put(out: Array, at: int, columns: tuple[Any, ...]) -> None:
     out[at, GRAPH_ARC], out[at, CONTEXT_ROW] = columns[4:]
 
 
-@helper
+@borrowing
 def _link(
     task: Task,
     limits: Limits,
@@ -209,7 +199,7 @@ def _link(
         source, log_probs = now.firsts[stream] + token - begin, task.frames[first_row + row]
         dest = _number(table, numbers, context, state)
         if dest >= 0:
-            _put(out, count, (source, dest, int64(0), log_probs[0], int64(-1), row))
+            _put(out, count, (source, dest, int64(0), _tamed(log_probs[0]), int64(-1), row))
             count += 1
         shifted = context % limits.oldest_digit * classes
         for arc in leaving(task, state):
@@ -217,17 +207,18 @@ def _link(
             column = np.uint32(max(label, 0))
             if not is_wanted[column]:
                 continue
-            if _is_tried(label, before + score_of(task, arc), log_probs[column], floor):
+            log_prob = _tamed(log_probs[column])
+            if _is_tried(label, before + score_of(task, arc), log_prob, floor):
                 after = shifted + label if label > 0 else context
                 dest = _number(table, numbers, after, int64(task.arcs[arc, 1]))
                 if dest >= 0:
-                    score = score_of(task, arc) + log_probs[column]
+                    score = score_of(task, arc) + log_prob
                     _put(out, count, (source, dest, int64(label), score, int64(arc), row))
                     count += 1
     return count
 
 
-@helper
+@borrowing
 def _most_arcs(task: Task, now: Frontier) -> int:
     """How many arcs leave the tokens of any one stream, with their blank loops."""
     most = 1
@@ -240,20 +231,34 @@ def _most_arcs(task: Task, now: Frontier) -> int:
 
 
 @kernel
+def list_contexts(limits: Limits, splits: Array, contexts: Array) -> tuple[Array, Array]:
+    """How many distinct contexts each stream of a frontier has, and their symbols."""
+    counts, row = np.zeros(len(splits) - 1, np.int64), 0
+    symbols = np.empty((len(contexts), limits.history), np.int32)
+    for stream in range(len(counts)):
+        for token in range(splits[stream], splits[stream + 1]):
+            if token == splits[stream] or contexts[token] != contexts[token - 1]:
+                rest = contexts[token]
+                for place in range(limits.history - 1, -1, -1):
+                    rest, symbols[row, place] = divmod(rest, limits.classes)
+                counts[stream], row = counts[stream] + 1, row + 1
+    return counts, symbols[:row]
+
+
+@kernel
 def advance(
     stop: Array, task: Task, limits: Limits, now: Frontier, row_splits: Array
 ) -> tuple[Array, ...]:
-    """The next Frontier's arrays, the arcs, and how many of those each stream has.
+    """The next Frontier's arrays, its contexts as listed, the arcs, and a row of facts a stream.
 
     `row_splits` gives the streams' rows in `task.frames`, one for each context. The splits that are
     returned are empty if the search met an invalid arc.
     """
-    streams, classes = len(now.firsts), task.frames.shape[1]
-    splits, counts = np.zeros(streams + 1, np.int64), np.zeros(streams, np.int64)
-    firsts = np.empty(streams, np.int64)
+    streams, num_arcs = len(now.firsts), 0
+    splits, firsts = np.zeros(streams + 1, np.int64), np.empty(streams, np.int64)
     contexts, states, scores = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
-    out, num_arcs = np.empty((0, 6), np.int32), 0
-    given_up = splits[:0], contexts, states, scores, firsts, out, counts
+    out, facts = np.empty((0, 6), np.int32), np.zeros((streams, 4), np.int64)
+    given_up = splits[:0], contexts, states, scores, firsts, firsts, out, out, facts
     if not has_sound_splits(task, now.states):
         return given_up
     most, size = _most_arcs(task, now), 2
@@ -261,36 +266,34 @@ def advance(
         size *= 2
     keys, numbers = np.empty((3, most), np.int64), np.empty(most, np.int64)
     table = _Table(np.full(size, -1, np.int32), keys[0], keys[1], keys[2], np.empty(most))
-    heap, is_wanted = np.empty(min(limits.max_states, most + 1)), np.zeros(classes, np.bool_)
+    heap, found = np.empty(min(limits.max_states, most + 1)), np.empty((most, 6), np.int32)
+    is_wanted = np.zeros(limits.classes, np.bool_)
     for stream in range(streams):
-        splits[stream + 1] = end = splits[stream]
+        splits[stream + 1], row = splits[stream], row_splits[stream]
         firsts[stream] = now.firsts[stream] + now.splits[stream + 1] - now.splits[stream]
-        count, cutoff = _expand(task, limits, now, stream, row_splits[stream], table, heap)
+        count, cutoff, is_clean = _expand(task, limits, now, stream, row, table, heap)
         if count < 0 or is_set(stop):
             return given_up
-        if count == 0:
-            continue
-        kept = _survivors(table, count, cutoff, limits)
+        kept, end = _survivors(table, count, cutoff, limits), splits[stream]
         splits[stream + 1] = size = end + len(kept)
         contexts, states = with_room(contexts, size), with_room(states, size)
-        scores, out = with_room(scores, size), with_room(out, num_arcs + most)
+        scores = with_room(scores, size)
         numbers[:count], is_wanted[:], is_wanted[0] = -1, False, True
-        for i, token in enumerate(kept):
-            contexts[end + i], states[end + i] = table.contexts[token], table.states[token]
+        for i, (_, context, state, token) in enumerate(kept):
+            contexts[end + i], states[end + i] = context, state
             scores[end + i], numbers[token] = table.scores[token], firsts[stream] + i
-            is_wanted[table.contexts[token] % classes] = True
-        row, free = row_splits[stream], out[num_arcs:]
-        counts[stream] = _link(task, limits, now, stream, row, table, numbers, is_wanted, free)
-        num_arcs += counts[stream]
+            is_wanted[context % limits.classes] = True
+        size = _link(task, limits, now, stream, row, table, numbers, is_wanted, found)
+        out = with_room(out, num_arcs + size)
+        for i in range(size):
+            for column in range(6):
+                out[num_arcs + i, column] = found[i, column]
+        num_arcs += size
+        facts[stream, NUM_ARCS], facts[stream, NUM_CONTEXTS] = size, row_splits[stream + 1] - row
+        facts[stream, NUM_STATES], facts[stream, IS_POISONED] = firsts[stream], not is_clean
         for slot in table.homes[:count]:
             table.slots[slot] = -1
     size = splits[-1]
-    return (
-        splits,
-        contexts[:size],
-        states[:size],
-        scores[:size],
-        firsts,
-        out[:num_arcs].copy(),
-        counts,
-    )
+    counts, symbols = list_contexts(limits, splits, contexts[:size])
+    frontier = splits, contexts[:size], states[:size], scores[:size], firsts
+    return (*frontier, counts, symbols, out[:num_arcs].copy(), facts)

@@ -74,5 +74,14 @@ def inlined(function: _F) -> _F:
     return _called_by_kernels(function, forceinline=True)
 
 
+def borrowing(function: _F) -> _F:
+    """Compile a helper that makes and returns no array, and so counts no references.
+
+    That counting is atomic, and costs more than an inner loop that passes tuples of arrays on.
+    """
+    known = {} if njit is None else compiling.known_options("_nrt")
+    return _called_by_kernels(function, **dict.fromkeys(known, False))
+
+
 # Whether the flag that `threads.stoppably` gave a kernel is set.
 is_set: Callable[[Array], bool] = np.ndarray.item if njit is None else compiling.is_set
