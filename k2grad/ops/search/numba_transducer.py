@@ -108,40 +108,51 @@ def _offer(table: _Table, count: int, heap: Array, context: int, state: int, sco
 
 
 @borrowing
+def _inspect(task: Task, now: Frontier, stream: int, row: int) -> tuple[bool, bool]:
+    """Whether a stream's arcs are valid, and whether their log-probabilities are below +inf.
+
+    With no branch in its way, this pass also fetches them all into the cache at once.
+    """
+    begin, classes, is_valid, is_clean = now.splits[stream], task.frames.shape[1], True, True
+    for token in range(begin, now.splits[stream + 1]):
+        row += token > begin and now.contexts[token] != now.contexts[token - 1]
+        log_probs = task.frames[row]
+        is_clean &= log_probs[0] < np.inf
+        for arc in leaving(task, now.states[token]):
+            is_valid &= is_sound(task, arc, classes)
+            is_clean &= log_probs[np.uint32(min(max(task.arcs[arc, 2], 0), classes - 1))] < np.inf
+    return is_valid, is_clean
+
+
+@borrowing
 def _expand(
     task: Task, limits: Limits, now: Frontier, stream: int, row: int, table: _Table, heap: Array
-) -> tuple[int, float, bool]:
-    """Enter the tokens that can survive. Return their count, or -1, a score that they need, and
-    whether all log-probabilities that were read are below +inf.
+) -> tuple[int, float]:
+    """Enter the tokens that can survive. Return their count, and a score that they need.
 
     `heap` has a score that each of the best `max_states` tokens has reached, so most arcs end at
     one comparison.
     """
     begin, end, classes = now.splits[stream], now.splits[stream + 1], task.frames.shape[1]
     floor, cutoff, count = _best(now.scores, begin, end) - limits.beam, -np.inf, int64(0)
-    heap[:], is_clean = -np.inf, True
+    heap[:] = -np.inf
     for token in range(begin, end):
         context, state, before = now.contexts[token], now.states[token], now.scores[token]
         row += token > begin and context != now.contexts[token - 1]
         if state == len(task.arc_splits) - 2:  # the final state has no blank loop
             continue
         shifted, log_probs = context % limits.oldest_digit * classes, task.frames[row]
-        is_clean &= log_probs[0] < np.inf
         if before + _tamed(log_probs[0]) >= cutoff:
             count = _offer(table, count, heap, context, state, before + _tamed(log_probs[0]))
         for arc in leaving(task, state):
-            if not is_sound(task, arc, classes):
-                return -1, cutoff, is_clean
             label, weighted = task.arcs[arc, 2], before + score_of(task, arc)
-            log_prob = log_probs[np.uint32(max(label, 0))]
-            if not log_prob < np.inf:
-                log_prob, is_clean = _tamed(log_prob), False
+            log_prob = _tamed(log_probs[np.uint32(max(label, 0))])
             score = weighted + log_prob
             if score >= cutoff and _is_tried(label, weighted, log_prob, floor):
                 after = shifted + label if label > 0 else context
                 count = _offer(table, count, heap, after, int64(task.arcs[arc, 1]), score)
                 cutoff = max(cutoff, heap[0], score - limits.beam)
-    return count, cutoff, is_clean
+    return count, cutoff
 
 
 @helper
@@ -271,9 +282,10 @@ def advance(
     for stream in range(streams):
         splits[stream + 1], row = splits[stream], row_splits[stream]
         firsts[stream] = now.firsts[stream] + now.splits[stream + 1] - now.splits[stream]
-        count, cutoff, is_clean = _expand(task, limits, now, stream, row, table, heap)
-        if count < 0 or is_set(stop):
+        is_valid, is_clean = _inspect(task, now, stream, row)
+        if not is_valid or is_set(stop):
             return given_up
+        count, cutoff = _expand(task, limits, now, stream, row, table, heap)
         kept, end = _survivors(table, count, cutoff, limits), splits[stream]
         splits[stream + 1] = size = end + len(kept)
         contexts, states = with_room(contexts, size), with_room(states, size)
