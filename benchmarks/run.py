@@ -60,10 +60,11 @@ def main() -> None:
 
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    import streaming  # after the above, which times the imports too
+    import recipes  # after the above, which times the imports too
+    import streaming
     import workloads
 
-    workloads.WORKLOADS.update(streaming.WORKLOADS)
+    workloads.WORKLOADS.update(recipes.WORKLOADS | streaming.WORKLOADS)
 
     workloads.device = workloads.transducers.device = args.device
 

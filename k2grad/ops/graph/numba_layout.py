@@ -1,144 +1,230 @@
-"""Graphs laid out for the fused sweeps, each as one run of int32.
+"""Graphs laid out for the fused sweeps.
 
 A *node* is a state together with one label on the arcs that enter it. An emission is applied
 once a node, not once an arc. In most speech graphs every state is one node.
+
+Each step of a sweep is a weighted sum over a *group*: the arcs into a node, the nodes of a state
+that has several, or the arcs out of a state. Groups are sorted by size, and a few of them, one for
+each item of a ring, form a *slice*. That is summed in one loop, with the smaller groups padded.
+Where a slice's groups read much the same scores, as in a language model, they are padded further so
+that each row of entries reads a single one. Such a slice is *aligned*.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import helper, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, helper, int64, kernel
 
-# Columns of the table that has a row for each graph. Equal graphs share a START.
-START, STATES, NODES, SLOTS, ARCS, FIRST_ARC, MAX_LABEL = range(7)
+_CLASSES_AN_OCTAVE = 2
+# A slice is aligned if that makes it at most this many times as long.
+_MAX_PADDING = 2
 
 
 class Graph(NamedTuple):
-    """One graph's part of a layout. Slot len(columns) stands for the final label, -1."""
+    """All arrays are uint32. Nodes and states are numbered by their places in the slices.
 
-    columns: Array  # the distinct labels, in order
-    node_splits: Array  # state -> its nodes; every state has at least one
+    A frame's forward scores are those of the nodes, and then of the states with several. Its
+    backward scores are those of the states, and then a pack for the final state.
+    """
+
+    columns: Array  # the distinct labels, in order; the final label's slot is in the pack after
     node_slots: Array
-    in_splits: Array  # node -> its entering arcs
-    in_sources: Array
-    in_arcs: Array  # their numbers in the graph
-    out_splits: Array  # state -> its leaving arcs, in the graph's order
-    out_nodes: Array
+    node_states: Array  # in the backward scores
+    state_places: Array  # in the forward scores
+    splits: Array  # slice -> rows of entries; first the slices of nodes, and last those of states
+    is_aligned: Array
+    places: Array  # the score that an entry reads
+    common: Array  # the same for a whole row of entries, in an aligned slice
+    arcs: Array  # its weight; one past the last arc is padding, and two past it a weight of one
+    start: int  # in the forward scores
+    final: int
 
 
 @helper
-def _stable_sort(items: Array, keys: Array, num_keys: int) -> Array:
-    starts = np.zeros(num_keys + 1, np.int32)
-    for item in items:
-        starts[keys[item] + 1] += 1
-    for key in range(num_keys):
+def _zeros(size: int) -> Array:
+    return np.zeros(size, np.uint32)
+
+
+@helper
+def _order(keys: Array) -> Array:
+    """A stable argsort."""
+    highest = 0
+    for key in keys:
+        highest = max(highest, key)
+    starts, order = _zeros(highest + 2), _zeros(len(keys))
+    for key in keys:
+        starts[key + 1] += 1
+    for key in range(highest):
         starts[key + 1] += starts[key]
-    result = np.zeros(len(items), np.int32)
-    for item in items:
-        result[starts[keys[item]]] = item
-        starts[keys[item]] += 1
-    return result
+    for i, key in enumerate(keys):
+        order[starts[key]] = i
+        starts[key] += 1
+    return order
 
 
 @helper
-def _append(layout: Array, end: int, values: Array) -> int:
-    for i in range(len(values)):
-        layout[end + i] = values[i]
-    return end + len(values)
+def _slice_up(
+    groups: Array, read: Array, count: int, items: int, splits: Array, is_aligned: Array
+) -> tuple[Array, Array]:
+    """Go on from splits[0]. Returns each group's place, and the entry of each of its members."""
+    by_reading, sizes, keys = _order(read), _zeros(count), _zeros(count)
+    for member in by_reading[::-1]:
+        sizes[groups[member]] += 1
+        keys[groups[member]] = read[member]
+    # Among groups of about one size, those that start alike tend to go on alike.
+    alike, places, slices = _order(keys), _zeros(count), -(-count // items)
+    for i, group in enumerate(alike):
+        keys[i] = int(_CLASSES_AN_OCTAVE * (32 - math.log2(sizes[group] + 1.0)))
+    for place, i in enumerate(_order(keys)):
+        places[alike[i]] = place
+        splits[place // items + 1] = max(splits[place // items + 1], sizes[alike[i]])
+
+    entries, lengths, latest, rows = (
+        _zeros(len(groups)),
+        _zeros(slices),
+        _zeros(slices),
+        _zeros(count),
+    )
+    slice_of = keys
+    for group in range(count):
+        slice_of[group] = places[group] // items
+    for member in by_reading:
+        group = groups[member]
+        at = slice_of[group]
+        lengths[at] += (latest[at] != read[member]) | (rows[group] == lengths[at])
+        latest[at], rows[group], entries[member] = read[member], lengths[at], lengths[at] - 1
+    for at in range(slices):
+        is_aligned[at] = lengths[at] <= _MAX_PADDING * splits[at + 1]
+        end = int64(splits[at]) + (lengths[at] if is_aligned[at] else splits[at + 1])
+        if end * items >= 2**32:
+            raise ValueError("a graph has too many arcs for the fused kernels")
+        splits[at + 1] = end
+    for group in range(count):
+        sizes[group], rows[group] = splits[slice_of[group]] * items + places[group] % items, 0
+    for member, group in enumerate(groups):
+        row = entries[member] if is_aligned[slice_of[group]] else rows[group]
+        entries[member], rows[group] = sizes[group] + row * items, rows[group] + 1
+    return places, entries
 
 
 @helper
-def _lay_out_graph(arcs: Array, row: Array, layout: Array) -> int:
-    """Write one graph at row[START], and return where it ends."""
-    num_states, num_arcs, end = row[STATES], len(arcs), row[START]
-    slot_of = np.zeros(row[MAX_LABEL] + 2, np.int32)  # label -1 takes the last entry
-    for arc in range(num_arcs):
-        slot_of[arcs[arc, 2]] = 1
-    for label in range(row[MAX_LABEL] + 1):
-        if slot_of[label]:
-            slot_of[label] = end - row[START]
-            layout[end] = label
-            end += 1
-    slot_of[-1] = row[SLOTS] = end - row[START]
-
-    order, slots = np.zeros(num_arcs, np.int32), np.zeros(num_arcs, np.int32)
-    dests, out_splits = np.zeros(num_arcs, np.int32), np.zeros(num_states + 1, np.int32)
-    for arc in range(num_arcs):
-        order[arc], slots[arc], dests[arc] = arc, slot_of[arcs[arc, 2]], arcs[arc, 1]
-        out_splits[arcs[arc, 0] + 1] += 1
-    order = _stable_sort(_stable_sort(order, slots, row[SLOTS] + 1), dests, num_states)
-
-    node_splits = np.zeros(num_states + 1, np.int32)
-    node_slots = np.zeros(num_arcs + num_states, np.int32)
-    in_splits = np.zeros(num_arcs + num_states + 1, np.int32)
-    sources, out_nodes = np.zeros(num_arcs, np.int32), np.zeros(num_arcs, np.int32)
-    nodes = i = 0
-    for state in range(num_states):
-        out_splits[state + 1] += out_splits[state]
-        while nodes == node_splits[state] or (i < num_arcs and dests[order[i]] == state):
-            entered = i < num_arcs and dests[order[i]] == state
-            node_slots[nodes] = slots[order[i]] if entered else row[SLOTS]
-            while (
-                i < num_arcs and dests[order[i]] == state and slots[order[i]] == node_slots[nodes]
-            ):
-                sources[i], out_nodes[order[i]] = arcs[order[i], 0], nodes
-                i += 1
-            nodes += 1
-            in_splits[nodes] = i
-        node_splits[state + 1] = nodes
-    row[NODES] = nodes
-    node_slots, in_splits = node_slots[:nodes], in_splits[: nodes + 1]
-    for part in (node_splits, node_slots, in_splits, sources, order, out_splits, out_nodes):
-        end = _append(layout, end, part)
-    return int(end)
+def _find_slots(arcs: Array, items: int) -> tuple[Array, Array, int]:
+    """The distinct labels, each arc's slot, and the final label's."""
+    highest, count = -1, 0
+    for arc in range(len(arcs)):
+        highest = max(highest, arcs[arc, 2])
+    slot_of, columns, slots = _zeros(highest + 2), _zeros(highest + 1), _zeros(len(arcs))
+    for arc in range(len(arcs)):
+        slot_of[arcs[arc, 2] + 1] = 1
+    for label in range(highest + 1):
+        if slot_of[label + 1]:
+            slot_of[label + 1], columns[count] = count, label
+            count += 1
+    slot_of[0] = last = -(-count // items) * items
+    for arc in range(len(arcs)):
+        slots[arc] = slot_of[arcs[arc, 2] + 1]
+    return columns[:count], slots, last
 
 
 @helper
-def _same_arcs(arcs: Array, first: int, second: int, count: int) -> bool:
-    for i in range(count):
+def _find_nodes(arcs: Array, slots: Array, last_slot: int, states: int) -> tuple[Array, ...]:
+    """The node that each arc enters, and the nodes' slots and states. Node i is of state i."""
+    nodes, latest = _zeros(len(arcs)), _zeros(states)
+    node_slots, owners, is_plain = _zeros(states + len(arcs)), _zeros(states + len(arcs)), True
+    for state in range(states):
+        node_slots[state], owners[state], latest[state] = last_slot, state, state
+    for arc in range(len(arcs)):
+        nodes[arc] = arcs[arc, 1]
+        node_slots[nodes[arc]] = slots[arc]
+    for arc in range(len(arcs)):
+        is_plain &= node_slots[nodes[arc]] == slots[arc]
+    count = states
+    if not is_plain:  # in order of slot, a state's latest node is the only one to look at
+        for arc in _order(slots):
+            state = nodes[arc]
+            if node_slots[state] != slots[arc]:
+                if node_slots[latest[state]] != slots[arc]:
+                    node_slots[count], owners[count], latest[state] = slots[arc], state, count
+                    count += 1
+                nodes[arc] = latest[state]
+    return nodes, node_slots[:count], owners[:count]
+
+
+@helper
+def _find_merges(owners: Array, states: int) -> tuple[Array, ...]:
+    """The states with several nodes, those nodes, and the place of each one's state among them."""
+    merged, count, numbers = _zeros(states), 0, _zeros(states)
+    for state in owners[states:]:
+        if not numbers[state]:
+            merged[count], numbers[state] = state, count + 1
+            count += 1
+    members, groups, size = _zeros(len(owners)), _zeros(len(owners)), 0
+    for node, state in enumerate(owners):
+        if numbers[state]:
+            members[size], groups[size] = node, numbers[state] - 1
+            size += 1
+    return merged[:count], members[:size], groups[:size]
+
+
+@kernel
+def lay_out(arcs: Array, states: int, items: int) -> tuple[object, ...]:
+    """The fields of a Graph, for a valid graph of at least two states."""
+    columns, slots, last_slot = _find_slots(arcs, items)
+    nodes, slot_of, owners = _find_nodes(arcs, slots, last_slot, states)
+    merged, members, groups = _find_merges(owners, states)
+    sources = slots  # whose memory is free again
+    for arc in range(len(arcs)):
+        sources[arc] = arcs[arc, 0]
+    first_merge, state_packs = -(-len(owners) // items), -(-states // items)
+    first_state = first_merge - (-len(merged) // items)
+    splits, is_aligned = _zeros(first_state + state_packs + 1), _zeros(first_state + state_packs)
+    of_nodes, entering = _slice_up(nodes, sources, int64(len(owners)), items, splits, is_aligned)
+    of_merged, merging = _slice_up(
+        groups, members, int64(len(merged)), items, splits[first_merge:], is_aligned[first_merge:]
+    )
+    of_states, leaving = _slice_up(
+        sources, nodes, states, items, splits[first_state:], is_aligned[first_state:]
+    )
+
+    forward, state_places = _zeros(states), _zeros(state_packs * items)
+    for state in range(states):
+        forward[state] = of_nodes[state]
+    for i, state in enumerate(merged):
+        forward[state] = first_merge * items + of_merged[i]
+    for state in range(states):
+        state_places[of_states[state]] = forward[state]
+    of_states[states - 1] = state_packs * items
+    node_slots, node_states = _zeros(first_merge * items), _zeros(first_merge * items)
+    for node in range(len(node_slots)):
+        node_slots[node] = last_slot
+    for node, place in enumerate(of_nodes):
+        node_slots[place], node_states[place] = slot_of[node], of_states[owners[node]]
+
+    places, weights = _zeros(splits[-1] * items), _zeros(splits[-1] * items)
+    for entry in range(len(weights)):
+        weights[entry] = len(arcs)
+    for arc in range(len(arcs)):
+        places[entering[arc]], places[leaving[arc]] = forward[sources[arc]], of_nodes[nodes[arc]]
+        weights[entering[arc]] = weights[leaving[arc]] = arc
+    for i, node in enumerate(members):
+        places[merging[i]], weights[merging[i]] = of_nodes[node], len(arcs) + 1
+    common = _zeros(int64(splits[-1]))
+    for row in range(len(common)):
+        for entry in range(row * items, (row + 1) * items):
+            common[row] = max(common[row], places[entry])  # padding reads place 0
+    start, final = int64(forward[0]), int64(forward[states - 1])
+    states_and_nodes = columns, node_slots, node_states, state_places
+    return (*states_and_nodes, splits, is_aligned, places, common, weights, start, final)
+
+
+@borrowing_kernel
+def have_same_arcs(first: Array, second: Array) -> bool:
+    """Of two graphs with equally many."""
+    for arc in range(len(first)):
         for field in range(3):
-            if arcs[first + i, field] != arcs[second + i, field]:
+            if first[arc, field] != second[arc, field]:
                 return False
     return True
-
-
-@kernel
-def _measure(arcs: Array, sizes: Array, table: Array, is_copy: Array) -> int:
-    """Begin the table, mark the graphs that equal the one before, and bound the layout's size."""
-    bound = 0
-    for graph in range(len(table)):
-        row, before = table[graph], table[graph - 1]
-        row[STATES], row[ARCS] = sizes[graph, 0], sizes[graph, 1]
-        row[FIRST_ARC] = before[FIRST_ARC] + before[ARCS] if graph else 0
-        if graph and row[STATES] == before[STATES] and row[ARCS] == before[ARCS]:
-            is_copy[graph] = _same_arcs(arcs, row[FIRST_ARC], before[FIRST_ARC], row[ARCS])
-        if not is_copy[graph]:
-            bound += 6 * row[ARCS] + 5 * row[STATES] + 3
-    return bound
-
-
-@kernel
-def _fill(arcs: Array, is_copy: Array, table: Array, layout: Array) -> int:
-    end = 0
-    for graph in range(len(table)):
-        row = table[graph]
-        if is_copy[graph]:
-            for column in (START, NODES, SLOTS, MAX_LABEL):
-                row[column] = table[graph - 1, column]
-            continue
-        own = arcs[row[FIRST_ARC] : row[FIRST_ARC] + row[ARCS]]
-        row[MAX_LABEL] = -1
-        for arc in range(len(own)):
-            row[MAX_LABEL] = max(row[MAX_LABEL], own[arc, 2])
-        row[START] = end
-        end = _lay_out_graph(own, row, layout)
-    return end
-
-
-def lay_out(arcs: Array, sizes: Array) -> tuple[Array, Array]:
-    """The layout of valid graphs, and its table."""
-    table, is_copy = np.zeros((len(sizes), MAX_LABEL + 1), np.int64), np.zeros(len(sizes), np.bool_)
-    layout = np.zeros(_measure(arcs, sizes, table, is_copy), np.int32)
-    return layout[: _fill(arcs, is_copy, table, layout)], table

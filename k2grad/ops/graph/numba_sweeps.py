@@ -1,7 +1,10 @@
-"""Forward and backward sweeps of one graph over frames, with one segment in each lane.
+"""Forward and backward sweeps of one graph over frames.
+
+A pack holds a few nodes or states, its items, for each of some segments, its rows. A graph that
+many segments share has many rows, and one that serves a single segment has only items.
 
 As in k2, a segment of T frames ends with one more, on which only the final label is allowed.
-After that its lane emits nothing, so segments of any lengths can run side by side.
+After that its row emits nothing, so segments of any lengths can run side by side.
 """
 
 from typing import Any, NamedTuple
@@ -12,372 +15,254 @@ from k2grad.ops.graph.numba_layout import Graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, frame_start, read_score
-from k2grad.runtime.numba.jit import helper, inlined, int64, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.rings import MIN_OVERLAP
 
-# Arcs are counted over this many frames at once, so that their counts are seldom written.
-TILE = 8
+
+class Sizes(NamedTuple):
+    """In packs. A frame of history has its forward scores, its emissions, and the nodes' sum."""
+
+    nodes: int
+    forward: int
+    slots: int  # without the final label's pack
+    frame: int
+    states: int
+    # From one frame's backward scores to the next's, or 0 if they are not kept. They are followed
+    # by the final state's pack, and by their sum.
+    step: int
 
 
-class Row(NamedTuple):
-    """Where things lie in one frame of history, in packs. The states come first."""
-
-    nodes: int  # 0 where every state is one node
-    emissions: int  # of the frame that led here
-    total: int  # the sum over states
-    size: int
-
-
-class Sums(NamedTuple):
-    """What the sweeps fill in, for S segments. A gradient that is not wanted has no rows."""
-
-    totals: Array  # (S,) float64
-    posteriors: Array  # (S, T, K); starts as 0
-    counts: Array  # flat float64, segment after segment; starts as 0
-    columns: Array  # (S, K) int64
+class Memory(NamedTuple):
+    by_arc: Array  # the weights of the arcs, of padding and of one
+    weights: Array  # of the entries
+    history: Array
+    later: Array  # the backward scores
+    onward: Array  # those of the nodes, with their emissions
+    emissions: Array  # of one frame, rescaled
+    by_slot: Array
+    logs: Array  # plain numbers, for each slot and row
+    slopes: Array
 
 
 class Lanes(NamedTuple):
     """The segments that run together, and what is known of each."""
 
     segments: Array
-    first_counts: Array  # where each one's arcs start in Sums.counts
+    first_counts: Array  # where each one's arcs start among the counts
     weights: Array  # what each one's counts are multiplied by
     scales: Array  # the log of the factors that were taken out so far
     totals: Array
     trusted: Array  # False once a narrow ring has lost too much range
 
 
-@kernel
+@borrowing_kernel
 def fill_weights(
-    ring: Any, graph: Graph, scores: Array, lanes: Lanes, direction: Array, ins: Array, outs: Array
+    ring: Any, arcs: Array, scores: Array, first_counts: Array, direction: Array, memory: Memory
 ) -> float:
-    """Write the arc weights in entering and in leaving order. Returns the score taken out."""
-    width, shift = packs.width(ring), -np.inf
+    """Write each entry's weight, as an item of `ring`. Returns the score taken out of them all."""
+    rows, shift, count = packs.rows(ring), -np.inf, len(memory.by_arc) // packs.size(ring)
     if packs.has_narrow_range(ring):
         for score in scores:
             shift = max(shift, packs.admit(score))
     if shift == -np.inf:
         shift = 0.0
-    logs, slopes = np.zeros(width), np.zeros(width)
+    logs, slopes = memory.weights, memory.weights[count * packs.width(ring) :]
     for arc in range(len(scores)):
-        for lane in range(width):
-            logs[lane] = packs.admit(scores[arc]) - shift
-            if len(direction) and lane < len(lanes.segments):
-                slopes[lane] = direction[lanes.first_counts[lane] + arc]
-        packs.store(packs.from_logs(ring, logs, slopes, 0), outs, arc)
-    for i in range(len(scores)):
-        packs.store(packs.load(ring, outs, graph.in_arcs[i]), ins, i)
+        for row in range(rows):
+            logs[arc * rows + row] = packs.admit(scores[arc]) - shift
+    for i in range(len(scores) * rows, count * packs.width(ring)):
+        logs[i] = 0.0 if i // rows == len(scores) + 1 else -np.inf
+    if packs.is_dual(ring):
+        for i in range(count * packs.width(ring)):
+            is_given = len(direction) and i % rows < len(first_counts) and i // rows < len(scores)
+            slopes[i] = direction[first_counts[i % rows] + i // rows] if is_given else 0.0
+    for pack in range(count):
+        packs.store(packs.from_logs(ring, logs, slopes, pack), memory.by_arc, pack)
+    size = np.uint64(packs.size(ring) // packs.items(ring))
+    for entry in range(np.uint64(len(arcs))):
+        for i in range(size):
+            memory.weights[entry * size + i] = memory.by_arc[arcs[entry] * size + i]
     return shift
 
 
 @inlined
-def _term(ring: Any, values: Array, first: int, index: Array, weights: Array, arc: int) -> Any:
-    value = packs.load(ring, values, first + index[np.uint64(arc)])
-    return packs.times(value, packs.load_weight(ring, weights, arc))
+def read_entries(
+    ring: Any, graph: Graph, values: Array, first: int, row: int, is_aligned: bool
+) -> Any:
+    if is_aligned:
+        return packs.repeat_item(ring, values, first, graph.common[row])
+    return packs.pick(ring, values, first, graph.places, row)
 
 
 @inlined
-def _weighted_sum(
-    ring: Any, values: Array, first: int, index: Array, weights: Array, begin: int, end: int
-) -> Any:
-    if begin == end:
-        return packs.zero(ring)
-    total, arc = _term(ring, values, first, index, weights, begin), int64(begin) + 1
-    if packs.has_narrow_range(ring) and arc + 2 < end:
-        # Two sums, since one would wait on its own last multiply-add.
-        other = _term(ring, values, first, index, weights, arc)
-        arc += 1
-        while arc + 1 < end:
-            total = packs.plus(total, _term(ring, values, first, index, weights, arc))
-            other = packs.plus(other, _term(ring, values, first, index, weights, arc + 1))
-            arc += 2
-        total = packs.plus(total, other)
-    while arc < end:
-        total = packs.plus(total, _term(ring, values, first, index, weights, arc))
-        arc += 1
+def _sum_slice(ring: Any, graph: Graph, weights: Array, values: Array, first: int, at: int) -> Any:
+    total, is_aligned = packs.zero(ring), graph.is_aligned[np.uint64(at)] > 0
+    for row in range(
+        np.uint64(graph.splits[np.uint64(at)]), np.uint64(graph.splits[np.uint64(at + 1)])
+    ):
+        value = read_entries(ring, graph, values, first, row, is_aligned)
+        total = packs.plus(total, packs.times(value, packs.load_weight(ring, weights, row)))
     return total
 
 
 @inlined
-def _rescale(ring: Any, source: Array, first: int, factor: Any, slots: int, out: Array) -> None:
-    """Fold a frame's factor into its emissions. The final label's needs none."""
-    for slot in range(slots):
-        packs.store(packs.times(packs.load(ring, source, first + slot), factor), out, slot)
-    packs.store(packs.load(ring, source, first + slots), out, slots)
+def rescale(ring: Any, sizes: Sizes, memory: Memory, new: int, total: Any) -> Any:
+    """Fold the factor for `total` into a frame's emissions. The final label's needs none."""
+    factor = packs.rescaler(total)
+    for slot in range(sizes.slots + 1):
+        emission = packs.load(ring, memory.history, new + sizes.forward + slot)
+        scaled = packs.times(emission, factor) if slot < sizes.slots else emission
+        packs.store(scaled, memory.emissions, slot)
+    return factor
 
 
-@helper
-def _read_lane(
-    ring: Any, frames: Frames, segment: int, time: int, columns: Array, logs: Array
+@inlined
+def _read_row(
+    ring: Any, frames: Frames, segment: int, time: int, columns: Array, logs: Array, row: int
 ) -> float:
-    """Write one segment's scores to every width-th entry of `logs`. Returns what was taken out."""
-    width, num_frames, shift = packs.width(ring), frames.segments[segment, 2], -np.inf
-    logs[len(columns) * width] = 0.0 if time == num_frames else -np.inf
-    if time >= num_frames:
-        for slot in range(len(columns)):
-            logs[slot * width] = -np.inf
-        return 0.0
-    start = frame_start(frames, segment, time)
+    """Write one segment's scores to its row of `logs`. Returns what was taken out."""
+    rows, shift, start = packs.rows(ring), -np.inf, frame_start(frames, segment, time)
+    is_spoken = time < frames.segments[segment, 2]
     for slot in range(len(columns)):
-        logs[slot * width] = read_score(frames, start, columns[slot])
-        shift = max(shift, logs[slot * width])
+        score = read_score(frames, start, columns[slot]) if is_spoken else -np.inf
+        logs[np.uint64(slot * rows + row)], shift = score, max(shift, score)
     if not packs.has_narrow_range(ring) or shift == -np.inf:
         return 0.0
     for slot in range(len(columns)):
-        logs[slot * width] -= shift
+        logs[np.uint64(slot * rows + row)] -= shift
     return shift
 
 
-@kernel
+@borrowing_kernel
 def advance(
     ring: Any,
     graph: Graph,
-    weights: Array,
+    sizes: Sizes,
+    memory: Memory,
     frames: Frames,
     direction: Array,
     lanes: Lanes,
-    row: Row,
-    history: Array,
     begin: int,
     end: int,
 ) -> None:
-    """Fill the rows of history after the first, for frames `begin` to `end`."""
-    width, slots, num_states = packs.width(ring), len(graph.columns), len(graph.node_splits) - 1
-    logs, slopes = np.zeros((slots + 1) * width), np.zeros((slots + 1) * width)
-    emissions = np.zeros((slots + 1) * packs.size(ring))
+    """Fill the frames of history after the first, for times `begin` to `end`."""
+    width, rows, items = packs.width(ring), packs.rows(ring), packs.items(ring)
+    history, logs, slopes, weights = memory.history, memory.logs, memory.slopes, memory.weights
+    for i in range(len(logs)):
+        logs[i], slopes[i] = -np.inf, 0.0
+    last_slot = sizes.slots * width
     if begin == 0:
-        for state in range(num_states):
-            packs.store(packs.zero(ring) if state else packs.one(ring), history, state)
-        packs.store(packs.one(ring), history, row.total)
-    for time in range(begin, end):
-        old = (time - begin) * row.size
-        new = old + row.size
-        factor = packs.rescaler(packs.load(ring, history, old + row.total))
-        for lane, segment in enumerate(lanes.segments):
-            shift = _read_lane(ring, frames, segment, time, graph.columns, logs[lane:])
-            if time < frames.segments[segment, 2]:
-                if packs.has_narrow_range(ring):
-                    lanes.scales[lane] += shift - packs.to_log(factor, lane)
-                if packs.is_dual(ring) and len(direction):
-                    for slot in range(slots):
-                        slopes[slot * width + lane] = direction[segment, time, slot]
-        for slot in range(slots + 1):
+        for pack in range(sizes.frame):
             packs.store(
-                packs.from_logs(ring, logs, slopes, slot), history, new + row.emissions + slot
+                packs.one(ring) if pack >= sizes.forward else packs.zero(ring), history, pack
             )
-        _rescale(ring, history, new + row.emissions, factor, slots, emissions)
+        for row in range(rows):
+            logs[last_slot + graph.start % items * rows + row] = 0.0
+        packs.store(packs.from_logs(ring, logs, slopes, sizes.slots), history, graph.start // items)
+    for time in range(begin, end):
+        old = (time - begin) * sizes.frame
+        new = old + sizes.frame
+        for row, segment in enumerate(lanes.segments):
+            lanes.scales[row] += _read_row(ring, frames, segment, time, graph.columns, logs, row)
+            logs[last_slot + row] = 0.0 if time == frames.segments[segment, 2] else -np.inf
+            if packs.is_dual(ring) and len(direction) and time < frames.segments[segment, 2]:
+                for slot in range(len(graph.columns)):
+                    slopes[slot * rows + row] = direction[segment, time, slot]
+        for slot in range(sizes.slots + 1):
+            emission = packs.from_logs(ring, logs, slopes, slot)
+            packs.store(emission, history, new + sizes.forward + slot)
+        factor = rescale(ring, sizes, memory, new, packs.load(ring, history, new - 1))
 
         total = packs.zero(ring)
-        for node in range(len(graph.node_slots)):
-            first, last = graph.in_splits[node], graph.in_splits[node + 1]
-            arriving = _weighted_sum(ring, history, old, graph.in_sources, weights, first, last)
-            emission = packs.load(ring, emissions, graph.node_slots[node])
-            value = packs.settle(packs.times(arriving, emission))
-            packs.store(value, history, new + row.nodes + node)
-            if packs.has_narrow_range(ring):
-                total = packs.plus(total, value)
-        packs.store(total, history, new + row.total)
-        if row.nodes:
-            for state in range(num_states):
-                value = packs.load(ring, history, new + row.nodes + graph.node_splits[state])
-                for node in range(graph.node_splits[state] + 1, graph.node_splits[state + 1]):
-                    value = packs.plus(value, packs.load(ring, history, new + row.nodes + node))
-                packs.store(value, history, new + state)
+        for pack in range(sizes.forward):
+            value = _sum_slice(
+                ring, graph, weights, history, old if pack < sizes.nodes else new, pack
+            )
+            if pack < sizes.nodes:
+                emission = packs.pick(ring, memory.emissions, 0, graph.node_slots, pack)
+                value = packs.settle(packs.times(value, emission))
+                if packs.has_narrow_range(ring):
+                    total = packs.plus(total, value)
+            packs.store(value, history, new + pack)
+        packs.store(packs.across(total), history, new + sizes.frame - 1)
 
-        for lane, segment in enumerate(lanes.segments):
+        for row, segment in enumerate(lanes.segments):
             if time == frames.segments[segment, 2]:
-                final = packs.load(ring, history, new + num_states - 1)
-                lanes.totals[lane] = packs.to_log(final, lane) + lanes.scales[lane]
+                final = packs.load(ring, history, new + graph.final // items)
+                lane = graph.final % items * rows + row
+                lanes.totals[row] = packs.to_log(final, lane) + lanes.scales[row]
+            elif packs.has_narrow_range(ring):
+                lanes.scales[row] -= packs.to_log(factor, row)
 
 
-@inlined
-def _keep_frame(
-    ring: Any, graph: Graph, history: Array, old: int, later: Array, tile: Array, place: int
-) -> None:
-    """Put the nodes' backward scores in the tile, in units of the frame's total."""
-    num_states = len(graph.node_splits) - 1
-    overlap = packs.zero(ring)
-    for state in range(num_states - 1):
-        forward = packs.load(ring, history, old + state)
-        overlap = packs.plus(overlap, packs.times(forward, packs.load(ring, later, state)))
-    per_overlap = packs.inverse(overlap)
-    for node in range(len(graph.node_slots)):
-        onward = packs.load(ring, later, num_states + 1 + node)
-        packs.store(packs.times(onward, per_overlap), tile, node * TILE + place)
-
-
-@inlined
-def _load_tile(ring: Any, values: Array, first: int, step: int, last: int) -> Any:
-    """TILE packs, as a tuple that can stay in registers. Those past `last` repeat it."""
-    return (
-        packs.load(ring, values, first),
-        packs.load(ring, values, first + min(1, last) * step),
-        packs.load(ring, values, first + min(2, last) * step),
-        packs.load(ring, values, first + min(3, last) * step),
-        packs.load(ring, values, first + min(4, last) * step),
-        packs.load(ring, values, first + min(5, last) * step),
-        packs.load(ring, values, first + min(6, last) * step),
-        packs.load(ring, values, first + min(7, last) * step),
-    )
-
-
-@inlined
-def _over_tile(ring: Any, forward: Any, tile: Array, first: int) -> Any:
-    # Two sums, as in _weighted_sum.
-    even = packs.times(forward[0], packs.load(ring, tile, first))
-    odd = packs.times(forward[1], packs.load(ring, tile, first + 1))
-    for i in range(2, TILE, 2):
-        even = packs.plus(even, packs.times(forward[i], packs.load(ring, tile, first + i)))
-        odd = packs.plus(odd, packs.times(forward[i + 1], packs.load(ring, tile, first + i + 1)))
-    return packs.plus(even, odd)
-
-
-@helper
-def _count_arcs(
-    ring: Any,
-    graph: Graph,
-    weights: Array,
-    lanes: Lanes,
-    row: Row,
-    history: Array,
-    old: int,
-    tile: Array,
-    num_frames: int,
-    counts: Array,
-) -> None:
-    """Add the counts of the tile's frames, whose history starts at `old`."""
-    firsts, splits, sources = lanes.first_counts, graph.out_splits, len(graph.out_splits) - 2
-    shares, factors, is_one_sum = np.zeros(packs.width(ring)), np.zeros(packs.width(ring)), True
-    for lane in range(len(firsts)):
-        factors[lane] = lanes.weights[lane]
-        is_one_sum &= firsts[lane] == firsts[0]
-    total = counts[firsts[0] :]
-    for node in range(len(graph.node_slots)):
-        for i in range(num_frames, TILE):
-            packs.store(packs.zero(ring), tile, node * TILE + i)
-    for state in range(sources):
-        forward = _load_tile(ring, history, old + state, row.size, num_frames - 1)
-        for arc in range(np.uint64(splits[state]), np.uint64(splits[state + 1])):
-            through = _over_tile(ring, forward, tile, graph.out_nodes[arc] * TILE)
-            through = packs.times(through, packs.load_weight(ring, weights, arc))
-            if is_one_sum:
-                total[arc] += packs.weigh_shares(through, factors)
-                continue
-            packs.store_share(through, shares, 0)
-            for lane in range(len(firsts)):
-                counts[np.uint64(firsts[lane]) + arc] += shares[lane]
-
-
-@kernel
+@borrowing_kernel
 def retreat(
     ring: Any,
+    plain: Any,
     graph: Graph,
-    weights: Array,
+    sizes: Sizes,
+    memory: Memory,
     frames: Frames,
     lanes: Lanes,
-    row: Row,
-    history: Array,
-    later: Array,
-    tile: Array,
     begin: int,
     end: int,
     is_last: bool,
-    sums: Sums,
+    posteriors: Array,
 ) -> None:
-    """Sweep back from frame `end` to `begin`, gathering posteriors and arc counts.
+    """Sweep back from time `end` to `begin`. It stops once no row can be trusted."""
+    width, rows, table = packs.width(ring), packs.rows(ring), sizes.slots + 1
+    later, by_slot, shares = memory.later, memory.by_slot, memory.logs
+    # A wide ring ends on the inverse of the total, so that its products are about posteriors.
+    for lane in range(width):
+        score = lanes.totals[lane % rows] if lane % rows < len(lanes.totals) else -np.inf
+        shares[lane], memory.slopes[lane] = -score if score > -np.inf else score, 0.0
+    ending = packs.one(ring)
+    if not packs.has_narrow_range(ring):
+        ending = packs.from_logs(ring, shares, memory.slopes, 0)
+    for pack in range((sizes.states + 2) * is_last):
+        at = (end - begin) * sizes.step + pack
+        packs.store(packs.zero(ring) if pack < sizes.states else ending, later, at)
 
-    `later` carries the backward scores between blocks: states, their sum, then nodes.
-    `tile` has room for TILE packs a node, or is empty where no counts are wanted.
-    """
-    width, slots, num_states = packs.width(ring), len(graph.columns), len(graph.node_splits) - 1
-    nodes = num_states + 1
-    emissions = np.zeros((slots + 1) * packs.size(ring))
-    by_slot, shares = np.zeros(len(emissions)), np.zeros((slots + 1) * width)
-    if is_last:
-        for state in range(num_states):
-            packs.store(packs.zero(ring), later, state)
-        packs.store(packs.one(ring), later, num_states)
     for time in range(end - 1, begin - 1, -1):
-        old = (time - begin) * row.size
-        new = old + row.size
-        packs.store(packs.one(ring), later, num_states - 1)
-        factor = packs.rescaler(packs.load(ring, later, num_states))
-        _rescale(ring, history, new + row.emissions, factor, slots, emissions)
-        for slot in range(slots + 1):
-            packs.store(packs.zero(ring), by_slot, slot)
-        for state in range(num_states):
-            backward = packs.load(ring, later, state)
-            for node in range(graph.node_splits[state], graph.node_splits[state + 1]):
-                used = graph.node_slots[node]
-                through = packs.times(packs.load(ring, history, new + row.nodes + node), backward)
-                packs.store(packs.plus(packs.load(ring, by_slot, used), through), by_slot, used)
-                onward = packs.times(packs.load(ring, emissions, used), backward)
-                packs.store(onward, later, nodes + node)
+        new, after = (time + 1 - begin) * sizes.frame, (time + 1 - begin) * sizes.step
+        rescale(ring, sizes, memory, new, packs.load(ring, later, after + sizes.states + 1))
+        for slot in range(table * packs.items(ring)):
+            packs.store(packs.zero(plain), by_slot, slot)
+        for pack in range(sizes.nodes):
+            backward = packs.pick(ring, later, after, graph.node_states, pack)
+            through = packs.times(packs.load(ring, memory.history, new + pack), backward)
+            packs.add_to(packs.plain(through), by_slot, table, graph.node_slots, pack)
+            emission = packs.pick(ring, memory.emissions, 0, graph.node_slots, pack)
+            packs.store(packs.times(emission, backward), memory.onward, pack)
 
-        overlap = packs.zero(ring)
-        for slot in range(slots + 1):
-            overlap = packs.plus(overlap, packs.load(ring, by_slot, slot))
-        per_overlap = packs.inverse(overlap)
-        for slot in range(slots):
-            packs.store_share(
-                packs.times(packs.load(ring, by_slot, slot), per_overlap), shares, slot
-            )
-        for lane, segment in enumerate(lanes.segments):
+        overlap = packs.zero(plain)
+        for slot in range(table):
+            part = packs.load(plain, by_slot, slot)
+            for item in range(1, packs.items(ring)):
+                part = packs.plus(part, packs.load(plain, by_slot, item * table + slot))
+            packs.store(part, by_slot, slot)
+            overlap = packs.plus(overlap, part)
+        overlap = packs.across(overlap)
+        per_overlap, is_any_trusted = packs.inverse(overlap), False
+        for slot in range(sizes.slots):
+            share = packs.times(packs.load(plain, by_slot, slot), per_overlap)
+            packs.store_share(share, shares, slot)
+        for row, segment in enumerate(lanes.segments):
             if packs.has_narrow_range(ring) and time <= frames.segments[segment, 2]:
-                lanes.trusted[lane] &= packs.log_parts(overlap, lane)[0] >= MIN_OVERLAP
-            if len(sums.posteriors) and time < frames.segments[segment, 2]:
-                for slot in range(slots):
-                    sums.posteriors[segment, time, slot] = shares[slot * width + lane]
+                lanes.trusted[row] &= packs.log_parts(overlap, row)[0] >= MIN_OVERLAP
+            is_any_trusted |= lanes.trusted[row]
+            if len(posteriors) and time < frames.segments[segment, 2]:
+                for slot in range(len(graph.columns)):
+                    posteriors[segment, time, slot] = shares[np.uint64(slot * rows + row)]
+        if not is_any_trusted:
+            return
 
-        total = packs.zero(ring)
-        for state in range(num_states - 1):
-            first, last = graph.out_splits[state], graph.out_splits[state + 1]
-            value = _weighted_sum(ring, later, nodes, graph.out_nodes, weights, first, last)
+        total, before = packs.zero(ring), after - sizes.step
+        for pack in range(sizes.states):
+            value = _sum_slice(ring, graph, memory.weights, memory.onward, 0, sizes.forward + pack)
             value = packs.settle(value)
-            packs.store(value, later, state)
+            packs.store(value, later, before + pack)
             if packs.has_narrow_range(ring):
                 total = packs.plus(total, value)
-        packs.store(total, later, num_states)
-        if len(tile):
-            place = (time - begin) % TILE
-            _keep_frame(ring, graph, history, old, later, tile, place)
-            if place == 0:
-                kept = min(end - time, TILE)
-                _count_arcs(ring, graph, weights, lanes, row, history, old, tile, kept, sums.counts)
-
-
-@kernel
-def trace_back(
-    width: int,
-    graph: Graph,
-    weights: Array,
-    frames: Frames,
-    lanes: Lanes,
-    row: Row,
-    history: Array,
-    states: Array,
-    begin: int,
-    end: int,
-    sums: Sums,
-) -> None:
-    """Follow each lane's best path back from `states`. As in k2, the last arc wins a tie."""
-    for lane, segment in enumerate(lanes.segments):
-        num_frames = frames.segments[segment, 2]
-        if lanes.totals[lane] == -np.inf:
-            continue
-        for time in range(min(end - 1, num_frames), begin - 1, -1):
-            old = (time - begin) * row.size
-            best, chosen, slot = -np.inf, -1, 0
-            for node in range(graph.node_splits[states[lane]], graph.node_splits[states[lane] + 1]):
-                emission = old + row.size + row.emissions + graph.node_slots[node]
-                for i in range(int64(graph.in_splits[node]), int64(graph.in_splits[node + 1])):
-                    score = history[(old + graph.in_sources[i]) * width + lane] + weights[i]
-                    score += history[emission * width + lane]
-                    if score > best or (score == best and graph.in_arcs[i] > graph.in_arcs[chosen]):
-                        best, chosen, slot = score, i, graph.node_slots[node]
-            states[lane] = graph.in_sources[chosen]
-            if len(sums.posteriors) and time < num_frames:
-                sums.posteriors[segment, time, slot] = 1.0
-            if len(sums.counts):
-                sums.counts[lanes.first_counts[lane] + graph.in_arcs[chosen]] += lanes.weights[lane]
+        packs.store(ending, later, before + sizes.states)
+        packs.store(packs.across(total), later, before + sizes.states + 1)

@@ -42,7 +42,11 @@ def _cache_stamp(folder: Path) -> str:
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
-def kernel(function: _F) -> _F:
+def _without_counting() -> dict[str, bool]:
+    return dict.fromkeys({} if njit is None else compiling.known_options("_nrt"), False)
+
+
+def kernel(function: _F, **options: bool) -> _F:
     """Compile a function that Python calls, and cache it on disk where that is possible.
 
     One that returns more than numbers must be called off the main thread: see `threads`.
@@ -51,7 +55,7 @@ def kernel(function: _F) -> _F:
         return function
     # Numba names cache files by this, and would miss an edit to a helper in another file.
     function.__qualname__ += f"_{_cache_stamp(Path(function.__code__.co_filename).parent)}"
-    compiled = njit(**_OPTIONS, **compiling.known_options("no_cfunc_wrapper"))(function)
+    compiled = njit(**options, **_OPTIONS, **compiling.known_options("no_cfunc_wrapper"))(function)
     compiling.add_cache(compiled)
     compiling.make_interruptible(compiled)
     return cast(_F, compiled)
@@ -79,8 +83,12 @@ def borrowing(function: _F) -> _F:
 
     That counting is atomic, and costs more than an inner loop that passes tuples of arrays on.
     """
-    known = {} if njit is None else compiling.known_options("_nrt")
-    return _called_by_kernels(function, **dict.fromkeys(known, False))
+    return _called_by_kernels(function, **_without_counting())
+
+
+def borrowing_kernel(function: _F) -> _F:
+    """A `kernel` that is `borrowing`. It also compiles faster."""
+    return kernel(function, **_without_counting())
 
 
 # Whether the flag that `threads.stoppably` gave a kernel is set.

@@ -1,6 +1,7 @@
 """Ring elements ("packs") as values inside Numba kernels, where they live in registers.
 
-In memory, pack `i` of a float64 array starts at `i * ring.size`, field after field.
+In memory, pack `i` of a float64 array starts at `i * ring.size`. It holds item after item, and each
+item field after field.
 """
 
 import inspect
@@ -102,6 +103,16 @@ def width(site: _Site, ring: Any) -> Any:
 
 
 @_gives_int
+def items(site: _Site, ring: Any) -> Any:
+    return _INT(site.ring.items)
+
+
+@_gives_int
+def rows(site: _Site, ring: Any) -> Any:
+    return _INT(site.ring.rows)
+
+
+@_gives_int
 def size(site: _Site, ring: Any) -> Any:
     return _INT(site.ring.size)
 
@@ -182,12 +193,40 @@ def load_ratio(site: _Site, ring: Any, values: Any, slopes: Any, index: Any) -> 
     return [site.v.load(data, offset) for data in (values, slopes)[: site.ring.fields]]
 
 
-def _load(site: _Site, data: Any, index: Any) -> Fields:
+def _fields(site: _Site, in_memory: Any) -> Fields:
+    """Takes apart a vector that holds a whole pack."""
     ring = site.ring
+    starts = [
+        item * ring.fields * ring.rows + row
+        for item in range(ring.items)
+        for row in range(ring.rows)
+    ]
     return [
-        site.v.load(data, site.offset(index, ring.size, field * ring.width))
+        site.v.shuffle(in_memory, in_memory, [start + field * ring.rows for start in starts])
         for field in range(ring.fields)
     ]
+
+
+def _item(site: _Site, x: Fields, item: int) -> Any:
+    """As it lies in memory."""
+    lanes = list(range(item * site.ring.rows, (item + 1) * site.ring.rows))
+    return site.v.join([site.v.shuffle(field, field, lanes) for field in x])
+
+
+def _items_at(site: _Site, first: Any, places: Any, index: Any) -> list[Any]:
+    """The offsets of the items that row `index` of the `places` numbers, from pack `first` on."""
+    ring, builder = site.ring, site.v.builder
+    numbers = (
+        builder.load(builder.gep(places, [site.offset(index, ring.items, item)]))
+        for item in range(ring.items)
+    )
+    base, size = site.offset(first, ring.size), ring.fields * ring.rows
+    return [builder.add(base, site.offset(builder.zext(each, _INT), size)) for each in numbers]
+
+
+def _load(site: _Site, data: Any, index: Any) -> Fields:
+    whole = Vectors(site.v.builder, site.ring.size)
+    return _fields(site, whole.load(data, site.offset(index, site.ring.size)))
 
 
 @_gives_pack
@@ -198,10 +237,53 @@ def load(site: _Site, ring: Any, data: Any, index: Any) -> Any:
 @_gives_pack
 def load_weight(site: _Site, ring: Any, data: Any, index: Any) -> Any:
     """Load a pack of `ring.for_weights`, across all lanes."""
-    stored = site.ring.for_weights
-    fields = _load(_Site(stored, Vectors(site.v.builder, stored.width)), data, index)
-    lanes = [lane % stored.width for lane in range(site.ring.width)]
+    stored, width = site.ring.for_weights, site.ring.width
+    fields = _load(_Site(stored, site.v), data, index)
+    lanes = [lane * stored.width // width for lane in range(width)]
     return [site.v.shuffle(field, field, lanes) for field in fields]
+
+
+@_gives_pack
+def pick(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+    """The items that row `index` of the uint32 `places` numbers, from pack `first` on."""
+    one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
+    offsets = _items_at(site, first, places, index)
+    return _fields(site, site.v.join([one.load(data, offset) for offset in offsets]))
+
+
+@_gives_pack
+def repeat_item(site: _Site, ring: Any, data: Any, first: Any, number: Any) -> Any:
+    """One item, from pack `first` on, in place of each."""
+    one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
+    offset = one.builder.add(site.offset(first, site.ring.size), site.offset(number, one.width))
+    return _fields(site, site.v.join([one.load(data, offset)] * site.ring.items))
+
+
+@_gives_nothing
+def add_to(site: _Site, x: Fields, data: Any, step: Any, places: Any, index: Any) -> None:
+    """Add plain items to those that `pick` would take, but item i from pack `i * step` on.
+
+    With a table each, two items for one place do not wait for each other.
+    """
+    one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
+    for item, offset in enumerate(_items_at(site, _INT(0), places, index)):
+        at = one.builder.add(offset, site.offset(step, item * site.ring.size))
+        one.store(data, at, one.add(one.load(data, at), _item(site, x, item)))
+
+
+@_gives_pack
+def across(site: _Site, x: Fields) -> Any:
+    """The sum of the items, in each of them."""
+    ring, half = site.ring, site.ring.width // 2
+    while half >= ring.rows:
+        lanes = [lane ^ half for lane in range(ring.width)]
+        x, half = ring.plus(site.v, x, [site.v.shuffle(f, f, lanes) for f in x]), half // 2
+    return x
+
+
+@_operation(lambda ring: _PackType(ring.plain))
+def plain(site: _Site, x: Fields) -> Any:
+    return site.ring.ratio(site.v, x)
 
 
 @_gives_pack
@@ -223,8 +305,8 @@ def gather(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: An
 
 @_gives_nothing
 def store(site: _Site, x: Fields, data: Any, index: Any) -> None:
-    for field, vector in enumerate(x):
-        site.v.store(data, site.offset(index, site.ring.size, field * site.ring.width), vector)
+    whole = site.v.join([_item(site, x, item) for item in range(site.ring.items)])
+    Vectors(site.v.builder, site.ring.size).store(data, site.offset(index, site.ring.size), whole)
 
 
 @_gives_nothing
@@ -307,14 +389,14 @@ def admit(score: float) -> float:
     return score if score < EXTREME else POISON
 
 
-@_operation(lambda _: types.float64)
-def weigh_shares(site: _Site, x: Fields, factors: Any) -> Any:
-    """The sum over lanes of each posterior times its factor. A posterior of 0 always adds 0."""
+@_gives_nothing
+def weigh_shares(site: _Site, x: Fields, factors: Any, out: Any) -> None:
+    """Write each item's sum of posteriors times factors to its lanes. A posterior of 0 adds 0."""
     v, shares = site.v, site.ring.share(site.v, x)
     is_zero = v.builder.fcmp_ordered("==", shares, v.of(0.0))
     terms = v.builder.select(is_zero, shares, v.mul(shares, v.load(factors, _INT(0))))
-    half = v.width // 2
+    half = site.ring.rows // 2
     while half:
         terms = v.add(terms, v.shuffle(terms, terms, [lane ^ half for lane in range(v.width)]))
         half //= 2
-    return v.builder.extract_element(terms, _INT(0))
+    v.store(out, _INT(0), terms)

@@ -25,10 +25,15 @@ MIN_OVERLAP = 1e-120
 
 @dataclass(frozen=True)
 class Ring:
-    """`width` numbers side by side. Passing one to a kernel compiles the kernel for it."""
+    """`width` numbers side by side. Passing one to a kernel compiles the kernel for it.
+
+    The lanes may be divided among *items*, such as states, which lie apart in memory.
+    """
 
     width: int
     dual: bool = False
+    items: int = 1
+    rows: int = field(init=False, repr=False)  # the lanes of one item
     fields: int = field(init=False, repr=False)
     size: int = field(init=False, repr=False)  # the float64 values in one element
 
@@ -39,16 +44,21 @@ class Ring:
     def __post_init__(self) -> None:
         # Not properties: Numba would swallow a Ctrl-C that arrives within one.
         fields = self.primal_fields + self.dual
-        vars(self).update(fields=fields, size=fields * self.width)
+        vars(self).update(fields=fields, size=fields * self.width, rows=self.width // self.items)
         vars(self)["_numba_type_"] = RingType(self)  # a quicker way to what `typeof_impl` says
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.width, self.dual)
+        return type(self), (self.width, self.dual, self.items)
 
     @functools.cached_property
     def for_weights(self) -> "Ring":
-        """Lanes share arc weights, but not the weights' derivatives."""
-        return self if self.dual else replace(self, width=1)
+        """An item's lanes share an arc's weight, but not that weight's derivatives."""
+        return self if self.dual else replace(self, width=self.items)
+
+    @functools.cached_property
+    def plain(self) -> "Ring":
+        """The ring of posteriors."""
+        return Scaled(self.width, self.dual, self.items)
 
     def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
         raise NotImplementedError
@@ -109,6 +119,10 @@ class Probabilities(Ring):
     def share(self, v: Vectors, x: Fields) -> Vector:
         """A ratio of at most 1 as a plain number; in a dual ring, its derivative."""
         raise NotImplementedError
+
+    def ratio(self, v: Vectors, x: Fields) -> Fields:
+        """A number of about 1 or less, in the Scaled ring."""
+        return x
 
     def _product_slope(self, v: Vectors, x: Fields, y: Fields) -> Fields:
         return [v.add(v.mul(x[0], y[-1]), v.mul(x[-1], y[0]))] if self.dual else []
@@ -198,6 +212,6 @@ class Wide(Probabilities):
         return v.if_above(x[1], MIN_EXPONENT, value, 0.0)
 
     def ratio(self, v: Vectors, x: Fields) -> Fields:
-        """A number of at most 1 in the Scaled ring. Times that ring's floor, it is not denormal."""
+        # Even times Scaled's floor, the result is not denormal.
         scale = v.if_above(x[1], MIN_EXPONENT / 2, v.pow2(x[1]), 0.0)
         return [v.mul(mantissa, scale) for mantissa in x[::2]]

@@ -92,6 +92,15 @@ class Vectors:
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
         return self.builder.shuffle_vector(x, y, mask)
 
+    def join(self, parts: list[Vector]) -> Vector:
+        """Vectors of one length, end to end."""
+        count = len(parts) * parts[0].type.count
+        while len(parts) > 1:
+            lanes = list(range(2 * parts[0].type.count))
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [self.shuffle(x, y, lanes) for x, y in pairs]
+        return self.shuffle(parts[0], parts[0], list(range(count)))
+
     def horner(self, coefficients: list[float], x: Vector) -> Vector:
         result = self.of(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
