@@ -1,5 +1,6 @@
 """OnlineDenseIntersecter, against k2's records, real k2 and a plain float64 recursion."""
 
+import copy
 import pickle
 
 import pytest
@@ -12,6 +13,7 @@ from support import (
     INF,
     NAN,
     close,
+    grads,
     graph_text,
     log_probs,
     recorded_from_k2_1_24,
@@ -107,6 +109,55 @@ def test_a_stream_does_not_depend_on_its_neighbours(rng):
             assert contents(lattice) == contents(decoded(intersecter, histories[i])[0][0])
 
 
+def plain_beam_search(graph, values, beam, fewest, most):
+    """The best score of each state that is active after the last frame, by k2's rules."""
+    arcs = [
+        (*arc[:3], x)
+        for arc, x in zip(graph.arcs.values().tolist(), graph.scores.tolist(), strict=True)
+    ]
+    active, width = {0: 0.0}, beam
+    for frame in values.tolist():
+        steps = [(b, active[a] + x + frame[c]) for a, b, c, x in arcs if a in active and c >= 0]
+        if len(active) > most:
+            width = 0.8 * min(width, beam)
+        else:
+            width = 1.25 * max(width, beam) if len(active) < fewest else 0.8 * width + 0.2 * beam
+        cutoff = max(score for _, score in steps) - width
+        active = dict(sorted((x for x in steps if x[1] > cutoff), key=lambda step: step[1]))
+    return active
+
+
+@given(rngs)
+def test_the_beam_adapts_as_one_search_however_the_frames_are_cut(rng):
+    graph, values = k2.ctc_topo(15), log_probs(12, 16, seed=rng.randrange(99)).detach()
+    graph.scores = -torch.rand(graph.num_arcs) * (graph.labels >= 0)
+    beam, fewest, most = rng.choice([(1.0, 6, 99), (9.0, 0, 3), (4.0, 3, 6)])
+    intersecter = k2.OnlineDenseIntersecter(graph, 1, beam, 1e4, fewest, most)
+    lattices, _ = decoded(intersecter, values.split(rng.randint(1, 5)))
+    before_final = lattices.arcs.values()[lattices.labels == -1, 0].long()
+    found = lattices.get_forward_scores(True, False)[before_final].sort().values
+    close(found, sorted(plain_beam_search(graph, values, beam, fewest, most).values()), 1e-4)
+
+
+def test_each_arc_s_gradient_goes_to_the_scores_that_it_was_searched_with():
+    graph, values = k2.ctc_topo(3), log_probs(12, 4).detach()
+    intersecter, state = k2.OnlineDenseIntersecter(graph, 1, *WIDE), None
+    weights = [torch.full((graph.num_arcs,), x, requires_grad=True) for x in (1.0, 2.0)]
+    for graph.scores, chunk in zip(weights, values.split(8), strict=True):
+        lattices, state = decoded(intersecter, [chunk], state)
+    total = lattices.get_tot_scores(True, True)
+    # The last two frames of a chunk are searched again with the next.
+    close([each.sum() for each in grads(total, weights)], [6, 7])
+    close(total, [6 + 2 * 7])
+
+
+def test_a_deep_copy_of_a_state_has_no_history():
+    intersecter, values = k2.OnlineDenseIntersecter(k2.ctc_topo(3), 1, *WIDE), log_probs(6, 4)
+    _, state = decoded(intersecter, [values[:3]])
+    lattices, _ = decoded(intersecter, [values[3:]], copy.deepcopy(state))
+    close(grads(lattices.get_tot_scores(True, True), [values])[0].sum(1), [0, 0, 0, 1, 1, 1])
+
+
 def test_the_search_reads_a_chunk_and_two_frames_however_long_the_stream(monkeypatch):
     rows, search = [], numba_kernels.search
 
@@ -132,7 +183,7 @@ def test_a_stream_goes_on_in_float64_once_its_sums_are_large(monkeypatch):
 @pytest.mark.parametrize("poison", [NAN, INF])
 def test_nan_stays_in_its_stream(poison):
     intersecter = k2.OnlineDenseIntersecter(k2.ctc_topo(3), 2, *WIDE)
-    first, second = log_probs(2, 2, 4, 4).detach()
+    first, second = torch.cat([log_probs(2, 2, 4, 4).detach(), torch.full((2, 2, 4, 1), poison)], 3)
     first[1, 1, 2] = poison
     lattices, states = intersecter.decode(dense(first), [None, None])
     close(lattices.get_tot_scores(True, True), [0, NAN])

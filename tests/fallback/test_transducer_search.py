@@ -130,6 +130,26 @@ def test_gradients_reach_the_log_probs_and_every_graph(rng):
     same_with_gradients(lattices.get_tot_scores(True, True), torch.stack(expected), inputs)
 
 
+def test_gradients_reach_the_scores_that_each_chunk_was_searched_with():
+    graph, tables = k2.trivial_graph(3), log_probs(1, 4, 4, 4).detach()
+    weights = [torch.full((4,), x, requires_grad=True) for x in (9.0, 8.0, 7.0)]
+    streams = new_streams([graph])
+    for graph.scores, chunk in zip(weights, tables.chunk(2, 1), strict=False):
+        search = run(streams, (4, 1, 99, 0, 0), chunk)[0]
+    graph.scores = weights[2]
+    best = search.format_output([4]).get_tot_scores(True, False)
+    close([each.sum() for each in grads(best, weights)], [2, 1, 0])
+
+
+def test_a_mask_counts_as_minus_infinity():
+    tables = log_probs(1, 4, 4, 4).detach()
+    tables[:, 1] = torch.finfo(torch.float32).min
+    search, seen, rows = run(new_streams([k2.trivial_graph(3)]), (4, 2, 9, 9, 9), tables)
+    stacked = torch.cat(rows).requires_grad_()
+    total = search.format_output([4], True, stacked, stacked_shape(seen)).get_tot_scores(True, True)
+    assert total == -INF and not grads(total, [stacked])[0].any()
+
+
 def test_5000_classes_with_a_history_of_3():
     search = k2.RnntDecodingStreams(
         new_streams([k2.trivial_graph(4999)]), k2.RnntDecodingConfig(5000, 3, 4.0, 8, 4)
@@ -176,6 +196,7 @@ def test_empty_utterances_decode_to_no_words():
     lattices = search.format_output([0, 0], allow_partial=True)
     assert [each.shape[0] for each in graphs_in(lattices)] == [1, 1]
     assert k2.get_aux_labels(k2.one_best_decoding(lattices)) == [[], []]
+    assert k2.Nbest.from_lattice(lattices, 3).total_scores().tolist() == [[], []]
 
 
 def test_a_graph_without_an_attribute_gives_its_filler():

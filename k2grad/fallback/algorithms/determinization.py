@@ -30,6 +30,9 @@ class DeterminizeWeightPushingType(enum.IntEnum):
     kNoWeightPushing = kernel.NO_PUSHING
     """Give each new arc the sum of the old arcs that it stands for. Only this has a gradient."""
 
+    def __bool__(self) -> bool:
+        return True  # as in k2, also for the one whose number is 0
+
     def __str__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 

@@ -268,7 +268,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
         paths.share_states, order, old.dest, old.arc_splits, scores, ends, least
     )
     has_path = np.zeros(len(old.sizes), bool)
-    has_path[old.sizes > 0] = np.isfinite(onward[old.starts])
+    has_path[old.sizes > 0] = np.isfinite(onward[old.starts]) & (old.starts != old.finals)
     starts = old.state_splits[:-1][has_path]
     arcs, lengths = off_main(
         stoppably,

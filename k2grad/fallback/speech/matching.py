@@ -108,7 +108,7 @@ def get_best_matching_stats(
         if tensor.shape != (tokens.numel(),):
             shape = tuple(tensor.shape)
             raise ValueError(f"{name} must have shape ({tokens.numel()},), but has {shape}")
-    words, weights = (x.cpu().long().numpy() for x in (tokens.values, counts))
+    words, weights = tokens.values.cpu().long().numpy(), counts.cpu().double().numpy()
     for token in (words.min(initial=eos), words.max(initial=eos)):
         if not min_token <= token <= max_token:
             raise ValueError(f"token {token} is outside the range {min_token} to {max_token}")

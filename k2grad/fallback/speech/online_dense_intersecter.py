@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from k2grad.backend.search import segments_in
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
-from k2grad.fallback.speech.streams import check_one_graph, loaded_graph
+from k2grad.fallback.speech.streams import check_one_graph, graph_sources, loaded_graph
 from k2grad.ops.search import segments as searching
 from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_kernels import Beam
@@ -36,13 +36,15 @@ class _Block(NamedTuple):
     sources: Array = np.empty(0, np.int32)  # the graph's arc whose score each one took
     carried: Array = sources  # the same, but -1 for a made-up final arc, which has no attributes
     frames: Array = sources
+    weights: Tensor | None = None  # the graph's scores at the time
 
 
 class DecodeStateInfo(PartOfK2):
     """What `OnlineDenseIntersecter` knows of one stream. A new object is a stream with no frames.
 
     Decoding returns new states and never changes those that it is given. So one object can start
-    several streams, and an earlier state can be taken up again.
+    several streams, and an earlier state can be taken up again. A pickle or a deep copy is cut off
+    from the gradients of the chunks so far.
     """
 
     def __init__(self) -> None:
@@ -51,6 +53,15 @@ class DecodeStateInfo(PartOfK2):
         self._settled: tuple[_Block, ...] = ()
         self._tracked: tuple[tuple[int, Tensor], ...] = ()  # (first frame, rows with a history)
         self._num_frames, self._is_poisoned = 0, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        settled = tuple(block._replace(weights=None) for block in self._settled)
+        return {**vars(self), "_settled": settled, "_tracked": ()}
+
+    def __copy__(self) -> "DecodeStateInfo":
+        other = DecodeStateInfo()
+        vars(other).update(vars(self))
+        return other
 
 
 class OnlineDenseIntersecter(PartOfK2):
@@ -125,12 +136,12 @@ class OnlineDenseIntersecter(PartOfK2):
             decode_states: The state of each chunk's stream. None or `DecodeStateInfo()` is new.
 
         Returns:
-            An FsaVec, and the states. From a chunk with NaN or +inf on, its stream's final arcs
-                score NaN.
+            An FsaVec, and the states. Once a class of the graph has had NaN or +inf, that stream's
+                final arcs score NaN.
 
         Raises:
             ValueError: If there are more than `num_streams` chunks or not a state for each, the
-                graph has a label beyond the classes, or a state comes from another graph.
+                graph has a label beyond the classes, or a state is of a graph of another size.
         """
         try:
             return self._decode(dense_fsas, decode_states)
@@ -146,8 +157,9 @@ class OnlineDenseIntersecter(PartOfK2):
         dense = with_borders(request.dense)
         chunks = segments_in(dense)
         if has_poison(dense.scores):
+            columns = np.flatnonzero(np.bincount(graph.values[:, 2] + 1))
             for state, chunk in zip(states, chunks, strict=True):
-                state._is_poisoned |= not (chunk < np.inf).all()
+                state._is_poisoned |= not (chunk[:, columns] < np.inf).all()
             # The search must go on, to have a path that carries the NaN.
             chunks = [np.where(chunk < np.inf, chunk, np.float32(0)) for chunk in chunks]
 
@@ -166,7 +178,7 @@ class OnlineDenseIntersecter(PartOfK2):
                 rows = request.dense.scores[first : first + len(chunk)]
                 state._tracked += ((state._num_frames, rows),)
             state._num_frames += len(chunk) - 1
-            blocks.append(_take_in(state, graph, past, each))
+            blocks.append(_take_in(state, graph, self.decoding_graph.scores, past, each))
         return _lattices(request, states, blocks, [each.num_states for each in found]), states
 
     def _copies(
@@ -177,6 +189,8 @@ class OnlineDenseIntersecter(PartOfK2):
             raise ValueError(
                 f"dense_fsas has {count} chunks, but num_streams is {self.num_streams}"
             )
+        if not isinstance(given, Sequence):
+            raise TypeError(f"decode_states must be a list of states, not {type(given).__name__}")
         if len(given) != count:
             raise ValueError(f"dense_fsas has {count} chunks, but there are {len(given)} states")
         sizes = len(arcs.arc_splits) - 1, len(arcs.values), request.dense.scores.shape[1] - 1
@@ -199,6 +213,7 @@ class OnlineDenseIntersecter(PartOfK2):
 def _take_in(
     state: DecodeStateInfo,
     graph: searching.HostGraphs,
+    weights: Tensor,
     past: searching.Progress,
     found: searching.Found,
 ) -> list[_Block]:
@@ -214,9 +229,10 @@ def _take_in(
     values.view(np.float32)[:, 3] = scores
     parts = values, sources, np.where(is_made_up, -1, sources), times + past.num_settled
     count = parts[3].searchsorted(found.progress.num_settled)
-    blocks = [*state._settled, _Block(*parts)]
+    blocks = [*state._settled, _Block(*parts, weights)]
     if count:
-        state._settled += (_Block(*(part[:count].copy() for part in parts)),)
+        values, sources, carried, times = (part[:count].copy() for part in parts)
+        state._settled += (_Block(values, sources, carried, times, weights),)
     state._progress = found.progress
     return blocks
 
@@ -234,11 +250,7 @@ def _lattices(
     arcs = arcs_from_sizes(values, np.array(sizes, np.int64), counts)
     lattices: Fsa = request.backend.make_fsa(arcs.to(device), single=False)
     carry_attributes(graph, lattices, torch.from_numpy(_joined(blocks, "carried")).to(device))
-    sources = []
-    if needs_autograd(graph.scores):
-        sources.append(
-            Source(graph.scores, torch.from_numpy(_joined(blocks, "sources")).to(device))
-        )
+    sources = graph_sources([(x.weights, x.sources) for each in blocks for x in each])
     if torch.is_grad_enabled() and any(state._tracked for state in states):
         sources.append(_chunks_as_source(states, blocks, values[:, 2]))
     if sources:

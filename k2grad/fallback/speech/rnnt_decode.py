@@ -28,7 +28,7 @@ def _listed(title: str, values: dict[str, object]) -> str:
     return "\n".join([title + " : {", *lines, "}"])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class RnntDecodingConfig:
     """The sizes and limits of a transducer search. They are attributes too, and can be assigned.
 
@@ -68,8 +68,10 @@ class RnntDecodingConfig:
                 f"vocab_size ** decoder_history_len must be below 2 ** 63, but is "
                 f"{classes} ** {history}"
             )
+        if not hasattr(self.beam, "__float__"):
+            raise TypeError(f"beam must be a number, not {self.beam!r}")
         if not self.beam >= 0:
-            raise ValueError(f"beam cannot be negative, but is {self.beam}")
+            raise ValueError(f"beam must be 0 or more, but is {self.beam}")
         most = [limit if 0 < limit < MAX_INT32 else MAX_INT32 for limit in (states, contexts)]
         return Limits(classes, history, classes ** (history - 1), float(self.beam), *most)
 
@@ -92,8 +94,12 @@ class RnntDecodingStream(PartOfK2):
             raise ValueError("fsa has no states, so there is nowhere to start")
         self.fsa, self.device = fsa, fsa.device
         self._frontier = transducer.start()
-        self._chunks: tuple[transducer.Frames, ...] = ()
+        self._chunks: tuple[tuple[transducer.Frames, Tensor], ...] = ()  # with the graph's scores
         self._digits: tuple[int, int] | None = None  # of its contexts: their base and their number
+
+    @property
+    def _num_frames(self) -> int:
+        return sum(len(frames.facts) for frames, _ in self._chunks)
 
     def __str__(self) -> str:
         values: dict[str, object] = {
@@ -101,7 +107,7 @@ class RnntDecodingStream(PartOfK2):
             "num graph arcs": self._sizes[1],
             "num contexts": len(np.unique(self._frontier.contexts)),
             "num states": len(self._frontier.states),
-            "num prev frames": sum(len(chunk.facts) for chunk in self._chunks),
+            "num prev frames": self._num_frames,
         }
         return f"{_listed('RnntDecodingStream', values)}, device : {self.device}\n"
 
@@ -146,6 +152,7 @@ class RnntDecodingStreams(PartOfK2):
         self._check_streams()
         self.device = self.src_streams[0].device
         self._starts = [stream._frontier for stream in self.src_streams]
+        self._weights = [stream.fsa.scores for stream in self.src_streams]
         graphs = self._read_graphs()
         self._search: transducer.Search | None = transducer.Search(graphs, self._starts, limits)
 
@@ -248,12 +255,11 @@ class RnntDecodingStreams(PartOfK2):
                     f"stream {i} has since been decoded in another RnntDecodingStreams; flush one "
                     "before you make the next"
                 )
-        for stream, (frontier, frames) in zip(
-            self.src_streams, self._search.by_stream(), strict=True
-        ):
+        for i, (frontier, frames) in enumerate(self._search.by_stream()):
             if len(frames.facts):
+                stream = self.src_streams[i]
                 stream._frontier, stream._digits = frontier, self._digits
-                stream._chunks += (frames,)
+                stream._chunks += ((frames, self._weights[i]),)
         self._search = None
 
     def format_output(
@@ -292,12 +298,12 @@ class RnntDecodingStreams(PartOfK2):
         self._check_streams()
         ended = []
         for i, count in enumerate(one_per_row("num_frames", num_frames, self.num_streams).tolist()):
-            frames = transducer.joined(list(self.src_streams[i]._chunks))
-            if not 0 <= count <= len(frames.facts):
+            stream = self.src_streams[i]
+            if not 0 <= count <= stream._num_frames:
                 raise ValueError(
-                    f"num_frames[{i}] is {count}, but stream {i} has {len(frames.facts)} frames"
+                    f"num_frames[{i}] is {count}, but stream {i} has {stream._num_frames} frames"
                 )
-            ended.append(rnnt_lattice.ended(frames, count, allow_partial))
+            ended.append(rnnt_lattice.ended(stream._chunks, count, allow_partial))
         emitted = None
         if log_probs is not None and t2s2c_shape is not None:
             emitted = rnnt_lattice.emissions(ended, log_probs, t2s2c_shape, self._digits[0])

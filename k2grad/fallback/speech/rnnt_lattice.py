@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from k2grad.autograd.attributes import plain_attributes, select_attribute
 from k2grad.autograd.phantom import Source, attach
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.speech.streams import graph_sources
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import unflatten
@@ -20,6 +22,7 @@ from k2grad.ops.index.functions import gather
 from k2grad.ops.search.numba_transducer import (
     CONTEXT_ROW,
     DEST,
+    EMISSION,
     GRAPH_ARC,
     IS_POISONED,
     LABEL,
@@ -28,10 +31,10 @@ from k2grad.ops.search.numba_transducer import (
     NUM_STATES,
     SCORE,
 )
-from k2grad.ops.search.transducer import Frames
+from k2grad.ops.search.transducer import Frames, joined
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.checks import check_floats, check_same_device
-from k2grad.runtime.function import needs_autograd
+from k2grad.runtime.scores import LOWEST
 
 # Leaves room for log-probabilities that were computed a second time, in a half type.
 _SLACK = 0.05
@@ -44,14 +47,16 @@ class Ended(NamedTuple):
     num_states: int
     num_arcs: Array  # for each frame but the last, whose arcs are final ones
     num_contexts: Array  # for each frame
+    weights: list[tuple[Tensor, Array]]  # for each chunk: the graph's scores then, and an arc map
 
 
-def ended(frames: Frames, count: int, allow_partial: bool) -> Ended:
+def ended(chunks: Sequence[tuple[Frames, Tensor]], count: int, allow_partial: bool) -> Ended:
     """The first `count` frames. As in k2, the last of them is spent on the final arcs."""
+    frames = joined([each for each, _ in chunks])
     facts = frames.facts[:count]
     counts = facts[:-1, NUM_ARCS], facts[:, NUM_CONTEXTS]
     if count == 0:
-        return Ended(frames.arcs[:0], 1, *counts)
+        return Ended(frames.arcs[:0], 1, *counts, [])
     begin, final = counts[0].sum(), facts[-1, NUM_STATES]
     last = frames.arcs[begin : begin + facts[-1, NUM_ARCS]]
     is_final = last[:, LABEL] == -1
@@ -61,7 +66,8 @@ def ended(frames: Frames, count: int, allow_partial: bool) -> Ended:
     np.maximum(arcs[:, LABEL], 0, out=arcs[:, LABEL])  # a final arc that came early spent a blank
     arcs[begin:, [DEST, LABEL, GRAPH_ARC]] = final, -1, -1
     arcs.view(np.float32)[begin:, SCORE] = math.nan if facts[:, IS_POISONED].any() else 0.0
-    return Ended(arcs, final + 1, *counts)
+    maps = np.split(arcs[:, GRAPH_ARC], splits_of([len(each.arcs) for each, _ in chunks])[1:-1])
+    return Ended(arcs, final + 1, *counts, [(x, y) for (_, x), y in zip(chunks, maps, strict=True)])
 
 
 def _filled(graph: Fsa, name: str, value: Any, count: int) -> Any:
@@ -124,19 +130,17 @@ def emissions(
         arcs = stream.arcs[: len(rows)]
         maps.append((rows + arcs[:, CONTEXT_ROW]) * vocab_size + arcs[:, LABEL])
         maps.append(np.full(len(stream.arcs) - len(rows), -1))
-    return Source(log_probs, torch.from_numpy(np.concatenate(maps)).to(log_probs.device))
-
-
-def _check_emissions(scores: Tensor, weights: Tensor, emitted: Source) -> None:
-    assert emitted.arc_map is not None
-    check_same_device("log_probs", emitted.scores, "the graphs", scores)
-    claimed = gather(emitted.scores.detach().reshape(-1), emitted.arc_map) + weights.detach()
-    is_wrong = ~torch.isclose(claimed.float(), scores, _SLACK, _SLACK)
-    if (is_wrong & (claimed < math.inf) & ~scores.isnan()).any():
+    places = np.concatenate(maps)
+    arc_map = torch.from_numpy(places).to(log_probs.device)
+    given = gather(log_probs.detach().reshape(-1), arc_map).cpu().float().numpy()
+    searched = np.concatenate([stream.arcs[:, EMISSION] for stream in streams]).view(np.float32)
+    is_same = np.isclose(np.where(given < LOWEST, -np.inf, given), searched, _SLACK, _SLACK)
+    if (~is_same & (given < np.inf) & (places >= 0)).any():
         raise ValueError(
             "log_probs differs from what advance was given, so the gradient would be wrong; "
             "concatenate the very tensors, from each stream's first frame on"
         )
+    return Source(log_probs, arc_map)
 
 
 def write_lattices(graphs: list[Fsa], streams: list[Ended], emitted: Source | None) -> Fsa:
@@ -151,10 +155,10 @@ def write_lattices(graphs: list[Fsa], streams: list[Ended], emitted: Source | No
     maps = arc_map.tensor_split(splits_of(counts)[firsts[1:]].tolist())
     runs = [(graphs[first], part) for first, part in zip(firsts, maps, strict=True)]
     _carry_attributes(runs, lattices)
-
-    if emitted is not None or any(needs_autograd(graph.scores) for graph, _ in runs):
-        weights = torch.cat([gather(graph.scores, part) for graph, part in runs])
-        if emitted is not None:
-            _check_emissions(lattices.scores, weights, emitted)
-        attach(lattices, [Source(weights)] + ([] if emitted is None else [emitted]))
+    sources = graph_sources([part for stream in streams for part in stream.weights])
+    if emitted is not None:
+        check_same_device("log_probs", emitted.scores, "the graphs", lattices.scores)
+        sources.append(emitted)
+    if sources:
+        attach(lattices, sources)
     return lattices

@@ -1,8 +1,17 @@
 """What the two searches over streams ask of their graphs."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k2grad.autograd.phantom import Source
 from k2grad.autograd.readings import Reading
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.ops.search.segments import HostGraphs
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.function import needs_autograd
 
 
 def check_one_graph(name: str, fsa: Fsa) -> None:
@@ -18,3 +27,22 @@ def loaded_graph(reading: Reading) -> HostGraphs:
         raise ValueError("the decoding graph has a score that is NaN or +inf")
     graph: HostGraphs = reading.loaded
     return graph
+
+
+def graph_sources(parts: Sequence[tuple[Tensor | None, Array]]) -> list[Source]:
+    """The source of a lattice's gradient for its graphs, if it needs one.
+
+    Each part maps some arcs into the scores that they were searched with. A graph may have been
+    given others since.
+    """
+    wanted = {id(x): x for x, _ in parts if x is not None and needs_autograd(x)}
+    if not wanted:
+        return []
+    tensors = list(wanted.values())
+    firsts = dict(zip(wanted, splits_of(list(map(len, tensors))), strict=False))
+    maps = [
+        np.where((arcs >= 0) & (id(x) in firsts), arcs + firsts.get(id(x), 0), -1)
+        for x, arcs in parts
+    ]
+    scores = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+    return [Source(scores, torch.from_numpy(np.concatenate(maps)).to(scores.device))]

@@ -125,6 +125,9 @@ class RaggedArc(PartOfK2):
         scores = flat.score_column(ours), flat.score_column(theirs)
         return torch.equal(ours[:, :3], theirs[:, :3]) and torch.equal(*scores)
 
+    def __hash__(self) -> int:
+        return hash(self._shape.tot_sizes())  # which no edit changes
+
     def __repr__(self) -> str:
         rows = zip(self._values.tolist(), flat.score_column(self._values).tolist(), strict=True)
         arcs = [f"{source} {dest} {label} {score:g}" for (source, dest, label, _), score in rows]

@@ -26,7 +26,7 @@ from k2grad.runtime.scores import EXTREME
 
 __all__ = ["align", "spread", "sums"]
 
-_RINGS = {dual: Wide(4, dual) for dual in (False, True)}
+_RINGS = {dual: Wide(8, dual) for dual in (False, True)}
 _BLOCK_WITHOUT_GRADIENT = 16
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +80,8 @@ class Sweep:
         self.blocks = list(itertools.pairwise([*range(0, steps, block), steps]))
         kept, table = min(block, steps), (slots + 1) * ring.size
         # The weights are made in whole vectors, however few items the sweeps take at once.
-        self.weighing = ring if ring.dual else ring_of(type(ring), _VECTOR, 1, False)
+        kind: Any = type(ring)
+        self.weighing = ring if ring.dual else ring_of(kind, _VECTOR, 1, False)
         by_arc = ((len(self.job.scores) + 1) // self.weighing.items + 1) * self.weighing.size
         sizes = (
             by_arc,

@@ -11,7 +11,7 @@ that each row of entries reads a single one. Such a slice is *aligned*.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -170,7 +170,7 @@ def _find_merges(owners: Array, states: int) -> tuple[Array, ...]:
 
 
 @kernel
-def lay_out(arcs: Array, states: int, items: int) -> tuple[object, ...]:
+def lay_out(arcs: Array, states: int, items: int) -> tuple[Any, ...]:
     """The fields of a Graph, for a valid graph of at least two states."""
     columns, slots, last_slot = _find_slots(arcs, items)
     nodes, slot_of, owners = _find_nodes(arcs, slots, last_slot, states)

@@ -11,9 +11,11 @@ from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leavi
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
 from k2grad.runtime.numba.jit import borrowing, helper, inlined, int64, is_set, kernel
+from k2grad.runtime.scores import LOWEST
 
-# The columns of a lattice's arc. The first four are an Fsa's.
-SOURCE, DEST, LABEL, SCORE, GRAPH_ARC, CONTEXT_ROW = range(6)
+# The columns of a lattice's arc. The first four are an Fsa's. Scores are the bits of a float32.
+SOURCE, DEST, LABEL, SCORE, GRAPH_ARC, CONTEXT_ROW, EMISSION = range(7)
+COLUMNS = 7
 # The facts of a stream's frame: its arcs, its contexts, the lattice's states up to those that the
 # arcs leave, and whether the search read a NaN or +inf.
 NUM_ARCS, NUM_CONTEXTS, NUM_STATES, IS_POISONED = range(4)
@@ -73,6 +75,8 @@ def _best(scores: Array, begin: int, end: int) -> float:
 @inlined
 def _tamed(log_prob: Any) -> Any:
     """0 for NaN and +inf, so that the search goes on and has a path to carry the NaN."""
+    if log_prob < LOWEST:
+        return np.float32(-np.inf)
     return log_prob if log_prob < np.inf else np.float32(0)
 
 
@@ -181,10 +185,11 @@ def _number(table: _Table, numbers: Array, context: int, state: int) -> Any:
 
 
 @inlined
-def _put(out: Array, at: int, columns: tuple[Any, ...]) -> None:
-    out[at, SOURCE], out[at, DEST], out[at, LABEL] = columns[:3]
-    out[at, SCORE] = np.float32(columns[3]).view(np.int32)
-    out[at, GRAPH_ARC], out[at, CONTEXT_ROW] = columns[4:]
+def _put(out: Array, at: int, numbers: tuple[Any, ...], weight: Any, log_prob: Any) -> None:
+    out[at, SOURCE], out[at, DEST], out[at, LABEL] = numbers[:3]
+    out[at, GRAPH_ARC], out[at, CONTEXT_ROW] = numbers[3:]
+    out[at, SCORE] = np.float32(weight + log_prob).view(np.int32)
+    out[at, EMISSION] = np.float32(log_prob).view(np.int32)
 
 
 @borrowing
@@ -210,7 +215,8 @@ def _link(
         source, log_probs = now.firsts[stream] + token - begin, task.frames[first_row + row]
         dest = _number(table, numbers, context, state)
         if dest >= 0:
-            _put(out, count, (source, dest, int64(0), _tamed(log_probs[0]), int64(-1), row))
+            loop = source, dest, int64(0), int64(-1), row
+            _put(out, count, loop, np.float32(0), _tamed(log_probs[0]))
             count += 1
         shifted = context % limits.oldest_digit * classes
         for arc in leaving(task, state):
@@ -223,8 +229,8 @@ def _link(
                 after = shifted + label if label > 0 else context
                 dest = _number(table, numbers, after, int64(task.arcs[arc, 1]))
                 if dest >= 0:
-                    score = score_of(task, arc) + log_prob
-                    _put(out, count, (source, dest, int64(label), score, int64(arc), row))
+                    step = source, dest, int64(label), int64(arc), row
+                    _put(out, count, step, score_of(task, arc), log_prob)
                     count += 1
     return count
 
@@ -268,7 +274,7 @@ def advance(
     streams, num_arcs = len(now.firsts), 0
     splits, firsts = np.zeros(streams + 1, np.int64), np.empty(streams, np.int64)
     contexts, states, scores = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
-    out, facts = np.empty((0, 6), np.int32), np.zeros((streams, 4), np.int64)
+    out, facts = np.empty((0, COLUMNS), np.int32), np.zeros((streams, 4), np.int64)
     given_up = splits[:0], contexts, states, scores, firsts, firsts, out, out, facts
     if not has_sound_splits(task, now.states):
         return given_up
@@ -277,7 +283,7 @@ def advance(
         size *= 2
     keys, numbers = np.empty((3, most), np.int64), np.empty(most, np.int64)
     table = _Table(np.full(size, -1, np.int32), keys[0], keys[1], keys[2], np.empty(most))
-    heap, found = np.empty(min(limits.max_states, most + 1)), np.empty((most, 6), np.int32)
+    heap, found = np.empty(min(limits.max_states, most + 1)), np.empty((most, COLUMNS), np.int32)
     is_wanted = np.zeros(limits.classes, np.bool_)
     for stream in range(streams):
         splits[stream + 1], row = splits[stream], row_splits[stream]
@@ -298,7 +304,7 @@ def advance(
         size = _link(task, limits, now, stream, row, table, numbers, is_wanted, found)
         out = with_room(out, num_arcs + size)
         for i in range(size):
-            for column in range(6):
+            for column in range(COLUMNS):
                 out[num_arcs + i, column] = found[i, column]
         num_arcs += size
         facts[stream, NUM_ARCS], facts[stream, NUM_CONTEXTS] = size, row_splits[stream + 1] - row

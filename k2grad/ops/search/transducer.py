@@ -21,7 +21,7 @@ _WORK_OF_A_TOKEN = 1000
 class Frames(NamedTuple):
     """Frames of one stream, or one frame of some streams, in the columns of the kernels."""
 
-    arcs: Array = np.empty((0, 6), np.int32)
+    arcs: Array = np.empty((0, kernels.COLUMNS), np.int32)
     facts: Array = np.empty((0, 4), np.int64)
 
 
