@@ -3,7 +3,7 @@
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 
 
 @inlined
@@ -14,7 +14,7 @@ def _are_splits(splits: Array, total: int) -> bool:
     return bool(holds)
 
 
-@kernel
+@borrowing_kernel
 def are_valid(arcs: Array, state_splits: Array, arc_splits: Array, label_limit: int) -> bool:
     """Whether every index is in range. Unless the limit is -1, the labels must be right too."""
     if not (_are_splits(arc_splits, len(arcs)) and _are_splits(state_splits, len(arc_splits) - 1)):

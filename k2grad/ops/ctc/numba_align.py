@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from k2grad.ops.ctc import numba_stencil as stencil
-from k2grad.ops.ctc.numba_stencil import Target
+from k2grad.ops.ctc.numba_stencil import Room
 from k2grad.ops.ctc.targets import Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.frames import Request
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import Frames, frames_of, tensors_like
+from k2grad.runtime.numba.frames import Frames, frame_start, frames_of, tensors_like
 from k2grad.runtime.numba.jit import helper, is_set, kernel
 from k2grad.runtime.numba.rings import Tropical
 from k2grad.runtime.numba.threads import run_jobs, stoppably
@@ -27,14 +27,14 @@ _BLOCK = 1024
 
 @helper
 def _step_back(
-    target: Target, blanks: Array, tokens: Array, first: int, position: int, on_token: bool
+    room: Room, blanks: Array, tokens: Array, first: int, position: int, on_token: bool
 ) -> tuple[int, bool]:
     """The best state one frame earlier. The scores given start at position `first`."""
     u = position - first
     best, stays = blanks[u], False
     if on_token and tokens[u] >= best:
         best, stays = tokens[u], True
-    if u > 0 and (not on_token or target.can_skip[position] > 0) and tokens[u - 1] > best:
+    if u > 0 and (not on_token or room.can_skip[position] > 0) and tokens[u - 1] > best:
         return position - 1, True
     return position, stays
 
@@ -46,30 +46,31 @@ def _align(
     frames: Frames,
     targets: Targets,
     segment: int,
-    num_classes: int,
+    room: Room,
     labels: Array,
 ) -> float:
     width, num_frames = packs.width(ring), frames.segments[segment, 2]
     if targets.lengths[segment] > num_frames:
         return -np.inf
-    target = stencil.lay_out_target(ring, targets, segment, np.zeros(num_classes, np.int64))
-    count, last = len(target.slots) // width, max(num_frames - 1, 0) // _BLOCK
+    target = stencil.lay_out_target(width, targets, segment, room)
+    count, last = target.span, max(num_frames - 1, 0) // _BLOCK
     reach = min(count, _BLOCK // width + 2)
     # In packs: a checkpoint a block, then one block's window, then a frame's emissions.
     window = 2 * count * (last + 1)
     table = window + 2 * reach * (min(num_frames, _BLOCK) + 1)
-    memory = np.empty(table * width + len(target.logs))
+    memory = np.empty((table + 1) * width + target.num_slots)
     stencil.clear(ring, memory, 0, 2 * count)
-    stencil.set_one(ring, memory, 0, 0)
+    packs.store(packs.ones_at(ring, 0, 1), memory, 0)
     for time in range(last * _BLOCK):
         if is_set(stop):
             return np.nan
         blanks = 2 * count * (time // _BLOCK + 1)
         if time % _BLOCK == 0:
             stencil.copy(ring, memory, blanks - 2 * count, blanks, 2 * count)
-        stencil.fill_emissions(ring, frames, segment, time, target, memory, table)
+        start = frame_start(frames, segment, time)
+        stencil.fill_emissions(ring, frames, start, target.num_slots, room, memory, table)
         state, span = (blanks, blanks + count), stencil.band(ring, target.length, num_frames, time)
-        stencil.step_forward(ring, target, memory, table, state, state, span)
+        stencil.step_forward(ring, room, memory, table, state, state, span)
 
     position, on_token, score = target.length, False, 0.0
     for index in range(last, -1, -1):
@@ -82,15 +83,16 @@ def _align(
         for time in range(begin, end):
             row = window + 2 * reach * (time - begin) - low
             old, new = (row, row + reach), (row + 2 * reach, row + 3 * reach)
-            stencil.fill_emissions(ring, frames, segment, time, target, memory, table)
-            stencil.step_forward(ring, target, memory, table, old, new, (low, low + reach))
+            start = frame_start(frames, segment, time)
+            stencil.fill_emissions(ring, frames, start, target.num_slots, room, memory, table)
+            stencil.step_forward(ring, room, memory, table, old, new, (low, low + reach))
         # The last block starts one step further on, from a blank after the last frame.
         for time in range(end if index == last else end - 1, begin - 1, -1):
             if time < num_frames:
-                labels[time] = target.columns[target.slots[position] if on_token else 0]
+                labels[time] = room.columns[room.slots[position] * on_token]
             scores = memory[(window + 2 * reach * (time - begin)) * width :]
             tokens = scores[reach * width :]
-            position, on_token = _step_back(target, scores, tokens, low * width, position, on_token)
+            position, on_token = _step_back(room, scores, tokens, low * width, position, on_token)
             if time == num_frames:
                 score = (tokens if on_token else scores)[position - low * width]
                 if abs(score) > EXTREME:
@@ -104,7 +106,8 @@ def align(request: Request, targets: Targets) -> Tensors:
     labels, scores = np.full((rows, num_frames), -1, np.int64), np.empty(rows)
 
     def run(row: int) -> None:
-        scores[row] = stoppably(_align, _RING, frames, targets, row, classes, labels[row])
+        room = stencil.room_for(min(targets.lengths[row], num_frames), classes, _RING.width)
+        scores[row] = stoppably(_align, _RING, frames, targets, row, room, labels[row])
 
     run_jobs(run, range(rows), int(segments[:, 2] @ (targets.lengths + 8)))
     return tensors_like(log_probs, labels, scores)

@@ -6,7 +6,7 @@ import numpy as np
 
 from k2grad.ops.ctc import numba_stencil as stencil
 from k2grad.ops.ctc.numba_align import align
-from k2grad.ops.ctc.numba_stencil import Target
+from k2grad.ops.ctc.numba_stencil import Room, Target
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.frames import Request
@@ -15,11 +15,12 @@ from k2grad.runtime.numba.frames import (
     Frames,
     array_of,
     block_length,
+    frame_start,
     frames_of,
     spread,
     tensors_like,
 )
-from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
 from k2grad.runtime.numba.rings import Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME
@@ -33,22 +34,22 @@ _BLOCK_WITHOUT_GRADIENT = 16
 class _Places(NamedTuple):
     """Where things lie in memory, in packs.
 
-    `span` packs cover the target. The first three spans hold the forward blanks and the
-    backward blanks and tokens. Each frame of history holds its tokens, then its emissions.
+    First come the backward blanks and tokens, and then the forward blanks: a span each. Each frame
+    of history holds its tokens, then its emissions.
     """
 
-    span: int
+    blanks: int
     history: int
     frame: int
-    checkpoints: int
 
 
-@helper
+@borrowing
 def _advance(
     ring: Any,
     frames: Frames,
     segment: int,
     target: Target,
+    room: Room,
     direction: Array,
     memory: Array,
     at: _Places,
@@ -57,41 +58,28 @@ def _advance(
 ) -> None:
     for time in range(begin, end):
         old = at.history + (time - begin) * at.frame
-        new = old + at.frame
+        new, start = old + at.frame, frame_start(frames, segment, time)
         if packs.is_dual(ring):
-            for slot in range(len(target.columns)):
-                target.slopes[slot] = direction[segment, time, slot]
-        stencil.fill_emissions(ring, frames, segment, time, target, memory, new + at.span)
+            for slot in range(target.num_slots):
+                room.slopes[slot] = direction[segment, time, slot]
+        stencil.fill_emissions(
+            ring, frames, start, target.num_slots, room, memory, new + target.span
+        )
         low, high = stencil.band(ring, target.length, frames.segments[segment, 2], time)
-        stencil.step_forward(ring, target, memory, new + at.span, (0, old), (0, new), (low, high))
-        stencil.clear(ring, memory, new + high, new + min(high + 1, at.span))
-        stencil.settle_sometimes(ring, memory, time, low, high)
-        stencil.settle_sometimes(ring, memory, time, new + low, new + high)
+        before, after = (at.blanks, old), (at.blanks, new)
+        stencil.step_forward(ring, room, memory, new + target.span, before, after, (low, high))
+        if high < target.span:
+            packs.store(packs.zero(ring), memory, new + high)
+        for first in after:
+            stencil.settle_sometimes(ring, memory, time, first + low, first + high)
 
 
-@inlined
-def _write_posteriors(
-    ring: Any, target: Target, shares: Array, begin: int, end: int, has_blank: bool, out: Array
-) -> None:
-    by_slot = target.logs  # free until the next block, which fills these slots again
-    for slot in range(len(target.columns)):
-        by_slot[slot] = 0.0
-    for u in range(np.uint64(begin), np.uint64(min(end, target.length))):
-        by_slot[np.uint64(target.slots[u])] += shares[u]
-    # A frame's posteriors sum to 1, so the blanks need no history of their own.
-    rest = 0.0 if packs.is_dual(ring) else 1.0
-    for slot in range(1, len(target.columns)):
-        out[slot] = by_slot[slot]
-        rest -= by_slot[slot]
-    if has_blank and (packs.is_dual(ring) or rest > 1e-13):
-        out[0] = rest
-
-
-@helper
+@borrowing
 def _retreat(
     ring: Any,
     num_frames: int,
     target: Target,
+    room: Room,
     per_total: Any,
     memory: Array,
     at: _Places,
@@ -99,115 +87,107 @@ def _retreat(
     end: int,
     posteriors: Array,
 ) -> None:
-    width, blanks, tokens = packs.width(ring), at.span, 2 * at.span
-    shares = np.zeros(at.span * width)
+    width, span, shares = packs.width(ring), target.span, room.shares
+    by_slot = room.logs  # free until the next block, which fills these slots again
     for time in range(end - 1, begin - 1, -1):
         row = at.history + (time + 1 - begin) * at.frame
-        table = row + at.span
-        blank_emission = packs.repeat_lane(packs.load(ring, memory, table), 0)
+        blank_emission, after = packs.look_up_first(ring, memory, row + span), packs.zero(ring)
         low, high = stencil.band(ring, target.length, num_frames, time)
-        after = packs.zero(ring)
         # Position `high` can be entered at the next frame, and so counts at this one.
-        for i in range(min(high, at.span - 1), low - 1, -1):
-            blank, token = (
-                packs.load(ring, memory, blanks + i),
-                packs.load(ring, memory, tokens + i),
-            )
+        for i in range(high - (high == span), low - 1, -1):
+            blank, token = packs.load(ring, memory, i), packs.load(ring, memory, span + i)
             from_blank = packs.plus(blank, token)
-            onward = packs.choose(from_blank, blank, target.can_skip, i)
+            onward = packs.choose(from_blank, blank, room.can_skip, i)
             from_token = packs.plus(token, packs.next_lanes(onward, after))
             through = packs.times(packs.load(ring, memory, row + i), from_token)
             packs.store_share(packs.times(through, per_total), shares, i)
-            emission = packs.gather(ring, memory, table, target.places, i)
-            packs.store(packs.times(from_blank, blank_emission), memory, blanks + i)
-            packs.store(packs.times(from_token, emission), memory, tokens + i)
+            emission = packs.look_up(ring, memory, row + span, room.slots, i)
+            packs.store(packs.times(from_blank, blank_emission), memory, i)
+            packs.store(packs.times(from_token, emission), memory, span + i)
             after = onward
-        stencil.settle_sometimes(ring, memory, time, blanks, tokens + at.span)
+        stencil.settle_sometimes(ring, memory, time, int64(0), 2 * span)
+
+        for slot in range(np.uint64(target.num_slots)):
+            by_slot[slot] = 0.0
+        for u in range(np.uint64(low * width), np.uint64(min(high * width, target.length))):
+            by_slot[room.slots[u]] += shares[u]
+        # A frame's posteriors sum to 1, so the blanks need no history of their own.
+        rest, out = 0.0 if packs.is_dual(ring) else 1.0, posteriors[time]
+        for slot in range(np.uint64(1), np.uint64(target.num_slots)):
+            out[slot] = by_slot[slot]
+            rest -= by_slot[slot]
         has_blank = packs.log_parts(blank_emission, 0)[1] > -np.inf
-        _write_posteriors(
-            ring, target, shares, low * width, high * width, has_blank, posteriors[time]
-        )
+        if has_blank and (packs.is_dual(ring) or rest > 1e-13):
+            out[0] = rest
 
 
 @inlined
-def _total(ring: Any, length: int, memory: Array, tokens: int) -> Any:
+def _total(ring: Any, length: int, memory: Array, blanks: int, tokens: int) -> Any:
     width = packs.width(ring)
-    total = packs.repeat_lane(packs.load(ring, memory, length // width), length % width)
+    total = packs.repeat_lane(packs.load(ring, memory, blanks + length // width), length % width)
     if length:
         last = packs.load(ring, memory, tokens + (length - 1) // width)
         total = packs.plus(total, packs.repeat_lane(last, (length - 1) % width))
     return packs.settle(total)
 
 
-@kernel
+@borrowing_kernel
 def _sweep(
     stop: Array,
     ring: Any,
     frames: Frames,
     targets: Targets,
     segments: Array,
-    num_classes: int,
+    room: Room,
     block: int,
     direction: Array,
     memory: Array,
     totals: Array,
-    all_posteriors: Array,
+    posteriors: Array,
     columns: Array,
 ) -> None:
-    width, wants_gradient = packs.width(ring), len(all_posteriors) > 0
-    slot_of = np.zeros(num_classes, np.int64)
+    width, wants_gradient = packs.width(ring), len(posteriors) > 0
     for segment in segments:
-        num_frames = frames.segments[segment, 2]
+        num_frames, totals[segment] = frames.segments[segment, 2], -np.inf
         if targets.lengths[segment] > num_frames:
-            totals[segment] = -np.inf
             continue
-        target = stencil.lay_out_target(ring, targets, segment, slot_of)
-        for slot in range(len(target.columns)):
-            columns[segment, slot] = target.columns[slot]
-        count = len(target.slots) // width
-        frame = count + len(target.logs) // width
-        at = _Places(count, 3 * count, frame, 3 * count + (block + 1) * frame)
-        stencil.clear(ring, memory, 0, 4 * count)
-        stencil.set_one(ring, memory, 0, 0)
-        stencil.set_one(ring, memory, count, target.length)
+        target = stencil.lay_out_target(width, targets, segment, room)
+        for slot in range(target.num_slots):
+            columns[segment, slot] = room.columns[slot]
+        length, span, num_slots = target
+        at = _Places(2 * span, 3 * span, span + num_slots // width + 1)
+        stencil.clear(ring, memory, int64(0), 4 * span)
+        packs.store(packs.ones_at(ring, 0, 1), memory, at.blanks)
+        packs.store(packs.ones_at(ring, length % width, 1), memory, length // width)
 
-        last = max(num_frames - 1, 0) // block
-        for index in range(last + 1):
+        # The blocks go up, leaving checkpoints, and then down again from those.
+        last, per_total = max(num_frames - 1, 0) // block, packs.zero(ring)
+        for turn in range(-last, last + 1):
             if is_set(stop):
                 return
-            if index:
-                stencil.copy(ring, memory, at.history + block * frame, at.history, count)
-            if wants_gradient and index < last:
-                saved = at.checkpoints + 2 * count * index
-                stencil.copy(ring, memory, 0, saved, count)
-                stencil.copy(ring, memory, at.history, saved + count, count)
-            end = min((index + 1) * block, num_frames)
-            _advance(ring, frames, segment, target, direction, memory, at, index * block, end)
-        total = _total(
-            ring, target.length, memory, at.history + (num_frames - last * block) * frame
-        )
-        score = packs.to_log(total, 0)
-        totals[segment] = np.nan if score > EXTREME else score
-        if not wants_gradient or score == -np.inf:
-            continue
-        posteriors = all_posteriors[segment]
-        if score > EXTREME:
-            for time in range(num_frames):
-                for slot in range(len(target.columns)):
-                    posteriors[time, slot] = np.nan
-            continue
-
-        for index in range(last, -1, -1):
-            if is_set(stop):
-                return
+            index = last - abs(turn)
             begin, end = index * block, min((index + 1) * block, num_frames)
-            if index < last:
-                saved = at.checkpoints + 2 * count * index
-                stencil.copy(ring, memory, saved, 0, count)
-                stencil.copy(ring, memory, saved + count, at.history, count)
-                _advance(ring, frames, segment, target, direction, memory, at, begin, end)
-            per_total = packs.inverse(total)
-            _retreat(ring, num_frames, target, per_total, memory, at, begin, end, posteriors)
+            checkpoint = at.history + (block + 1) * at.frame + 2 * span * index
+            if turn > 0:
+                stencil.copy(ring, memory, checkpoint, at.blanks, 2 * span)
+            elif turn < 0 and wants_gradient:
+                stencil.copy(ring, memory, at.blanks, checkpoint, 2 * span)
+            _advance(ring, frames, segment, target, room, direction, memory, at, begin, end)
+            tokens = at.history + (end - begin) * at.frame
+            if turn < 0:
+                stencil.copy(ring, memory, tokens, at.history, span)
+                continue
+            if turn == 0:
+                total = _total(ring, length, memory, at.blanks, tokens)
+                score, per_total = packs.to_log(total, 0), packs.inverse(total)
+                totals[segment] = np.nan if score > EXTREME else score
+                for time in range(num_frames * (wants_gradient and score > EXTREME)):
+                    for slot in range(num_slots):
+                        posteriors[segment, time, slot] = np.nan
+                if not (wants_gradient and -np.inf < score <= EXTREME):
+                    break
+            own = posteriors[segment]
+            _retreat(ring, num_frames, target, room, per_total, memory, at, begin, end, own)
 
 
 def sums(request: Request, targets: Targets) -> CtcSums:
@@ -231,7 +211,8 @@ def sums(request: Request, targets: Targets) -> CtcSums:
     size = (3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size
 
     def run(job: Array) -> None:
-        arguments = ring, frames, targets, job, log_probs.shape[2], block, slopes
+        room = stencil.room_for(length, log_probs.shape[2], ring.width)
+        arguments = ring, frames, targets, job, room, block, slopes
         stoppably(_sweep, *arguments, scratch(size), *out)
 
     work = rows * num_frames * (length + 8)

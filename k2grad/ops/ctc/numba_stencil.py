@@ -11,49 +11,59 @@ import numpy as np
 from k2grad.ops.ctc.targets import Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import Frames, frame_start, prefetch_score, read_score
-from k2grad.runtime.numba.jit import helper, inlined
+from k2grad.runtime.numba.frames import Frames, prefetch_score, read_score
+from k2grad.runtime.numba.jit import borrowing, inlined
 
 # A mantissa grows by under 2 ** 3 a frame, so it need not be settled at every one.
 _SETTLE_EVERY = 16
 
 
 class Target(NamedTuple):
-    """One target, laid out for the stencil. Slot 0 of `columns` is the blank."""
+    """One target, laid out for the stencil in some `Room`."""
 
     length: int
-    columns: Array  # its distinct classes
-    slots: Array  # each position's slot; past the last token, one that holds -inf
-    places: Array  # where that slot lies in a table of emissions
+    span: int  # the packs that cover its positions
+    num_slots: int  # its distinct classes; the next slot holds -inf
+
+
+class Room(NamedTuple):
+    """Arrays for one target at a time. Slot 0 is the blank."""
+
+    slot_of: Array  # an entry a class, which is 0 between uses
+    columns: Array  # each slot's class
+    slots: Array  # each position's slot
     can_skip: Array  # 1.0 where a token may follow the one before with no blank between
-    logs: Array  # room for one frame's scores, by slot
+    logs: Array  # one frame's scores, by slot
     slopes: Array
+    shares: Array  # its posteriors, by position
 
 
-@helper
-def lay_out_target(ring: Any, targets: Targets, segment: int, slot_of: Array) -> Target:
-    """`slot_of` has an entry a class, and holds zeros before and after."""
-    width, length = packs.width(ring), targets.lengths[segment]
-    tokens = targets.tokens[targets.starts[segment] :]
-    padded = (length // width + 1) * width
-    columns, slots = np.zeros(length + 1, np.int64), np.zeros(padded, np.int64)
-    places, can_skip = np.zeros(padded, np.int64), np.zeros(padded)
-    columns[0], count = targets.blank, 1
+def room_for(length: int, num_classes: int, width: int) -> Room:
+    size = length + 2 * width
+    slot_of, columns = np.zeros(num_classes, np.int64), np.empty(size, np.int64)
+    return Room(slot_of, columns, np.empty(size, np.uint32), *np.zeros((4, size)))
+
+
+@borrowing
+def lay_out_target(width: int, targets: Targets, segment: int, room: Room) -> Target:
+    length, first, count = targets.lengths[segment], targets.starts[segment], 1
+    span, room.columns[0] = length // width + 1, targets.blank
     for u in range(length):
-        if slot_of[tokens[u]] == 0:
-            slot_of[tokens[u]] = count
-            columns[count] = tokens[u]
+        token = targets.tokens[first + u]
+        if room.slot_of[token] == 0:
+            room.slot_of[token], room.columns[count] = count, token
             count += 1
-        can_skip[u] = u > 0 and tokens[u] != tokens[u - 1]
-    for u in range(padded):
-        slots[u] = slot_of[tokens[u]] if u < length else count
-        places[u] = slots[u] // width * packs.size(ring) + slots[u] % width
+        room.slots[u] = room.slot_of[token]
+        room.can_skip[u] = u > 0 and room.slots[u] != room.slots[u - 1]
+    for i in range(width):
+        room.slots[length + i], room.can_skip[length + i], room.logs[count + i] = (
+            count,
+            0.0,
+            -np.inf,
+        )
     for slot in range(count):
-        slot_of[columns[slot]] = 0
-    logs = np.zeros((count // width + 1) * width)
-    for slot in range(count, len(logs)):
-        logs[slot] = -np.inf
-    return Target(length, columns[:count], slots, places, can_skip, logs, np.zeros(len(logs)))
+        room.slot_of[room.columns[slot]] = 0
+    return Target(length, span, count)
 
 
 @inlined
@@ -65,15 +75,15 @@ def band(ring: Any, length: int, num_frames: int, time: int) -> tuple[int, int]:
 
 @inlined
 def fill_emissions(
-    ring: Any, frames: Frames, segment: int, time: int, target: Target, memory: Array, table: int
+    ring: Any, frames: Frames, start: int, num_slots: int, room: Room, memory: Array, table: int
 ) -> None:
-    start = frame_start(frames, segment, time)
-    for slot in range(len(target.columns)):
-        target.logs[slot] = read_score(frames, start, target.columns[slot])
+    """From the frame that is at `start`."""
+    for slot in range(np.uint64(num_slots)):
+        room.logs[slot] = read_score(frames, start, room.columns[slot])
         # In torch's (T, N, C) order, a row's frames lie too far apart for the CPU to guess.
-        prefetch_score(frames, start + 2 * frames.frame_stride, target.columns[slot])
-    for i in range(len(target.logs) // packs.width(ring)):
-        packs.store(packs.from_logs(ring, target.logs, target.slopes, i), memory, table + i)
+        prefetch_score(frames, start + 2 * frames.frame_stride, room.columns[slot])
+    for i in range(num_slots // packs.width(ring) + 1):
+        packs.store_in_table(packs.from_logs(ring, room.logs, room.slopes, i), memory, table + i)
 
 
 @inlined
@@ -89,15 +99,6 @@ def copy(ring: Any, memory: Array, source: int, dest: int, count: int) -> None:
 
 
 @inlined
-def set_one(ring: Any, memory: Array, first: int, position: int) -> None:
-    """Put a one at `position` of the cleared packs from `first` on."""
-    width = packs.width(ring)
-    mask, index = np.zeros(width), first + position // width
-    mask[position % width] = 1.0
-    packs.store(packs.choose(packs.one(ring), packs.zero(ring), mask, 0), memory, index)
-
-
-@inlined
 def settle_sometimes(ring: Any, memory: Array, time: int, begin: int, end: int) -> None:
     if time % _SETTLE_EVERY == 0:
         for i in range(begin, end):
@@ -107,7 +108,7 @@ def settle_sometimes(ring: Any, memory: Array, time: int, begin: int, end: int) 
 @inlined
 def step_forward(
     ring: Any,
-    target: Target,
+    room: Room,
     memory: Array,
     table: int,
     old: tuple[int, int],
@@ -115,13 +116,13 @@ def step_forward(
     span: tuple[int, int],
 ) -> None:
     """Spend one frame on the packs in `span`. `old` and `new` say where (blanks, tokens) lie."""
-    blank_emission = packs.repeat_lane(packs.load(ring, memory, table), 0)
+    blank_emission = packs.look_up_first(ring, memory, table)
     before = packs.zero(ring)
     for i in range(span[0], span[1]):
         blank, token = packs.load(ring, memory, old[0] + i), packs.load(ring, memory, old[1] + i)
         into_blank = packs.plus(blank, packs.previous_lanes(before, token))
-        into_token = packs.plus(token, packs.choose(into_blank, blank, target.can_skip, i))
-        emission = packs.gather(ring, memory, table, target.places, i)
+        into_token = packs.plus(token, packs.choose(into_blank, blank, room.can_skip, i))
+        emission = packs.look_up(ring, memory, table, room.slots, i)
         packs.store(packs.times(into_blank, blank_emission), memory, new[0] + i)
         packs.store(packs.times(into_token, emission), memory, new[1] + i)
         before = token

@@ -15,7 +15,7 @@ from k2grad.ops.graph.numba_layout import Graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, frame_start, read_score
-from k2grad.runtime.numba.jit import borrowing_kernel, inlined
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 from k2grad.runtime.numba.rings import MIN_OVERLAP
 
 
@@ -156,9 +156,8 @@ def advance(
             packs.store(
                 packs.one(ring) if pack >= sizes.forward else packs.zero(ring), history, pack
             )
-        for row in range(rows):
-            logs[last_slot + graph.start % items * rows + row] = 0.0
-        packs.store(packs.from_logs(ring, logs, slopes, sizes.slots), history, graph.start // items)
+        start = packs.ones_at(ring, graph.start % items * rows, rows)
+        packs.store(start, history, graph.start // items)
     for time in range(begin, end):
         old = (time - begin) * sizes.frame
         new = old + sizes.frame
@@ -259,7 +258,9 @@ def retreat(
 
         total, before = packs.zero(ring), after - sizes.step
         for pack in range(sizes.states):
-            value = _sum_slice(ring, graph, memory.weights, memory.onward, 0, sizes.forward + pack)
+            value = _sum_slice(
+                ring, graph, memory.weights, memory.onward, int64(0), sizes.forward + pack
+            )
             value = packs.settle(value)
             packs.store(value, later, before + pack)
             if packs.has_narrow_range(ring):

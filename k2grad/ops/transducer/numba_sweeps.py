@@ -128,9 +128,8 @@ def _write(row: _Row, band: _Band, plane: Array) -> None:
 @inlined
 def _start_at(ring: Any, state: Array, position: int) -> int:
     """Make the state 1 at one position, and return that position's pack."""
-    mask, pack = np.zeros(_WIDTH), position // _WIDTH
-    mask[position % _WIDTH] = 1.0
-    packs.store(packs.choose(packs.one(ring), packs.zero(ring), mask, 0), state, pack)
+    pack = position // _WIDTH
+    packs.store(packs.ones_at(ring, position % _WIDTH, 1), state, pack)
     return pack
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import widest_float
 from k2grad.runtime.frames import spread_by_torch
-from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.packs import admit, prefetch
 from k2grad.runtime.numba.threads import SCRATCH_BUDGET, run_jobs, thread_count
 
@@ -76,7 +76,7 @@ def block_length(num_frames: int, frame_size: int) -> int:
     return math.isqrt(num_frames) + 1
 
 
-@kernel
+@borrowing_kernel
 def _spread(
     out: Frames,
     shape: tuple[int, int, int],

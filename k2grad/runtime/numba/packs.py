@@ -4,6 +4,7 @@ In memory, pack `i` of a float64 array starts at `i * ring.size`. It holds item 
 item field after field.
 """
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable
@@ -138,6 +139,18 @@ def one(site: _Site, ring: Any) -> Any:
 
 
 @_gives_pack
+def ones_at(site: _Site, ring: Any, first: Any, count: Any) -> Any:
+    """One in `count` lanes from the `first` on, and zero in the others."""
+    builder, lanes = site.v.builder, range(site.ring.width)
+    is_one = [builder.icmp_unsigned("<", builder.sub(_INT(i), first), count) for i in lanes]
+    mask = ir.VectorType(ir.IntType(1), len(lanes))(ir.Undefined)
+    for lane in lanes:
+        mask = builder.insert_element(mask, is_one[lane], _INT(lane))
+    pairs = zip(site.ring.constant(site.v, True), site.ring.constant(site.v, False), strict=True)
+    return [builder.select(mask, *pair) for pair in pairs]
+
+
+@_gives_pack
 def plus(site: _Site, x: Fields, y: Fields) -> Any:
     return site.ring.plus(site.v, x, y)
 
@@ -243,20 +256,33 @@ def load_weight(site: _Site, ring: Any, data: Any, index: Any) -> Any:
     return [site.v.shuffle(field, field, lanes) for field in fields]
 
 
-@_gives_pack
-def pick(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
-    """The items that row `index` of the uint32 `places` numbers, from pack `first` on."""
+def _pick(site: _Site, data: Any, first: Any, places: Any, index: Any) -> Fields:
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
     offsets = _items_at(site, first, places, index)
     return _fields(site, site.v.join([one.load(data, offset) for offset in offsets]))
 
 
-@_gives_pack
-def repeat_item(site: _Site, ring: Any, data: Any, first: Any, number: Any) -> Any:
-    """One item, from pack `first` on, in place of each."""
+def _repeat(site: _Site, data: Any, first: Any, number: Any) -> Fields:
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
     offset = one.builder.add(site.offset(first, site.ring.size), site.offset(number, one.width))
     return _fields(site, site.v.join([one.load(data, offset)] * site.ring.items))
+
+
+def _store(site: _Site, x: Fields, data: Any, index: Any) -> None:
+    whole = site.v.join([_item(site, x, item) for item in range(site.ring.items)])
+    Vectors(site.v.builder, site.ring.size).store(data, site.offset(index, site.ring.size), whole)
+
+
+@_gives_pack
+def pick(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+    """The items that row `index` of the uint32 `places` numbers, from pack `first` on."""
+    return _pick(site, data, first, places, index)
+
+
+@_gives_pack
+def repeat_item(site: _Site, ring: Any, data: Any, first: Any, number: Any) -> Any:
+    """One item, from pack `first` on, in place of each."""
+    return _repeat(site, data, first, number)
 
 
 @_gives_nothing
@@ -286,27 +312,31 @@ def plain(site: _Site, x: Fields) -> Any:
     return site.ring.ratio(site.v, x)
 
 
-@_gives_pack
-def gather(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
-    """Fill each lane from the packs after `first`, at vector `index` of the `places`.
+def _by_lane(site: _Site) -> _Site:
+    """For a *table*, in which each lane is an item."""
+    return _Site(dataclasses.replace(site.ring, items=site.ring.width), site.v)
 
-    A place is the offset of a lane's first field.
-    """
-    ring, builder = site.ring, site.v.builder
-    offsets = [
-        builder.load(builder.gep(places, [site.offset(index, ring.width, lane)]))
-        for lane in range(ring.width)
-    ]
-    return [
-        site.v.gather(builder.gep(data, [site.offset(first, ring.size, f * ring.width)]), offsets)
-        for f in range(ring.fields)
-    ]
+
+@_gives_pack
+def look_up(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+    """`pick` from a table."""
+    return _pick(_by_lane(site), data, first, places, index)
+
+
+@_gives_pack
+def look_up_first(site: _Site, ring: Any, data: Any, first: Any) -> Any:
+    """A table's first item, in every lane."""
+    return _repeat(_by_lane(site), data, first, _INT(0))
+
+
+@_gives_nothing
+def store_in_table(site: _Site, x: Fields, data: Any, index: Any) -> None:
+    _store(_by_lane(site), x, data, index)
 
 
 @_gives_nothing
 def store(site: _Site, x: Fields, data: Any, index: Any) -> None:
-    whole = site.v.join([_item(site, x, item) for item in range(site.ring.items)])
-    Vectors(site.v.builder, site.ring.size).store(data, site.offset(index, site.ring.size), whole)
+    _store(site, x, data, index)
 
 
 @_gives_nothing

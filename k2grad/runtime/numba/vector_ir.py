@@ -80,13 +80,6 @@ class Vectors:
     def store(self, data: Any, offset: Any, x: Vector) -> None:
         self.builder.store(self.of(x), self.address(data, offset), align=self._alignment)
 
-    def gather(self, data: Any, offsets: list[Any]) -> Vector:
-        result = ir.Constant(self.type, ir.Undefined)
-        for lane, offset in enumerate(offsets):
-            value = self.builder.load(self.builder.gep(data, [offset]))
-            result = self.builder.insert_element(result, value, ir.IntType(32)(lane))
-        return result
-
     def shuffle(self, x: Vector, y: Vector, lanes: list[int]) -> Vector:
         """The given lanes of `x` followed by `y`."""
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
