@@ -60,17 +60,19 @@ def main() -> None:
 
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    import workloads  # after the above, which times the imports too
+    import device_routes  # after the above, which times the imports too
+    import workloads
 
     workloads.device = workloads.transducers.device = args.device
+    makers = {**workloads.WORKLOADS, **device_routes.WORKLOADS}
 
     if args.peak_of:
-        make = workloads.WORKLOADS[args.workloads[0]]
+        make = makers[args.workloads[0]]
         make(0.01 * args.scale).run(args.peak_of)  # loads the kernels
         print(json.dumps(measure.peak_mb(make(args.scale), args.peak_of)))
         return
     on_gpu = args.device == "cuda"
-    known = [*workloads.FUSED] if on_gpu else [*workloads.WORKLOADS, FIRST_CALL]
+    known = [*workloads.FUSED] if on_gpu else [*makers, FIRST_CALL]
     if set(args.workloads) - set(known):
         parser.error(f"the workloads are {', '.join(known)}")
 
@@ -82,7 +84,7 @@ def main() -> None:
         if name == FIRST_CALL:
             report_first_calls()
             continue
-        workload = workloads.WORKLOADS[name](args.scale)
+        workload = makers[name](args.scale)
         measure.check_values(workload)
         medians = measure.median_seconds(workload, args.seconds, min_rounds=3)
         for step, seconds in medians.items():

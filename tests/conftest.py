@@ -7,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import k2grad
-from k2grad.ops.index import routes as index_routes
+from k2grad.ops.index import k2_kernels
+from k2grad.runtime import devices
 from support import route
 
 HAS_GPU = torch.cuda.is_available()
@@ -54,6 +55,21 @@ def _seed():
 
 
 @pytest.fixture
+def as_device(monkeypatch):
+    """CPU tensors take the routes of CUDA ones, in child processes too."""
+    monkeypatch.setattr(devices, "_as_device", True)
+    monkeypatch.setenv("_K2GRAD_AS_DEVICE", "1")
+
+
+@pytest.fixture(params=["host", "as-device"] if k2grad.get_backend().__name__ == "k2" else ["host"])
+def both_routes(request):
+    """With real k2, the test runs again as it would on a GPU."""
+    if request.param == "as-device":
+        request.getfixturevalue("as_device")
+    return request.param
+
+
+@pytest.fixture
 def patched():
     with k2grad.patch():
         yield
@@ -69,8 +85,9 @@ def patched():
 )
 def device(request, monkeypatch):
     """Each route of the index ops in turn."""
-    forced = request.param if request.param in ("torch", "k2") else None
-    monkeypatch.setattr(index_routes, "_forced_route", forced)
+    monkeypatch.setattr(devices, "_as_device", request.param in ("torch", "k2"))
+    if request.param == "torch":
+        monkeypatch.setattr(k2_kernels, "_native_k2", lambda: None)
     return "cuda" if request.param == "cuda" else "cpu"
 
 

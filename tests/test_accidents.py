@@ -3,7 +3,9 @@
 import sys
 
 import pytest
+import torch
 
+from k2grad.runtime.devices import on_host
 from support import ROOT, backend_free, run_python
 from support.edits import CALLS, EDITS
 from support.interrupts import OPERATIONS
@@ -44,9 +46,10 @@ def test_ctrl_c_while_a_kernel_compiles(tmp_path):
     assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "interrupted\n[1.0]\n"
 
 
+@pytest.mark.usefixtures("both_routes")
 def test_no_call_trusts_an_edited_index():
     expected = [f"{edit}, {call}: refused" for edit in EDITS for call in CALLS]
-    large = ["a large graph: refused"] * 4
+    large = ["a large graph: refused"] * (4 if on_host(torch.ones(1)) else 0)
     assert run_support("edits") == [*large, *expected, *["dense row splits: refused"] * 9]
 
 

@@ -72,7 +72,7 @@ def test_the_cuda_index_route_does_not_import_k2(fake_k2):
         picked.sum().backward()
         print(picked.tolist(), x.grad.tolist())
     """
-    variables = {"K2GRAD_BACKEND": "fallback", "_K2GRAD_INDEX_ROUTE": "k2"}
+    variables = {"K2GRAD_BACKEND": "fallback", "_K2GRAD_AS_DEVICE": "1"}
     output = run_python("-c", code, cwd=fake_k2(KILLS), **variables)
     assert output == "[2.0, 0.0, 2.0] [0.0, 2.0]\n"
 

@@ -52,8 +52,6 @@ def derive(src: Fsa, arcs: Arcs, arc_map: Tensor, single: bool) -> Fsa:
 def with_final_arcs(fsas: Fsa) -> Fsa:
     """`fsas`, where each graph with no arcs has become the empty sequence: one final arc."""
     arcs = backend_of("fsas", fsas).read_arcs(fsas)
-    if not arcs.values.is_cpu and arcs.arc_splits[arcs.state_splits.long()].diff().all():
-        return fsas  # without fetching the arcs
     values, state_splits, arc_splits = checked_arrays(arcs)
     firsts = arc_splits[state_splits]
     is_empty = firsts[:-1] == firsts[1:]

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import fetch_inputs, prepared_totals, with_final_scores
-from k2grad.autograd.intersect import intersect_dense, read_dense
+from k2grad.autograd.intersect import MAX_ARCS, MAX_STATES, exact_lattice
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.autograd.scores import get_tot_scores
+from k2grad.autograd.requests import exact_search, make_request, paired_segments, read_dense
+from k2grad.autograd.scores import log_totals
 from k2grad.backend.arcs import graph_of_arcs, row_ids
 from k2grad.backend.interface import Dense
 from k2grad.backend.lookup import backend_of, backend_of_dense
 from k2grad.ops.ctc.totals import ctc_reduction
+from k2grad.ops.dag.k2_kernels import MAX_SCORE
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.checks import check_reduction, check_tensor
 from k2grad.runtime.devices import move
@@ -153,15 +155,19 @@ def lattice_ctc_loss(
     """
     check_loss_arguments(self.reduction, target_lengths)
     frame_name = "_k2grad_frame" if delay_penalty > 0.0 else None
-    lattice = intersect_dense(
-        decoding_graph, dense_fsa_vec, self.output_beam, frame_idx_name=frame_name
-    )
+    sizes = target_lengths if self.reduction == "mean" else None
+    request = make_request(decoding_graph, dense_fsa_vec, None, frame_name, integers=sizes)
+    limits = exact_search(self.output_beam, MAX_STATES, MAX_ARCS)
+    lattice = exact_lattice(request, paired_segments(request, None), limits)
     if frame_name:
-        rows = graph_of_arcs(backend_of("lattice", lattice).read_arcs(lattice))
-        lead = (dense_fsa_vec.duration >> 1).to(rows.device)[rows] - getattr(lattice, frame_name)
+        rows = graph_of_arcs(request.backend.read_arcs(lattice))
+        middles = (request.dense.row_splits.diff() - 1) >> 1
+        lead = move(middles, rows.device)[rows] - getattr(lattice, frame_name)
         lattice.scores = lattice.scores + delay_penalty * lead * starts_token(lattice)
-    totals = get_tot_scores(lattice, self.use_double_scores, log_semiring=True)
-    return _loss_of(totals, self.reduction, target_lengths, dense_fsa_vec)
+    penalty = max(delay_penalty, 0.0) * len(request.dense.scores)
+    is_tame = request.largest_score + penalty < MAX_SCORE
+    totals = log_totals(lattice, self.use_double_scores, is_private=is_tame)
+    return _loss_of(totals, self.reduction, request.integers, dense_fsa_vec)
 
 
 @eager

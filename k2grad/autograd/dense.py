@@ -10,7 +10,7 @@ from k2grad.backend.arcs import splits_from_sizes
 from k2grad.backend.interface import Dense
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.checks import as_int, check_floats, segments_of, spans_of
-from k2grad.runtime.devices import upload
+from k2grad.runtime.devices import on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec
 from k2grad.runtime.versions import eager_on_old_torch
 
@@ -49,18 +49,18 @@ def with_borders(dense: Dense) -> Dense:
     An edit of all scores, such as a clamp, removes them, and the searches rely on them.
     """
     scores, lasts = dense.scores.detach().contiguous(), dense.row_splits.numpy()[1:] - 1
-    if scores.is_cpu:  # elsewhere, a look would wait for the device
+    if on_host(scores):  # elsewhere, a look would wait for the device
         array = scores.numpy()
         finals = array[:, 0] != -np.inf
         finals[lasts] = False
         if not (finals.any() or (array[lasts, 1:] != -np.inf).any()):
             return dense._replace(scores=scores)
-    is_last = np.zeros((len(scores), 1), bool)
-    is_last[lasts] = True
-    scores, last_rows = scores.clone(), upload(is_last, scores.device)
-    scores[:, :1].masked_fill_(~last_rows, -math.inf)
-    scores[:, 1:].masked_fill_(last_rows, -math.inf)
-    return dense._replace(scores=scores)
+    last_rows, bordered = upload(lasts.astype(np.int64), scores.device), scores.clone()
+    bordered[:, 0].fill_(-math.inf).index_copy_(
+        0, last_rows, scores[:, 0].index_select(0, last_rows)
+    )
+    bordered[:, 1:].index_fill_(0, last_rows, -math.inf)
+    return dense._replace(scores=bordered)
 
 
 def as_segments(dense: Dense) -> tuple[Tensor, Tensor]:

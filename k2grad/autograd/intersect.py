@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +12,27 @@ from k2grad.autograd.dense import as_segments, with_borders
 from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.autograd.readings import Reading, forget, has_poison, kept_reading, new_reading
+from k2grad.autograd.readings import Reading, forget, has_poison, kept_reading
+from k2grad.autograd.requests import (
+    Request,
+    beam_search,
+    check_graph_count,
+    exact_search,
+    make_request,
+    paired_segments,
+)
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend import arcs as flat
-from k2grad.backend.interface import Arcs, Backend, BeamSearch, Dense, ExactSearch, Lattice
-from k2grad.backend.lookup import backend_of
+from k2grad.backend.interface import Dense, ExactSearch, Lattice
+from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.errors import StaleGraphs
-from k2grad.runtime.checks import as_int, as_integers, check_same_device
+from k2grad.runtime.devices import upload
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import eager
 
+MAX_STATES, MAX_ARCS = 15000000, 1073741824  # k2's defaults
 # The search sees one of these for NaN and +inf: high enough to survive in a row that has one on a
 # path, and elsewhere too low to push other paths out of the beam.
 _ON_A_PATH, _OFF_ALL_PATHS = 0.0, -100.0
@@ -34,99 +42,6 @@ _TOO_LARGE = (
 )
 
 _Search = Callable[[Reading, Dense], Lattice]
-
-
-def read_dense(backend: Backend, name: str, dense: DenseFsaVec) -> Dense:
-    if not isinstance(dense, backend.dense_type):
-        kind = f"{type(dense).__module__}.{type(dense).__name__}"
-        raise TypeError(
-            f"{name} must be a DenseFsaVec of {backend.name}, like the graphs, not {kind}"
-        )
-    return backend.read_dense(dense)
-
-
-class Request(NamedTuple):
-    """The checked arguments that both intersections take."""
-
-    backend: Backend
-    a_fsas: Fsa
-    reading: Reading
-    dense: Dense
-    seqframe_idx_name: str | None
-    frame_idx_name: str | None
-
-    @property
-    def graphs(self) -> Arcs:
-        return self.reading.arcs
-
-    @property
-    def num_segments(self) -> int:
-        return self.dense.row_splits.numel() - 1
-
-
-def make_request(
-    a_fsas: Fsa,
-    b_fsas: DenseFsaVec,
-    seqframe_idx_name: str | None,
-    frame_idx_name: str | None,
-    read: Callable[[Backend, Fsa, int], Reading] = new_reading,
-) -> Request:
-    backend = backend_of("a_fsas", a_fsas)
-    dense = read_dense(backend, "b_fsas", b_fsas)
-    check_same_device("a_fsas", backend.read_scores(a_fsas), "b_fsas", dense.scores)
-    if dense.scores.numel() > flat.MAX_INT32:
-        raise ValueError(f"b_fsas has {dense.scores.numel()} scores; the limit is {flat.MAX_INT32}")
-    for name in (seqframe_idx_name, frame_idx_name):
-        if name is not None and (hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name):
-            raise ValueError(f"the lattice would have two attributes named {name!r}")
-    reading = read(backend, a_fsas, dense.scores.shape[1] - 1)
-    return Request(backend, a_fsas, reading, dense, seqframe_idx_name, frame_idx_name)
-
-
-def _check_graph_count(request: Request) -> None:
-    if request.graphs.num_graphs not in (1, request.num_segments):
-        raise ValueError(
-            f"a_fsas has {request.graphs.num_graphs} graphs, but b_fsas has "
-            f"{request.num_segments} segments; give one graph for all, or one for each"
-        )
-
-
-def _beam(name: str, value: float) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not value > 0:
-        raise ValueError(f"{name} must be positive, but is {value}")
-    return min(float(value), 1e20)  # k2 cannot take infinity
-
-
-def _limit(name: str, value: int, lowest: int) -> int:
-    if as_int(name, value) < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, but is {value}")
-    return min(int(value), flat.MAX_INT32)
-
-
-def exact_search(output_beam: float, max_states: int, max_arcs: int) -> ExactSearch:
-    limits = _limit("max_states", max_states, 1), _limit("max_arcs", max_arcs, 1)
-    return ExactSearch(_beam("output_beam", output_beam), *limits)
-
-
-def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
-    """The segment of each lattice, on the CPU."""
-    if a_to_b_map is None:
-        _check_graph_count(request)
-        return torch.arange(request.num_segments)
-    segments = as_integers("a_to_b_map", a_to_b_map).to("cpu", torch.int64, copy=True)
-    if segments.shape != (request.graphs.num_graphs,):
-        raise ValueError(
-            f"a_to_b_map must have an entry for each of the {request.graphs.num_graphs} graphs, "
-            f"but has shape {tuple(segments.shape)}"
-        )
-    for graph, segment in enumerate(segments.tolist()):
-        if not 0 <= segment < request.num_segments:
-            raise IndexError(
-                f"a_to_b_map[{graph}] is {segment}, but b_fsas has {request.num_segments} segments"
-            )
-    return segments
 
 
 def _best_scores(request: Request, segments: Tensor) -> Tensor:
@@ -156,7 +71,8 @@ def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
         return Lattice(nothing, no_arcs, no_arcs)
     reading, dense = request.reading, with_borders(request.dense)
-    if not (reading.has_poison or has_poison(dense.scores)):
+    size = request.magnitude
+    if not (reading.has_poison or (size.has_poison if size else has_poison(dense.scores))):
         return search(reading, dense)
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
@@ -172,15 +88,19 @@ def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> 
         result = request.backend.make_lattice(lattice)
     except ValueError:  # k2's message would list every arc
         raise ValueError(f"the search lost the end of a lattice: {_TOO_LARGE}") from None
-    attribute_map, dense_map = lattice.arc_map_a, lattice.arc_map_b
+    graph_scores, dense_scores = request.backend.read_scores(request.a_fsas), request.dense.scores
+    score_map, attribute_map, dense_map = lattice.arc_map_a, lattice.arc_map_a, lattice.arc_map_b
     if allow_partial:  # a made-up final arc has the score of a graph's arc, and nothing else
-        is_made_up = lattice.arcs.values[:, 2] != request.graphs.values[attribute_map.long(), 2]
+        labels = gather(request.graphs.values[:, 2], score_map, -2)  # k2 maps it to -1
+        is_made_up = lattice.arcs.values[:, 2] != labels
         attribute_map, dense_map = (x.masked_fill(is_made_up, -1) for x in lattice[1:3])
+        if needs_autograd(graph_scores):
+            graphs = flat.with_scores(request.graphs, request.reading.scores)
+            score_map = with_made_up_sources(graphs, lattice.arcs, score_map)
     carry_attributes(request.a_fsas, result, attribute_map)
     _add_frame_indexes(request, result, lattice.arc_map_b)
-    graph_scores, dense_scores = request.backend.read_scores(request.a_fsas), request.dense.scores
     if needs_autograd(graph_scores) or needs_autograd(dense_scores):
-        attach(result, [Source(graph_scores, lattice.arc_map_a), Source(dense_scores, dense_map)])
+        attach(result, [Source(graph_scores, score_map), Source(dense_scores, dense_map)])
     return result
 
 
@@ -190,15 +110,30 @@ def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> Non
     rows = torch.div(arc_map_b, request.dense.scores.shape[1], rounding_mode="floor")
     if request.frame_idx_name is not None:
         splits = request.dense.row_splits
-        first_rows = splits[flat.row_ids(splits)].to(rows.device)
+        first_rows = upload(splits[flat.row_ids(splits)].numpy(), rows.device)
         setattr(lattice, request.frame_idx_name, rows - gather(first_rows, rows))
     if request.seqframe_idx_name is not None:
         setattr(lattice, request.seqframe_idx_name, rows)
 
 
-def _check_paths_kept(request: Request, segments: Tensor, result: Fsa) -> None:
-    sizes = np.diff(request.backend.read_arcs(result).state_splits.cpu().numpy())
-    if (sizes > 1).all() and request.backend.surely_has_paths(result):
+def _could_lose_a_path(request: Request, segments: Tensor, limits: ExactSearch) -> bool:
+    """False where the beam was never narrowed, and is wider than float32's worst rounding."""
+    if limits.bounds is None:
+        return True
+    steps = np.diff(request.dense.row_splits.numpy())[segments.numpy()] + 1.0
+    states = steps.sum() * limits.bounds.most_states
+    rounding = steps.max(initial=0) ** 2 * limits.bounds.largest_step * 2.0**-23
+    return bool(
+        states > limits.max_states
+        or states * limits.bounds.most_arcs > limits.max_arcs
+        or rounding >= limits.output_beam
+    )
+
+
+def _check_paths_kept(request: Request, segments: Tensor, limits: ExactSearch, result: Fsa) -> None:
+    if request.backend.surely_has_paths(result) or not _could_lose_a_path(
+        request, segments, limits
+    ):
         return
     with torch.no_grad():
         is_lost = get_tot_scores(result, True, log_semiring=False).cpu() == -math.inf
@@ -212,16 +147,18 @@ def _check_paths_kept(request: Request, segments: Tensor, result: Fsa) -> None:
 
 
 def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fsa:
+    limits = request.bounded(limits)
+
     def search(reading: Reading, dense: Dense) -> Lattice:
         graphs = flat.with_scores(reading.arcs, reading.scores)
         if graphs.num_graphs == len(segments):
             return request.backend.intersect_dense(graphs, dense, segments, limits)
-        copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments))
+        copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments), len(segments))
         lattice = request.backend.intersect_dense(copies, dense, segments, limits)
         return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
 
     result = _as_fsa(request, _search(request, segments, search))
-    _check_paths_kept(request, segments, result)
+    _check_paths_kept(request, segments, limits, result)
     return result
 
 
@@ -230,8 +167,8 @@ def intersect_dense(
     a_fsas: Fsa,
     b_fsas: DenseFsaVec,
     output_beam: float,
-    max_states: int = 15000000,
-    max_arcs: int = 1073741824,
+    max_states: int = MAX_STATES,
+    max_arcs: int = MAX_ARCS,
     a_to_b_map: Tensor | None = None,
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
@@ -270,9 +207,9 @@ def intersect_dense(
         >>> round(k2grad.get_tot_scores(lattices, True, True).exp().item(), 4)
         0.75
     """
-    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, integers=a_to_b_map)
     limits = exact_search(output_beam, max_states, max_arcs)
-    return exact_lattice(request, paired_segments(request, a_to_b_map), limits)
+    return exact_lattice(request, paired_segments(request, request.integers), limits)
 
 
 @eager
@@ -322,18 +259,15 @@ def intersect_dense_pruned(
         [1, 2, -1]
     """
     request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
-    _check_graph_count(request)
-    lowest = _limit("min_active_states", min_active_states, 0)
-    limits = BeamSearch(
-        _beam("search_beam", search_beam),
-        _beam("output_beam", output_beam),
-        lowest,
-        _limit("max_active_states", max_active_states, lowest + 1),
-        bool(allow_partial),
+    check_graph_count(request)
+    limits = beam_search(
+        search_beam, output_beam, min_active_states, max_active_states, allow_partial
     )
 
     def search(reading: Reading, dense: Dense) -> Lattice:
-        return request.backend.intersect_dense_pruned(reading.loaded, dense, limits)
+        return request.backend.intersect_dense_pruned(
+            reading.loaded, dense, request.bounded(limits)
+        )
 
     segments = torch.arange(request.num_segments)
     try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.index.functions import check_index, gather, ragged_parts, scatter
+from k2grad.ops.index.functions import check_index, gather, ragged_map, scatter
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
@@ -187,8 +187,7 @@ def phantom_index_and_sum_scores(
         [1.0, 0.0, 1.0]
     """
     check_floats("scores_value", scores_value, 1)
-    values, row_ids, num_rows = ragged_parts("arc_map", arc_map)
-    check_index("arc_map.values", values, "scores_value", scores_value)
-    values = checked_copy("arc_map.values", values, scores_value.shape[0])
-    row_ids = checked_copy("the row ids of arc_map", row_ids, num_rows)
+    values, row_ids, num_rows = ragged_map(
+        "arc_map", arc_map, "scores_value", scores_value, checked_copy
+    )
     _declare(fsa, Source(scores_value, values, row_ids), num_rows, "arc_map has {} rows", verify)

@@ -12,41 +12,57 @@ from torch import Tensor
 from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.dag.sweep import Dag, make_dag, sweep
+from k2grad.ops.dag.k2_kernels import DeviceDag
+from k2grad.ops.dag.sweep import Dag, make_dag
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.arrays import Array
+from k2grad.runtime.devices import on_host
 from k2grad.runtime.function import untransformed
 from k2grad.runtime.k2_types import Fsa
-from k2grad.runtime.versions import eager
+from k2grad.runtime.versions import eager, is_transformed
 
 
 class _Scorer(NamedTuple):
-    graphs: Dag
+    graphs: Dag | DeviceDag
     weights: Tensor
     log_semiring: bool
     dtype: torch.dtype
     device: torch.device
 
     def forward(self) -> Tensor:
-        return sweep(self.weights, self.graphs, self.log_semiring, self.dtype)
+        return self.graphs.sweep(self.weights, self.log_semiring, self.dtype)
 
     def backward(self) -> Tensor:
-        return sweep(self.weights, self.graphs.reversed(), self.log_semiring, self.dtype)
+        return self.graphs.reversed().sweep(self.weights, self.log_semiring, self.dtype)
 
     def finish(self, result: Tensor) -> Tensor:
         return result.to(self.device, self.dtype)
 
+    def totals(self) -> Tensor:
+        return self.finish(_at(self.forward(), self.graphs.ends))
 
-def _scorer(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> _Scorer:
-    backend = backend_of("fsas", fsas)
+
+def _scorer(
+    fsas: Fsa, use_double_scores: bool, log_semiring: bool, is_private: bool = False
+) -> _Scorer:
+    backend, scores = backend_of("fsas", fsas), fsas.scores
+    options = bool(log_semiring), torch.float64 if use_double_scores else torch.float32
+    if not (on_host(scores) or is_transformed()) and (
+        in_place := backend.device_dag(backend.read_arcs(fsas), scores, is_private)
+    ):
+        return _Scorer(in_place, scores.to(torch.float64, copy=True), *options, scores.device)
     graphs = untransformed(lambda: make_dag(*checked_arrays(backend.read_arcs(fsas))))
-    dtype = torch.float64 if use_double_scores else torch.float32
-    weights = fsas.scores.to("cpu", torch.float64)
-    return _Scorer(graphs, weights, bool(log_semiring), dtype, fsas.scores.device)
+    return _Scorer(graphs, scores.to("cpu", torch.float64), *options, scores.device)
 
 
-def _at(scores: Tensor, states: Array) -> Tensor:
-    return gather(scores, torch.from_numpy(states), -math.inf)
+def _at(scores: Tensor, states: Array | Tensor) -> Tensor:
+    index = states if isinstance(states, Tensor) else torch.from_numpy(states)
+    return gather(scores, index, -math.inf)
+
+
+def log_totals(lattices: Fsa, use_double_scores: bool, is_private: bool) -> Tensor:
+    """`get_tot_scores` in the log semiring. See `Backend.device_dag` for `is_private`."""
+    return _scorer(lattices, use_double_scores, True, is_private).totals()
 
 
 @eager
@@ -110,8 +126,7 @@ def get_tot_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Te
         >>> k2grad.get_tot_scores(fsa, use_double_scores=True, log_semiring=False).tolist()
         [2.0]
     """
-    scorer = _scorer(fsas, use_double_scores, log_semiring)
-    return scorer.finish(_at(scorer.forward(), scorer.graphs.ends))
+    return _scorer(fsas, use_double_scores, log_semiring).totals()
 
 
 @eager
@@ -135,7 +150,7 @@ def get_arc_post(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tens
     before, after = _at(forward, graphs.tail), _at(backward, graphs.head)
     # The two are equal. Their mean shares the gradient between tied paths as k2 does.
     totals = (_at(forward, graphs.ends) + _at(backward, graphs.starts)) / 2
-    graph = graph_of_arcs(backend_of("fsas", fsas).read_arcs(fsas)).cpu()
+    graph = graph_of_arcs(backend_of("fsas", fsas).read_arcs(fsas)).to(forward.device)
     post = before + scorer.weights + after - gather(totals, graph)
     unused = (before == -math.inf) | (scorer.weights == -math.inf) | (after == -math.inf)
     return scorer.finish(post.masked_fill(unused, -math.inf))

@@ -8,6 +8,7 @@ from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.dag.sweep import best_paths, make_dag
+from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
@@ -32,11 +33,14 @@ def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
         >>> k2.shortest_path(fsa, use_double_scores=True).labels.tolist()
         [2, -1]
     """
-    arrays = checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
-    dtype = torch.float64 if use_double_scores else torch.float32
+    backend, single = backend_of("fsa", fsa), len(fsa.shape) == 2
+    graphs, dtype = backend.read_arcs(fsa), torch.float64 if use_double_scores else torch.float32
+    if not on_host(graphs.values) and (found := backend.device_paths(graphs, fsa.scores, dtype)):
+        return derive(fsa, *found, single)
+    arrays = checked_arrays(graphs)
     path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)
     sizes, moved = np.diff(splits), arrays[0][path]
     moved[:, 0] = np.arange(len(path)) - np.repeat(splits[:-1], sizes)
     moved[:, 1] = moved[:, 0] + 1
     arcs = arcs_from_sizes(moved, sizes + (sizes > 0), sizes)
-    return derive(fsa, arcs, torch.from_numpy(path), len(fsa.shape) == 2)
+    return derive(fsa, arcs, torch.from_numpy(path), single)

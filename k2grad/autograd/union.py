@@ -9,6 +9,7 @@ from k2grad.autograd.attributes import derive, join
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
+from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
@@ -34,7 +35,11 @@ def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
         [0, 0, 1, -1, 2, 3, -1]
     """
     vector = join(fsas) if isinstance(fsas, list | tuple) else fsas
-    values, state_splits, arc_splits = checked_arrays(backend_of("fsas", vector).read_arcs(vector))
+    backend = backend_of("fsas", vector)
+    graphs = backend.read_arcs(vector)
+    if not on_host(graphs.values) and (found := backend.device_union(graphs)):
+        return derive(vector, *found, single=True)
+    values, state_splits, arc_splits = checked_arrays(graphs)
     sizes, arc_counts = np.maximum(np.diff(state_splits) - 1, 0), np.diff(arc_splits[state_splits])
     starts, final = sizes.cumsum() - sizes + 1, sizes.sum() + 1
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k2grad.backend.interface import Arcs
 from k2grad.runtime.arrays import Array, splits_of
-from k2grad.runtime.devices import upload
+from k2grad.runtime.devices import move, on_host, upload
 
 MAX_INT32 = 2**31 - 1
 
@@ -25,11 +25,12 @@ def _array_splits(sizes: Any) -> Array:
     return splits.astype(np.int32)
 
 
-def splits_from_sizes(sizes: Tensor) -> Tensor:
-    if sizes.is_cpu:
+def splits_from_sizes(sizes: Tensor, total: int | None = None) -> Tensor:
+    """Here and below, a total that the caller knows spares a wait for a device."""
+    if on_host(sizes) or (sizes.is_cpu and total is None):
         return torch.from_numpy(_array_splits(sizes.numpy()))
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
-    _check_total(int(splits[-1]))
+    _check_total(int(splits[-1]) if total is None else total)
     return splits.int()
 
 
@@ -38,29 +39,36 @@ def one_graph(values: Tensor, arc_splits: Tensor) -> Arcs:
     return Arcs(values, upload(state_splits, values.device), arc_splits)
 
 
-def row_ids(splits: Tensor) -> Tensor:
+def row_ids(splits: Tensor, total: int | None = None) -> Tensor:
     """The row of each entry, in int64."""
-    return torch.repeat_interleave(splits.diff().long())
+    return torch.repeat_interleave(splits.diff().long(), output_size=total)
 
 
-def select_rows(splits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def select_rows(splits: Tensor, rows: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
     """The splits of the given rows, and where their entries come from. Row -1 is empty."""
     rows = rows.long()
     begins = splits[rows.clamp(min=0)]
-    new_splits = splits_from_sizes(splits[rows + 1] - begins)
-    shifts = (begins - new_splits[:-1]).repeat_interleave(new_splits.diff().long())
-    return new_splits, shifts + torch.arange(len(shifts), dtype=torch.int32, device=splits.device)
+    new_splits = splits_from_sizes(splits[rows + 1] - begins, total)
+    shifts = (begins - new_splits[:-1]).repeat_interleave(
+        new_splits.diff().long(), output_size=total
+    )
+    shifts += torch.arange(len(shifts), dtype=torch.int32, device=splits.device)
+    return new_splits, shifts
 
 
-def select_graphs(arcs: Arcs, graphs: Tensor) -> tuple[Arcs, Tensor]:
-    """The given graphs, and their arc map."""
-    state_splits, states = select_rows(arcs.state_splits, graphs.to(arcs.values.device))
-    arc_splits, arc_map = select_rows(arcs.arc_splits, states)
+def select_graphs(arcs: Arcs, graphs: Tensor, times: int | None = None) -> tuple[Arcs, Tensor]:
+    """The given graphs, and their arc map. `times` says that each is chosen just that often."""
+    totals = [times and times * count for count in (len(arcs.arc_splits) - 1, len(arcs.values))]
+    device = arcs.values.device
+    state_splits, states = select_rows(
+        arcs.state_splits, move(graphs, device) if graphs.is_cpu else graphs.to(device), totals[0]
+    )
+    arc_splits, arc_map = select_rows(arcs.arc_splits, states, totals[1])
     return Arcs(arcs.values.index_select(0, arc_map), state_splits, arc_splits), arc_map
 
 
-def join_splits(parts: Sequence[Tensor]) -> Tensor:
-    return splits_from_sizes(torch.cat([part.diff() for part in parts]))
+def join_splits(parts: Sequence[Tensor], total: int | None = None) -> Tensor:
+    return splits_from_sizes(torch.cat([part.diff() for part in parts]), total)
 
 
 def stateless_graphs(count: int) -> Arcs:
@@ -69,12 +77,13 @@ def stateless_graphs(count: int) -> Arcs:
 
 
 def join_graphs(parts: Sequence[Arcs]) -> Arcs:
-    values, state_splits, arc_splits = zip(*parts, strict=True)
-    return Arcs(torch.cat(values), join_splits(state_splits), join_splits(arc_splits))
+    values, by_graph, by_state = zip(*parts, strict=True)
+    arc_splits = join_splits(by_state, sum(map(len, values)))
+    return Arcs(torch.cat(values), join_splits(by_graph, len(arc_splits) - 1), arc_splits)
 
 
 def graph_of_arcs(arcs: Arcs) -> Tensor:
-    return row_ids(arcs.arc_splits[arcs.state_splits.long()])
+    return row_ids(arcs.arc_splits[arcs.state_splits.long()], len(arcs.values))
 
 
 def score_column(values: Tensor) -> Tensor:
@@ -97,13 +106,17 @@ def holds_scores(values: Tensor, scores: Tensor) -> bool:
     )
 
 
+def rescored(arcs: Arcs, scores: Tensor) -> Arcs:
+    """`arcs` with these scores, in a copy of their values."""
+    values = arcs.values.clone()
+    if not shares_scores(arcs.values, scores):
+        score_column(values).copy_(scores.detach())
+    return arcs._replace(values=values)
+
+
 def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
     """`arcs` with these scores, copied only if it has others."""
-    if holds_scores(arcs.values, scores):
-        return arcs
-    values = arcs.values.clone()
-    score_column(values).copy_(scores.detach())
-    return arcs._replace(values=values)
+    return arcs if holds_scores(arcs.values, scores) else rescored(arcs, scores)
 
 
 def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs, Dense
+from k2grad.backend.questions import survey
 from k2grad.ops.graph.topology import label_error
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import check_tensor
-from k2grad.runtime.devices import has_numba
+from k2grad.runtime.devices import has_numba, on_host, to_host
 
 _HINT = "were they edited in place?"
 _ANY_LABELS = -1
@@ -28,12 +29,10 @@ def checked_arrays(
     arcs: Arcs, num_classes: int = _ANY_LABELS, by_numba: bool = True
 ) -> tuple[Array, Array, Array]:
     """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
-    values, state_splits, arc_splits = [part.cpu().contiguous().numpy() for part in arcs]
-    if values.shape[1:] != (4,) or not (
-        state_splits.ndim == arc_splits.ndim == 1
-        and values.dtype == state_splits.dtype == arc_splits.dtype == np.int32
-    ):
+    if not arcs.has_right_types:
         raise ValueError(f"arcs must be (arcs, 4) and their row splits 1-D, all in int32; {_HINT}")
+    parts = arcs if on_host(arcs.values) else to_host(*arcs)
+    values, state_splits, arc_splits = [part.contiguous().numpy() for part in parts]
     arguments = values, state_splits, arc_splits, num_classes
     if not (by_numba and has_numba() and _quick_check()(*arguments)):
         _explain(*arguments)
@@ -79,11 +78,10 @@ def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes:
 
 def check_arcs(arcs: Arcs, num_classes: int) -> None:
     """Refuse labels beyond the classes, and arcs that an edit in place has made invalid."""
-    if not arcs.values.is_cpu:  # a decoding graph is too large to fetch
-        labels = arcs.values[:, 2]
-        if ((labels >= -1) & (labels < num_classes)).all():
-            return
-    checked_arrays(arcs, num_classes, by_numba=arcs.values.is_cpu)
+    if on_host(arcs.values):
+        checked_arrays(arcs, num_classes)
+    elif not survey(arcs, with_labels=True).answer.fits(num_classes):
+        checked_arrays(arcs, num_classes, by_numba=False)  # fetches them, to name the fault
 
 
 def check_dense_scores(scores: Tensor, shape: tuple[int, ...]) -> None:

@@ -6,13 +6,15 @@ attributes and their fillers, and a ragged tensor's `shape`, `values` and `index
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from k2grad.ops.dag.k2_kernels import DeviceDag
 from k2grad.runtime.checks import check_score_count
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
+from k2grad.runtime.waits import Question
 
 # A smaller graph is read anew at each call, which costs less than the call's other work.
 MIN_KEPT_ARCS = 1 << 14
@@ -29,10 +31,22 @@ class Arcs(NamedTuple):
     def num_graphs(self) -> int:
         return self.state_splits.shape[0] - 1
 
+    @property
+    def has_right_types(self) -> bool:
+        values, state_splits, arc_splits = self
+        return (
+            values.shape[1:] == (4,)
+            and state_splits.ndim == arc_splits.ndim == 1
+            and values.dtype is state_splits.dtype is arc_splits.dtype is torch.int32
+        )
+
     def to(self, device: torch.device | str) -> "Arcs":
         if self.values.is_cpu and str(device) == "cpu":
             return self
         return Arcs(*(part.to(device) for part in self))
+
+
+Derived: TypeAlias = tuple[Arcs, Tensor]  # new arcs, and their arc map
 
 
 class Dense(NamedTuple):
@@ -49,10 +63,19 @@ class Lattice(NamedTuple):
     native: Any = None  # the library's own form of `arcs`, on the same memory
 
 
+class Bounds(NamedTuple):
+    """What the checks learned of a search's inputs on a device, where a new look is a wait."""
+
+    most_states: int  # in one graph
+    most_arcs: int  # from one state
+    largest_step: float  # the size of a finite arc score and a finite frame score together
+
+
 class ExactSearch(NamedTuple):
     output_beam: float
     max_states: int
     max_arcs: int
+    bounds: Bounds | None = None
 
     def narrowed(self, excess: float) -> "ExactSearch":
         """The next search, after one whose result was `excess` times a limit."""
@@ -71,6 +94,7 @@ class BeamSearch(NamedTuple):
     min_active_states: int
     max_active_states: int
     allow_partial: bool
+    bounds: Bounds | None = None
 
 
 class Backend(ABC):
@@ -100,7 +124,7 @@ class Backend(ABC):
 
     @abstractmethod
     def surely_has_paths(self, fsa: Fsa) -> bool:
-        """True only if each of some searched lattices, none of them empty, has a complete path."""
+        """True only if each of some searched lattices has a complete path."""
 
     def read_scores(self, fsa: Fsa) -> Tensor:
         """`fsa.scores`, without the slow attribute look-up."""
@@ -113,6 +137,27 @@ class Backend(ABC):
 
     @abstractmethod
     def read_dense(self, dense: DenseFsaVec) -> Dense: ...
+
+    def ask_dense(self, dense: DenseFsaVec) -> Question[Dense]:
+        """`read_dense` on a device. It has checked `dense.scores` when it returns."""
+        found = self.read_dense(dense)
+        return Question(lambda: found)
+
+    def device_dag(self, arcs: Arcs, scores: Tensor, is_private: bool = False) -> DeviceDag | None:
+        """The graphs for the library's own sweeps, unless it has none that can take them.
+
+        `is_private` is for lattices that a search has just made, with no huge score or NaN, and
+        that no user will see. They need neither a check nor a copy.
+        """
+        return None
+
+    def device_paths(self, arcs: Arcs, scores: Tensor, dtype: torch.dtype) -> Derived | None:
+        """Likewise, each graph's best path."""
+        return None
+
+    def device_union(self, arcs: Arcs) -> Derived | None:
+        """Likewise, the graphs' union."""
+        return None
 
     @abstractmethod
     def join_ragged(self, parts: Sequence[RaggedTensor]) -> RaggedTensor:

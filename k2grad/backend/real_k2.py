@@ -12,30 +12,34 @@ from torch import Tensor
 
 from k2grad.backend.arcs import (
     MAX_INT32,
-    holds_scores,
     one_graph,
+    rescored,
     score_column,
     select_graphs,
     select_rows,
+    shares_scores,
     with_scores,
 )
-from k2grad.backend.checks import check_arcs, checked_dense
+from k2grad.backend.checks import check_arcs, check_dense_scores, checked_dense
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import (
     MIN_KEPT_ARCS,
     Arcs,
     Backend,
     BeamSearch,
+    Bounds,
     Dense,
+    Derived,
     ExactSearch,
     Lattice,
 )
-from k2grad.backend.partial import with_made_up_sources
+from k2grad.backend.questions import starts_have_arcs, survey
+from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.rounding import largest_finite, outgrows_float32
-from k2grad.runtime.devices import has_numba
+from k2grad.runtime.devices import has_numba, move, on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
+from k2grad.runtime.waits import Question, ask
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
 _MAX_16_BIT = 2**16 - 2
@@ -76,10 +80,6 @@ class Loaded:
 
         return search_with_beam(self._host, dense, search)
 
-    def agrees_at(self, arcs: Tensor) -> bool:
-        """Whether k2 had the graph's scores at these arcs, which `.data` can edit unseen."""
-        return holds_scores(gather(self.native.values(), arcs), gather(self.scores, arcs))
-
 
 def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
     """Limits on the active states that prune alike and that k2 can take, if there are any."""
@@ -117,7 +117,7 @@ class RealK2(Backend):
     def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
         scores, fields = self.read_scores(fsa), fsa.__dict__
         # Our search on the CPU reads the graph's own memory. Any other needs the scores' version.
-        sees_edits = has_numba() if scores.is_cpu else not scores.is_inference()
+        sees_edits = has_numba() if on_host(scores) else not scores.is_inference()
         if not sees_edits:
             return None
         # k2 drops the properties when labels are assigned, and so do pipelines that edit arcs.
@@ -130,7 +130,8 @@ class RealK2(Backend):
         return int(fsa.properties)
 
     def surely_has_paths(self, fsa: Fsa) -> bool:
-        return bool(fsa.properties & self._k2.fsa_properties.ACCESSIBLE)
+        needed = self._k2.fsa_properties.ACCESSIBLE | self._k2.fsa_properties.NONEMPTY
+        return bool(fsa.properties & needed == needed)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
@@ -140,10 +141,45 @@ class RealK2(Backend):
         return call_outside_inference_mode(self._k2.Fsa, native)
 
     def read_dense(self, dense: DenseFsaVec) -> Dense:
-        inner = dense.dense_fsa_vec
-        rows = inner.shape()
-        shape = rows.numel(), inner.scores_dim1()
-        return checked_dense(dense.scores, rows.row_splits(1).cpu(), shape)
+        row_splits, shape = _dense_rows(dense)
+        return checked_dense(dense.scores, row_splits.cpu(), shape)
+
+    def ask_dense(self, dense: DenseFsaVec) -> Question[Dense]:
+        row_splits, shape = _dense_rows(dense)
+        check_dense_scores(dense.scores, shape)
+        return Question(lambda fetched: checked_dense(dense.scores, fetched, shape), row_splits)
+
+    def device_dag(self, arcs: Arcs, scores: Tensor, is_private: bool = False) -> DeviceDag | None:
+        if not len(arcs.values):
+            return None
+        if not is_private:
+            graphs, top = survey(arcs, with_labels=False), Question(float, scores.detach().max())
+            ask(graphs, top)
+            if not (graphs.answer.is_valid and graphs.answer.is_sorted and top.answer < MAX_SCORE):
+                return None
+        if not (is_private and shares_scores(arcs.values, scores)):
+            arcs = Arcs(rescored(arcs, scores).values, *(splits.clone() for splits in arcs[1:]))
+        return DeviceDag(Batches(self._native, self._wrap(arcs)))
+
+    def device_paths(self, arcs: Arcs, scores: Tensor, dtype: torch.dtype) -> Derived | None:
+        if (graphs := self.device_dag(arcs, scores)) is None:
+            return None
+        paths, arc_map = graphs.best_paths(dtype)
+        return self._unwrap(paths), arc_map
+
+    def device_union(self, arcs: Arcs) -> Derived | None:
+        if not len(arcs.values):
+            return None
+        graphs, have_arcs = survey(arcs, with_labels=True), starts_have_arcs(arcs)
+        # A graph with no states, which k2 refuses, drops out with no change to any index.
+        splits = Question(lambda fetched: np.unique(fetched.numpy()), arcs.state_splits)
+        ask(graphs, have_arcs, splits)
+        # k2 enters a graph as it copies the start state's first arc.
+        if graphs.answer.leaves_a_final or not (graphs.answer.fits(MAX_INT32) and have_arcs.answer):
+            return None
+        kept = arcs._replace(state_splits=upload(splits.answer, arcs.values.device))
+        united, arc_map = self._native.union(self._wrap(kept), True)
+        return self._unwrap(united), arc_map
 
     def join_ragged(self, parts: Sequence[RaggedTensor]) -> RaggedTensor:
         return self._k2.ragged.cat(list(parts), axis=0)
@@ -152,9 +188,10 @@ class RealK2(Backend):
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
         sizes, paired_with = np.diff(dense.row_splits.numpy()), a_to_b_map.numpy()
-        most_states = np.diff(graphs.state_splits.cpu().numpy()).max()
+        bounds = search.bounds
+        most_states = bounds.most_states if bounds else np.diff(graphs.state_splits.numpy()).max()
         if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
-            wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False)
+            wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False, bounds)
             loaded = self.load_graphs(graphs, score_column(graphs.values))
             paired, rows = _select_segments(dense, a_to_b_map)
             return _restore_rows(self.intersect_dense_pruned(loaded, paired, wide), rows, dense)
@@ -165,9 +202,9 @@ class RealK2(Backend):
         longest_first = torch.from_numpy(np.argsort(-sizes, kind="stable"))
         sorted_dense, rows = _select_segments(dense, longest_first)
         sorted_map, order = longest_first.argsort()[a_to_b_map.long()].sort(stable=True)
-        sorted_graphs, graph_arcs = select_graphs(graphs, order)
+        sorted_graphs, graph_arcs = select_graphs(graphs, order, times=1)
         lattice = self._intersect_sorted(sorted_graphs, sorted_dense, sorted_map, search)
-        arcs, moved = select_graphs(lattice.arcs, order.argsort())
+        arcs, moved = select_graphs(lattice.arcs, order.argsort(), times=1)
         arc_map_a = gather(graph_arcs, gather(lattice.arc_map_a, moved))
         return _restore_rows(
             Lattice(arcs, arc_map_a, gather(lattice.arc_map_b, moved)), rows, dense
@@ -176,12 +213,15 @@ class RealK2(Backend):
     def load_graphs(self, graphs: Arcs, scores: Tensor) -> Loaded:
         return Loaded(graphs, scores, self._wrap)
 
-    def _might_crash_k2(self, loaded: Loaded, dense: Dense) -> bool:
+    def _might_crash_k2(self, loaded: Loaded, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
-        if not dense.scores.is_cpu:
-            return is_forked() and self._has_searched
+        if bounds and is_forked() and self._has_searched:
+            return True
         if not has_numba():
             return False
+        if bounds:
+            longest = np.zeros((np.diff(dense.row_splits.numpy()).max(), 1))
+            return outgrows_float32(longest, bounds.largest_step)
         # A large graph may have been edited since its check. Our search checks each arc it meets.
         if loaded.is_large or is_forked():
             return True
@@ -195,19 +235,14 @@ class RealK2(Backend):
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
         counts = graphs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
         limits = active_limits(search.min_active_states, search.max_active_states, *counts)
-        if limits is None or self._might_crash_k2(loaded, dense):
+        if limits is None or self._might_crash_k2(loaded, dense, options.pop("bounds")):
             return loaded.search_without_k2(dense, search)
         self._has_searched |= not is_forked()
         options["min_active_states"], options["max_active_states"] = limits
         native, map_a, map_b = self._native.intersect_dense_pruned(
             a_fsas=loaded.native, b_fsas=self._wrap_dense(dense), **options
         )
-        arcs = self._unwrap(native)
-        if search.allow_partial:
-            map_a = with_made_up_sources(graphs, arcs, map_a)
-        if loaded.is_large and not loaded.agrees_at(map_a):
-            raise StaleGraphs
-        return Lattice(arcs, map_a, map_b, native)
+        return Lattice(self._unwrap(native), map_a, map_b, native)
 
     def _intersect_sorted(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
@@ -215,16 +250,16 @@ class RealK2(Backend):
         # Under a limit that one path a graph could exceed, k2 may narrow its beam for ever. So it
         # gets no less than that, and any more narrowing is done here.
         states = int((np.diff(dense.row_splits.numpy()) + 1)[a_to_b_map.numpy()].sum())
-        arcs_needed = (
-            min(states * int(graphs.arc_splits.diff().max()), MAX_INT32)
-            if len(graphs.values)
-            else 0
+        bounds = search.bounds
+        most_arcs = (
+            bounds.most_arcs if bounds else np.diff(graphs.arc_splits.numpy()).max(initial=0)
         )
+        arcs_needed = min(states * int(most_arcs), MAX_INT32)
         while True:
             arcs, map_a, map_b = self._native.intersect_dense(
                 a_fsas=self._wrap(graphs),
                 b_fsas=self._wrap_dense(dense),
-                a_to_b_map=a_to_b_map.to(dense.scores.device, torch.int32).contiguous(),
+                a_to_b_map=move(a_to_b_map, dense.scores.device, torch.int32).contiguous(),
                 output_beam=search.output_beam,
                 max_states=max(search.max_states, states),
                 max_arcs=max(search.max_arcs, arcs_needed),
@@ -252,12 +287,19 @@ class RealK2(Backend):
         return self._native.RaggedArc(shape, values)
 
     def _wrap_dense(self, dense: Dense) -> Any:
-        return self._native.DenseFsaVec(dense.scores, dense.row_splits.to(dense.scores.device))
+        return self._native.DenseFsaVec(dense.scores, move(dense.row_splits, dense.scores.device))
+
+
+def _dense_rows(dense: DenseFsaVec) -> tuple[Tensor, tuple[int, int]]:
+    """Its row splits, and the shape that its scores were made with."""
+    inner = dense.dense_fsa_vec
+    rows = inner.shape()
+    return rows.row_splits(1), (rows.numel(), inner.scores_dim1())
 
 
 def _select_segments(dense: Dense, segments: Tensor) -> tuple[Dense, Tensor]:
     row_splits, rows = select_rows(dense.row_splits, segments)
-    rows = rows.to(dense.scores.device)
+    rows = upload(rows.numpy(), dense.scores.device)
     return Dense(dense.scores.index_select(0, rows), row_splits), rows
 
 

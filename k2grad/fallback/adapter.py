@@ -31,7 +31,9 @@ class Fallback(Backend):
         return scores, fsa._arcs.values(), *fsa._arcs.shape()._splits
 
     def surely_has_paths(self, fsa: Fsa) -> bool:
-        return reaches_all_finals(*(part.cpu().numpy() for part in self._read_arcs(fsa)))
+        values, state_splits, arc_splits = (part.cpu().numpy() for part in self._read_arcs(fsa))
+        has_states = bool((state_splits[1:] - state_splits[:-1] > 1).all())
+        return has_states and reaches_all_finals(values, state_splits, arc_splits)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return adopt(unflatten(arcs, single))

@@ -9,8 +9,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from k2grad.autograd.intersect import read_dense
 from k2grad.autograd.readings import Stamp, kept_reading
+from k2grad.autograd.requests import read_dense
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
 from k2grad.patching.mends import OUTGROWN, outgrown_arcs, present_arcs

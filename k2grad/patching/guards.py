@@ -11,38 +11,69 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join, with_final_arcs
-from k2grad.backend.arcs import arcs_from_sizes, stateless_graphs
+from k2grad.backend.arcs import arcs_from_sizes, join_graphs, stateless_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of
+from k2grad.backend.questions import all_have_arcs, same_scores, survey
 from k2grad.ops.index.functions import check_index
-from k2grad.ops.index.routes import checked_copy
-from k2grad.patching.mends import IS_CHECKED, imported_k2
-from k2grad.runtime.devices import has_numba
+from k2grad.ops.index.routes import checked_copy, range_question
+from k2grad.patching.mends import IS_CHECKED, imported_k2, renew_arcs
+from k2grad.runtime.devices import has_numba, on_host
 from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.waits import Question, ask, is_vouched_for, vouched_for
 
 _Function = Callable[..., Any]
 
 
+def _run_on_device(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
+    """Check the graphs and bring their arcs up to date, in one wait. Then k2's code needs none."""
+    if is_vouched_for():
+        return run()
+    parts = {id(fsa): (fsa, backend_of("fsa", fsa).read_arcs(fsa)) for fsa in graphs}.values()
+    doubted = [arcs for fsa, arcs in parts if IS_CHECKED not in vars(fsa)]
+    joined = [join_graphs(doubted)] if len(doubted) > 1 else doubted
+    surveys = [survey(arcs, with_labels=False) for arcs in joined]
+    are_current = [same_scores(arcs.values, fsa.scores) for fsa, arcs in parts]
+    ask(*surveys, *are_current, *along)
+    if not all(each.answer.is_valid for each in surveys):
+        for arcs in doubted:
+            checked_arrays(arcs, by_numba=False)  # fetches them, to name the fault
+    for (fsa, _), is_current in zip(parts, are_current, strict=True):
+        if not is_current.answer:
+            renew_arcs(fsa)
+    with vouched_for():
+        return run()
+
+
+def _run_checked(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
+    away = []
+    for fsa in graphs:
+        if not on_host(fsa.scores):
+            away.append(fsa)
+        elif IS_CHECKED not in vars(fsa):
+            checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
+    result = _run_on_device(away, run, *along) if away else run()
+    for fsa in graphs:  # only now, since k2's own look at `arcs` takes the mark off
+        if fsa._tensor_attr["scores"].numel() >= MIN_KEPT_ARCS:
+            fsa.__dict__[IS_CHECKED] = True
+    return result
+
+
 def with_checked_arcs(original: _Function) -> _Function:
-    """Refuse graphs on the CPU whose arcs an edit has made to point outside them."""
+    """Refuse graphs whose arcs an edit has made to point outside them."""
     fsa_type = imported_k2().Fsa
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        large = []
-        for value in (*args, *kwargs.values()):
-            for fsa in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(fsa, fsa_type) and fsa.scores.is_cpu:
-                    if IS_CHECKED not in vars(fsa):
-                        checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
-                    if len(fsa.scores) >= MIN_KEPT_ARCS:
-                        large.append(fsa)
-        result = original(*args, **kwargs)
-        for fsa in large:  # only now, since k2's own look at `arcs` takes the mark off
-            fsa.__dict__[IS_CHECKED] = True
-        return result
+        graphs = [
+            fsa
+            for value in (*args, *kwargs.values())
+            for fsa in (value if isinstance(value, list | tuple) else (value,))
+            if isinstance(fsa, fsa_type)
+        ]
+        return _run_checked(graphs, functools.partial(original, *args, **kwargs))
 
     return call
 
@@ -51,9 +82,11 @@ def with_checked_indexes(original: _Function) -> _Function:
     @functools.wraps(original)
     def index_fsa(src: Fsa, indexes: Tensor) -> Any:
         check_index("indexes", indexes, "src", src.scores)
-        return original(src, checked_copy("indexes", indexes, src.shape[0]).int())
+        arguments = "indexes", indexes, src.shape[0]
+        along = [] if on_host(indexes) else [range_question(*arguments)]
+        return _run_checked([src], lambda: original(src, checked_copy(*arguments).int()), *along)
 
-    return with_checked_arcs(index_fsa)
+    return index_fsa
 
 
 def vector_of_any(original: _Function) -> _Function:
@@ -116,14 +149,22 @@ def with_short_paths(original: _Function) -> _Function:
     """k2's two `linear_..._with_self_loops` fail on one arc in all, and one of them on none."""
     signature = inspect.signature(original)
 
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        (given,) = signature.bind(*args, **kwargs).args
-        paths = with_final_arcs(given)
+    def run(paths: Fsa) -> Any:
         if paths.num_arcs != 1:
             return original(paths)
         first = original(join([paths, paths]))[0]
         return first if len(paths.shape) == 2 else join([first])
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        (given,) = signature.bind(*args, **kwargs).args
+        arcs = backend_of("fsas", given).read_arcs(given)
+        if on_host(arcs.values):
+            return run(with_final_arcs(given))
+        are_whole = all_have_arcs(arcs)
+        return _run_on_device(
+            [given], lambda: run(given if are_whole.answer else with_final_arcs(given)), are_whole
+        )
 
     return call
 

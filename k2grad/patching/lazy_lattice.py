@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from k2grad.autograd import intersect, scores
+from k2grad.autograd import intersect, requests, scores
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.interface import ExactSearch
@@ -28,7 +28,7 @@ class _AsBuilt(NamedTuple):
 
 @dataclass
 class _Plan:
-    request: intersect.Request  # on copies of the caller's graphs and scores
+    request: requests.Request  # on copies of the caller's graphs and scores
     segments: Tensor
     limits: ExactSearch
     built: _AsBuilt | None = None
@@ -97,16 +97,18 @@ def intersect_dense(
     a_fsas: Fsa,
     b_fsas: DenseFsaVec,
     output_beam: float,
-    max_states: int = 15000000,
-    max_arcs: int = 1073741824,
+    max_states: int = intersect.MAX_STATES,
+    max_arcs: int = intersect.MAX_ARCS,
     a_to_b_map: Tensor | None = None,
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
 ) -> Fsa:
     """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
-    request = intersect.make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
-    limits = intersect.exact_search(output_beam, max_states, max_arcs)
-    segments = intersect.paired_segments(request, a_to_b_map)
+    request = requests.make_request(
+        a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, integers=a_to_b_map
+    )
+    limits = requests.exact_search(output_beam, max_states, max_arcs)
+    segments = requests.paired_segments(request, request.integers)
     if not is_worth_fusing(request.dense.scores.device):
         return intersect.exact_lattice(request, segments, limits)
     graphs = a_fsas.clone()

@@ -19,14 +19,16 @@ from k2grad.autograd.attributes import copyable_state, plain_attributes
 from k2grad.autograd.dense import make_dense, remake_arguments
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.readings import forget
-from k2grad.backend.arcs import holds_scores, score_address, score_column
+from k2grad.backend.arcs import holds_scores, score_address, score_column, shares_scores
 from k2grad.backend.checks import check_dense_scores
 from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device, check_tensor
+from k2grad.runtime.devices import move, on_host
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
+from k2grad.runtime.waits import is_vouched_for, vouched_for
 
 _Function = Callable[..., Any]
 
@@ -82,15 +84,22 @@ def present_arcs(fsa: Fsa) -> Any:
         return arcs
     values = arcs.values()
     fields["_score_address"] = score_address(values)
-    if holds_scores(values, scores):
+    if (is_vouched_for() and not on_host(scores)) or holds_scores(values, scores):
         return arcs
+    return renew_arcs(fsa)
+
+
+def renew_arcs(fsa: Fsa) -> Any:
+    """Give it a copy of its arcs that has its present scores."""
+    tensors, fields = fsa._tensor_attr, fsa.__dict__
+    arcs, scores = fields["arcs"], tensors["scores"]
     if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
         fields["_properties"] = None
     if fields.get(_ARCS_MADE_UNDER) is not _this_patch:
         _keep_for_decoders(fsa, arcs)
         fields[_ARCS_MADE_UNDER] = _this_patch
     fields["arcs"] = arcs = _copy_arcs(arcs, scores)
-    del fields["_score_address"]
+    fields.pop("_score_address", None)
     tensors["labels"] = call_outside_inference_mode(lambda: arcs.values()[:, 2])
     for holder in (fields, fsa._non_tensor_attr):
         if "labels_version" in holder:
@@ -121,6 +130,10 @@ def with_checked_cache(original: _Function) -> _Function:
     @functools.wraps(original)
     def call(fsa: Fsa, *args: Any, **kwargs: Any) -> Any:
         values = fsa.arcs.values()
+        if not on_host(values):  # where a look would be a wait
+            fsa._invalidate_cache_()
+            with vouched_for():
+                return original(fsa, *args, **kwargs)
         # k2 drops every key with "score" in it whenever it clears the others.
         cached_for = fsa._cache.get("k2grad_scores")
         if cached_for is None or not holds_scores(values, cached_for):
@@ -136,10 +149,16 @@ def with_copy_on_write(original: _Function) -> _Function:
     def set_attribute(fsa: Fsa, name: str, value: Any) -> None:
         if name == "labels_version":  # k2 copies a source graph's, and then trips over it
             value = fsa._tensor_attr["labels"]._version
-        if name != "scores":
-            original(fsa, name, value)
-            return
         old = fsa._tensor_attr["scores"]
+        if name != "scores":
+            if on_host(old):
+                original(fsa, name, value)
+                return
+            if name == "labels":
+                present_arcs(fsa)
+            with vouched_for():  # for any other name, k2 looks at the arcs only to count them
+                original(fsa, name, value)
+            return
         check_tensor("scores", value)
         if value.dtype != torch.float32:
             raise TypeError(f"scores must be a 1-D torch.float32 tensor, not {value.dtype}")
@@ -149,7 +168,10 @@ def with_copy_on_write(original: _Function) -> _Function:
             )
         check_same_device("scores", value, "the Fsa", old)
         fsa._tensor_attr["scores"] = value
-        present_arcs(fsa)
+        if on_host(value) or shares_scores(stored_arcs(fsa).values(), value):
+            present_arcs(fsa)
+        else:  # a copy costs less than a wait to compare them
+            renew_arcs(fsa)
         if fsa._cache:
             fsa._invalidate_cache_()
 
@@ -204,7 +226,7 @@ def init_dense(
     self: DenseFsaVec, log_probs: Tensor, supervision_segments: Tensor, allow_truncate: int = 0
 ) -> None:
     scores, row_splits = make_dense(log_probs, supervision_segments, allow_truncate)
-    inner = sys.modules["_k2"].DenseFsaVec(scores, row_splits.to(scores.device))
+    inner = sys.modules["_k2"].DenseFsaVec(scores, move(row_splits, scores.device))
     self.__dict__.update(dense_fsa_vec=inner, scores=scores, _duration=row_splits.diff() - 1)
 
 

@@ -15,6 +15,8 @@ from k2grad.runtime.function import untransformed
 _Kernels = TypeVar("_Kernels")
 # CUDA queues a copy of up to this size from any memory; a larger one waits unless it is pinned.
 _MAX_UNPINNED_BYTES = 1 << 16
+# For tests: CPU tensors take the routes of CUDA ones. K2GRAD_KERNELS still chooses fused kernels.
+_as_device = os.environ.get("_K2GRAD_AS_DEVICE") == "1"
 
 
 @functools.cache
@@ -114,17 +116,22 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read with no wait for a device."""
+    return tensor.is_cpu and not _as_device
+
+
 def move(
     tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None, copy: bool = False
 ) -> Tensor:
     """`tensor.to`, which does not wait for a GPU that it copies to."""
-    return tensor.to(device, dtype, non_blocking=device.type == "cuda", copy=copy)
+    return tensor.to(device, dtype, non_blocking=_as_device or device.type == "cuda", copy=copy)
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
     """An array that nobody will edit, as a tensor on the device."""
     tensor = torch.from_numpy(array)
-    if device.type == "cpu":
+    if device.type == "cpu" and not _as_device:
         return tensor
     if device.type == "cuda" and array.nbytes > _MAX_UNPINNED_BYTES:
         tensor = tensor.pin_memory()
@@ -133,13 +140,13 @@ def upload(array: Array, device: torch.device) -> Tensor:
 
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """The tensors on the CPU, after one wait for all of those on a GPU."""
-    if all(tensor.is_cpu for tensor in tensors):
-        return list(tensors)
-    # A GPU's last copy waits for the ones that were queued before it.
+    away = [i for i, tensor in enumerate(tensors) if _as_device or not tensor.is_cpu]
     fetched = list(tensors)
-    away = [i for i, tensor in enumerate(tensors) if not tensor.is_cpu]
+    if not away:
+        return fetched
+    # A GPU's last copy waits for the ones that were queued before it.
     last = {tensors[i].device: i for i in away if tensors[i].numel()}
     for i in away:
-        is_queued = tensors[i].is_cuda and i not in last.values()
+        is_queued = (_as_device or tensors[i].is_cuda) and i not in last.values()
         fetched[i] = tensors[i].to("cpu", non_blocking=is_queued)
     return fetched

@@ -25,6 +25,8 @@ from support import (
     transducer,
 )
 
+pytestmark = pytest.mark.usefixtures("both_routes")
+
 
 def exact(graphs, dense, **options):
     return k2grad.intersect_dense(graphs, dense, 1000.0, **options)

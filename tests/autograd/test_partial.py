@@ -18,6 +18,7 @@ from support import (
     transducer,
 )
 
+pytestmark = pytest.mark.usefixtures("both_routes")
 CASES = recorded_from_k2_1_24("allow_partial")
 TWO_WORDS = "0 1 1 10 0\n1 2 2 20 0\n2 3 -1 -1 0\n3"
 

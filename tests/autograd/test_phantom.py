@@ -8,6 +8,8 @@ from torch.autograd import gradgradcheck
 import k2grad
 from support import close, graph_text, ints, k2, rngs, same_with_gradients, transducer
 
+pytestmark = pytest.mark.usefixtures("both_routes")
+
 
 def chain(scores, vector=False):
     fsa = k2.linear_fsa([[1] * (len(scores) - 1)] if vector else [1] * (len(scores) - 1))

@@ -8,10 +8,9 @@ import torch
 
 import k2grad
 from k2grad.autograd import readings
-from k2grad.backend.real_k2 import RealK2
 from support import NAN, close, grads, k2, log_probs, segments_of
 
-pytestmark = pytest.mark.usefixtures("patched")
+pytestmark = pytest.mark.usefixtures("both_routes", "patched")
 TOKENS = 130
 
 
@@ -74,17 +73,6 @@ def test_a_traceless_edit_of_an_arc_outside_the_lattice_counts(stride):
     assert 7 not in search(graph).labels
     graph.scores.numpy()[graph.labels == 7] = 100
     assert search(graph).labels.unique().tolist() == [-1, 7]
-
-
-@pytest.mark.real_k2
-def test_k2s_own_search_as_on_a_gpu_notices_a_stale_score_in_the_lattice(monkeypatch):
-    graph = large_graph()
-    graph.scores = noise(graph)
-    expected = search(graph)
-    monkeypatch.setattr(RealK2, "_might_crash_k2", lambda *_: False)
-    assert str(search(graph)) == str(expected)
-    graph.scores.data.sub_(1)
-    close(search(graph).scores, expected.scores - 1, 1e-4)
 
 
 def test_a_graph_that_has_not_changed_is_not_read_again(monkeypatch):

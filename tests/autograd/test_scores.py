@@ -18,6 +18,7 @@ from support import (
     transducer,
 )
 
+pytestmark = pytest.mark.usefixtures("both_routes")
 NAMES = ["get_forward_scores", "get_backward_scores", "get_tot_scores", "get_arc_post"]
 
 

@@ -10,7 +10,7 @@ from k2grad.autograd import readings
 from k2grad.patching import mends
 from support import INF, close, grads, ints, k2, log_probs, segments_of, transducer
 
-pytestmark = pytest.mark.usefixtures("patched")
+pytestmark = pytest.mark.usefixtures("both_routes", "patched")
 
 
 def dense_of(*lengths, seed=0):
@@ -214,7 +214,10 @@ def rescore_in_a_new_patch(graph):
 @pytest.mark.real_k2
 @pytest.mark.parametrize("made", ["patched", "before the patch", "between patches"])
 @pytest.mark.parametrize("decode", [decode_online, decode_transducer])
-def test_a_streaming_decoder_follows_its_graphs_scores(decode, made, monkeypatch):
+def test_a_streaming_decoder_follows_its_graphs_scores(decode, made, monkeypatch, both_routes):
+    if both_routes == "as-device" and made != "between patches":
+        pytest.skip("slow, and the last case takes every route")
+
     def before_making(graph):
         if made == "before the patch":
             rescore(graph)

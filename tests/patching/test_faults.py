@@ -22,7 +22,7 @@ from support import (
     segments_of,
 )
 
-pytestmark = pytest.mark.usefixtures("patched")
+pytestmark = pytest.mark.usefixtures("both_routes", "patched")
 FORK = "0 1 2 1\n0 1 1 0\n1 2 -1 0\n2"
 
 

@@ -21,6 +21,7 @@ from support import (
     transducer,
 )
 
+pytestmark = pytest.mark.usefixtures("both_routes")
 real_k2 = pytest.mark.skipif(k2.__name__ != "k2", reason="needs real k2 as the backend")
 
 

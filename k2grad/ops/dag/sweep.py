@@ -37,6 +37,11 @@ class Dag:
         scores[self.starts[self.starts >= 0]] = 0.0
         return scores
 
+    def sweep(self, weights: Tensor, log_semiring: bool, dtype: torch.dtype) -> Tensor:
+        """Float64 CPU weights (arcs,) -> scores (states,). Best paths are compared in `dtype`."""
+        scores: Tensor = _sweep(weights, self, log_semiring, dtype)[0]
+        return scores
+
 
 def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
     source, dest, is_sorted = dag.global_ends(arcs, state_splits, arc_splits)
@@ -137,9 +142,3 @@ def _product(x: Tensor, y: Tensor) -> Tensor:
 
 
 _sweep, _flow = as_function(_Sweep), as_function(_Flow)
-
-
-def sweep(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Tensor:
-    """Float64 CPU weights (arcs,) -> scores (states,). Best paths are compared in `dtype`."""
-    scores: Tensor = _sweep(weights, graphs, log_semiring, dtype)[0]
-    return scores

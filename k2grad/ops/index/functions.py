@@ -1,5 +1,7 @@
 """index_add, index_select and index_and_sum. In an index, -1 means "no source"."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +10,12 @@ from torch import Tensor
 from k2grad.ops.index import routes
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_same_device, check_tensor
+from k2grad.runtime.devices import on_host
 from k2grad.runtime.function import as_function, needs_autograd
 from k2grad.runtime.k2_types import RaggedTensor
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_compiling, is_transformed
+from k2grad.runtime.waits import ask, is_vouched_for, vouched_for
 
 
 def check_index(name: str, index: Tensor, data_name: str, data: Tensor) -> None:
@@ -32,6 +36,20 @@ def ragged_parts(name: str, ragged: Any) -> tuple[Tensor, Tensor, int]:
     if ragged.num_axes != 2:
         raise ValueError(f"{name} must have 2 axes, but has {ragged.num_axes}")
     return ragged.values, ragged.shape.row_ids(1), ragged.dim0
+
+
+def ragged_map(
+    name: str, ragged: Any, data_name: str, data: Tensor, keep: Callable[[str, Tensor, int], Tensor]
+) -> tuple[Tensor, Tensor, int]:
+    """`ragged_parts` of rows of indexes into `data`, each passed through `keep` to check it."""
+    values, row_ids, num_rows = ragged_parts(name, ragged)
+    check_index(f"{name}.values", values, data_name, data)
+    ranges = (f"{name}.values", values, len(data)), (f"the row ids of {name}", row_ids, num_rows)
+    if on_host(data) or is_vouched_for() or is_transformed():
+        return keep(*ranges[0]), keep(*ranges[1]), num_rows
+    ask(*(routes.range_question(*each) for each in ranges))
+    with vouched_for():
+        return keep(*ranges[0]), keep(*ranges[1]), num_rows
 
 
 _checked_copy_op = opaque_operator(
@@ -293,10 +311,9 @@ def index_and_sum(src: Tensor, indexes: RaggedTensor) -> Tensor:
         >>> k2grad.index_and_sum(torch.tensor([1.0, 2.0]), rows).tolist()
         [3.0, 0.0, 2.0]
     """
-    values, row_ids, num_rows = ragged_parts("indexes", indexes)
-    check_index("indexes.values", values, "src", src)
-    picked = gather(src, _trusted("indexes.values", values, len(src), src))
-    return scatter(_trusted("the row ids of indexes", row_ids, num_rows, src), picked, num_rows)
+    keep = functools.partial(_trusted, data=src)
+    values, row_ids, num_rows = ragged_map("indexes", indexes, "src", src, keep)
+    return scatter(row_ids, gather(src, values), num_rows)
 
 
 def compose_arc_maps(step1_arc_map: Tensor, step2_arc_map: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def can_take(data: Tensor, index: Tensor) -> bool:
         and max(len(data), len(index)) * math.prod(data.shape[1:]) <= _MAX_INT32
         and not torch.are_deterministic_algorithms_enabled()  # k2 adds atomically
         and _native_k2() is not None
-        and (data.is_cpu or _native_k2().version.with_cuda)
+        and (data.is_cpu or (data.is_cuda and _native_k2().version.with_cuda))
     )
 
 
@@ -40,7 +40,10 @@ def add(index: Tensor, value: Tensor, out: Tensor) -> None:
 
 
 def select(src: Tensor, index: Tensor, default: float) -> Tensor:
-    out: Tensor = _native_k2().index_select(_for_k2(src), _for_k2(index.int()), default)
+    # k2 reads a column of its arcs in place, which spares a copy of a large graph's.
+    is_column = src.dim() == 1 and len(src) > 1 and src.stride(0) > 1
+    rows = src.detach() if is_column else _for_k2(src)
+    out: Tensor = _native_k2().index_select(rows, _for_k2(index.int()), default)
     out = out.view(*index.shape, *src.shape[1:]).detach()
     if src.dim() == 1 or default == 0:  # the cases in which k2 applies the default
         return out

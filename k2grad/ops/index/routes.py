@@ -5,7 +5,6 @@ The tensors alone decide which: K2GRAD_KERNELS is for the fused operations.
 
 import functools
 import importlib
-import os
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,8 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.index import k2_kernels, torch_kernels
-from k2grad.runtime.devices import has_numba
-
-# For tests: "k2" or "torch" sends CPU tensors down the route that CUDA tensors take.
-_forced_route = os.environ.get("_K2GRAD_INDEX_ROUTE")
+from k2grad.runtime.devices import has_numba, on_host
+from k2grad.runtime.waits import Question, ask, is_vouched_for
 
 _NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -28,23 +25,38 @@ def _numba() -> Any:
 
 
 def _kernels(data: Tensor, index: Tensor) -> Any:
-    if data.is_cpu and not _forced_route and _numba():
-        return _numba() if data.dtype in _NUMBA_TYPES else torch_kernels
-    wants_k2 = _forced_route == "k2" if _forced_route else data.is_cuda
-    return k2_kernels if wants_k2 and k2_kernels.can_take(data, index) else torch_kernels
+    if on_host(data):
+        return (data.dtype in _NUMBA_TYPES and _numba()) or torch_kernels
+    return k2_kernels if k2_kernels.can_take(data, index) else torch_kernels
 
 
-def check_range(name: str, index: Tensor, size: int) -> None:
-    kernels = (index.is_cpu and not _forced_route and _numba()) or torch_kernels
+def _refuse_first(kernels: Any, name: str, index: Tensor, size: int) -> None:
     if (position := kernels.first_out_of_range(index, size)) >= 0:
         raise IndexError(
             f"{name}[{position}] is {int(index[position])}, but it must be from -1 to {size - 1}"
         )
 
 
+def range_question(name: str, index: Tensor, size: int) -> Question[None]:
+    """`check_range`, to be asked of a device along with other things."""
+
+    def read(*extremes: Tensor) -> None:
+        if not all(-1 <= int(extreme) < size for extreme in extremes):
+            _refuse_first(torch_kernels, name, index, size)
+
+    return Question(read, *(index.aminmax() if index.numel() else ()))
+
+
+def check_range(name: str, index: Tensor, size: int) -> None:
+    if on_host(index):
+        _refuse_first(_numba() or torch_kernels, name, index, size)
+    elif not is_vouched_for():
+        ask(range_question(name, index, size))
+
+
 def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
     """A copy for a Function to keep: the caller may edit `index`, and kernels trust it."""
-    if index.is_cpu and index.numel():  # NumPy's copy wakes no threads
+    if on_host(index) and index.numel():  # NumPy's copy wakes no threads
         copy = torch.from_numpy(index.numpy().copy())
     else:
         copy = index.clone(memory_format=torch.contiguous_format)
@@ -55,7 +67,7 @@ def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
 def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
     """`add`, into `size` rows of zeros."""
     shape = (size, *value.shape[1:])
-    if value.is_cpu and value.dim() == 1 and value.dtype in _NUMBA_TYPES:  # NumPy's cost less
+    if on_host(value) and value.dim() == 1 and value.dtype in _NUMBA_TYPES:  # NumPy's cost less
         out = torch.from_numpy(np.zeros(shape, value.numpy(force=True).dtype))
     else:
         out = value.new_zeros(shape)

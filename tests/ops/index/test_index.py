@@ -5,7 +5,6 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import k2grad
 from k2grad.ops.index import k2_kernels
-from k2grad.ops.index import routes as index_routes
 from support import close, ints, k2, rngs
 
 DTYPES = [torch.int32, torch.int64, torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -43,7 +42,7 @@ def test_the_k2_route_calls_k2(monkeypatch):
     for name in ("index_add", "index_select"):
         real = getattr(native, name)
         monkeypatch.setattr(native, name, lambda *a, n=name, f=real: calls.append(n) or f(*a))
-    monkeypatch.setattr(index_routes, "_forced_route", "k2")
+    monkeypatch.setattr("k2grad.runtime.devices._as_device", True)
     k2grad.index_select(torch.ones(2, requires_grad=True), ints([1])).sum().backward()
     k2grad.index_add(ints([1]), torch.tensor([1]), torch.tensor([1, 2]))  # k2 has no int64
     assert calls == ["index_select", "index_add"]

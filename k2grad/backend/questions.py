@@ -1,0 +1,123 @@
+"""What the checks ask of graphs and scores that stay on their device."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from k2grad.backend.arcs import shares_scores
+from k2grad.backend.interface import Arcs
+from k2grad.runtime.waits import Question
+
+
+class Survey(NamedTuple):
+    """The other fields mean nothing unless the graphs are valid."""
+
+    is_valid: bool  # every index is in range
+    is_sorted: bool  # every arc leads to a later state
+    most_states: int  # in one graph
+    most_arcs: int  # from one state
+    top_label: float = math.inf  # infinite where the labels are wrong, or were not asked about
+    leaves_a_final: bool = False  # whether an arc does
+
+    def fits(self, num_classes: int) -> bool:
+        return self.is_valid and self.top_label < num_classes
+
+
+def _row_ids(splits: Tensor, total: int) -> Tensor:
+    """They are in range whatever the splits hold."""
+    starts = splits[1:-1].clamp(0, total)
+    marks = splits.new_zeros(total + 1).index_add_(0, starts, torch.ones_like(starts))
+    return marks[:total].cumsum(0, dtype=torch.int32)
+
+
+def _split_facts(splits: Tensor) -> list[Tensor]:
+    """The first, the last, the least, and the least and greatest sizes of a row."""
+    sizes = splits.diff() if len(splits) > 1 else splits
+    return [splits[0], splits[-1], splits.min(), *sizes.aminmax()]
+
+
+def _arc_facts(arcs: Arcs, with_labels: bool) -> list[Tensor]:
+    values, state_splits, arc_splits = arcs
+    sources, dests, labels, _ = values.unbind(1)
+    states = torch.arange(len(arc_splits) - 1, dtype=torch.int32, device=values.device)
+    graphs, rows = _row_ids(state_splits, len(states)), _row_ids(arc_splits, len(values))
+    numbers = states - state_splits.index_select(0, graphs)  # within the graph
+    to_final = state_splits[1:].index_select(0, graphs).sub_(states).sub_(1).index_select(0, rows)
+    steps = dests - sources
+    left = to_final - steps
+    astray = numbers.index_select(0, rows).sub_(sources)
+    facts = [*astray.aminmax(), dests.min(), left.min(), steps.min()]
+    if with_labels:
+        is_mislabelled = ((labels == -1) != (left == 0)).any().int()
+        facts += [*labels.aminmax(), is_mislabelled, to_final.min()]
+    return facts
+
+
+def survey(arcs: Arcs, with_labels: bool) -> Question[Survey]:
+    """The checks of `checked_arrays`, which can then explain a fault."""
+    values, state_splits, arc_splits = arcs
+    num_arcs, num_states = len(values), arc_splits.numel() - 1
+    has_room = arcs.num_graphs >= (num_states > 0) and num_states >= (num_arcs > 0)
+    if not (has_room and arcs.has_right_types):
+        return Question(lambda: Survey(False, False, 0, 0))
+
+    def read(facts: Tensor) -> Survey:
+        found = facts.tolist()
+        by_graph, by_state = found[:5], found[5:10]
+        is_valid = all(
+            (first, last) == (0, total) and min(least) >= 0
+            for (first, last, *least), total in ((by_graph, num_states), (by_state, num_arcs))
+        )
+        if not num_arcs:
+            return Survey(is_valid, True, by_graph[-1], 0, top_label=-1)
+        below, above, lowest_dest, least_left, least_step, *of_labels = found[10:]
+        is_valid &= below == above == 0 and lowest_dest >= 0 and least_left >= 0
+        result = Survey(is_valid, least_step > 0, by_graph[-1], by_state[-1])
+        if not with_labels:
+            return result
+        lowest, highest, is_mislabelled, least_to_final = of_labels
+        top_label = math.inf if is_mislabelled or lowest < -1 else highest
+        return result._replace(top_label=top_label, leaves_a_final=least_to_final == 0)
+
+    facts = _split_facts(state_splits) + _split_facts(arc_splits)
+    return Question(read, torch.stack(facts + (_arc_facts(arcs, with_labels) if num_arcs else [])))
+
+
+def _first_arcs(arcs: Arcs, states: Tensor) -> Tensor:
+    """Safe on graphs that are not yet known to be valid."""
+    return arcs.arc_splits.index_select(0, states.clamp(0, len(arcs.arc_splits) - 1))
+
+
+def all_have_arcs(arcs: Arcs) -> Question[bool]:
+    return Question(bool, _first_arcs(arcs, arcs.state_splits).diff().all())
+
+
+def starts_have_arcs(arcs: Arcs) -> Question[bool]:
+    """Whether an arc leaves the start of each graph that has states."""
+    starts, ends = arcs.state_splits[:-1], arcs.state_splits[1:]
+    has_arcs = _first_arcs(arcs, starts + 1) > _first_arcs(arcs, starts)
+    return Question(bool, (has_arcs | (starts == ends)).all())
+
+
+def same_scores(values: Tensor, scores: Tensor) -> Question[bool]:
+    """`holds_scores`."""
+    if shares_scores(values, scores):
+        return Question(lambda: True)
+    return Question(bool, (scores.detach().view(torch.int32) == values[:, 3]).all())
+
+
+class Magnitude(NamedTuple):
+    has_poison: bool  # NaN or +inf
+    largest: float  # the size of the largest finite score
+
+
+def magnitude(scores: Tensor) -> Question[Magnitude]:
+    def read(top: Tensor, *extremes: Tensor) -> Magnitude:
+        return Magnitude(not float(top) < math.inf, max(abs(float(each)) for each in extremes))
+
+    if not scores.numel():
+        return Question(lambda: Magnitude(False, 0.0))
+    scores = scores.detach()
+    return Question(read, scores.max(), *scores.nan_to_num(0.0, 0.0, 0.0).aminmax())
