@@ -54,7 +54,7 @@ def doctor() -> int:
 
 def _show(key: str, text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # an error's text may be in any script
-    line = f"{key + ':':<10}{text}".encode(encoding, "backslashreplace").decode(encoding)
+    line = f"{key + ':':<9} {text}".encode(encoding, "backslashreplace").decode(encoding)
     print(line, flush=True)
 
 

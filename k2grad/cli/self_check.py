@@ -14,6 +14,7 @@ from k2grad.ops.transducer import lattice as transducer
 
 _Tell = Callable[[str, str], None]
 
+_HOMES = {"CTC": ctc, "graphs": graph, "transducers": transducer, "swoosh": swoosh}
 _TARGETS, _LENGTHS, _CLASSES = [[1, 2, 2], [3, 1, 4]], [12, 9], 5
 _TOLERANCE = 1e-4  # wide enough for a kernel that works in float32
 
@@ -35,23 +36,32 @@ def _served_devices(tell: _Tell) -> dict[str, torch.device]:
         if os.environ.get("K2GRAD_KERNELS") == "triton":  # which refuses CPU tensors
             devices.clear()
         devices[torch.cuda.get_device_name(0)] = torch.device("cuda", 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", "k2grad")  # why a faster route was passed over
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the reasons say the same
         tell("kernels", ", ".join(f"{_kernels_on(d)} on {name}" for name, d in devices.items()))
-    if caught:
-        tell("  note", " ".join(" ".join(str(warning.message) for warning in caught).split()))
+    for operation, home in _HOMES.items():
+        choices = (
+            f"{home.kernels.name(device)} on {name}, as {home.kernels.reason(device)}"
+            for name, device in devices.items()
+        )
+        tell(f"  {operation}", " ".join("; ".join(choices).split()))
+    if torch.cuda.is_available():
+        tell("  lattices", _place_of_lattices())
     return devices
 
 
 def _kernels_on(device: torch.device) -> str:
-    homes = {"CTC": ctc, "graphs": graph, "transducers": transducer, "swoosh": swoosh}
-    names: dict[str, str] = {
-        operation: home.kernels.name(device) for operation, home in homes.items()
-    }
+    names = {operation: home.kernels.name(device) for operation, home in _HOMES.items()}
     if len(set(names.values())) == 1:
-        return names["CTC"]
+        return str(names["CTC"])
     return " and ".join(f"{name} for {operation}" for operation, name in names.items())
+
+
+def _place_of_lattices() -> str:
+    k2 = k2grad.get_backend()
+    if k2.__name__ != "k2":
+        return "by way of the CPU, as the fallback has no kernels for a GPU"
+    return "k2's own, on the GPU" if k2.with_cuda else "on the CPU alone, as this k2 has no CUDA"
 
 
 def _gradient_error(device: torch.device) -> float:

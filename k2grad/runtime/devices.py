@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import sys
 import warnings
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from k2grad.runtime.function import untransformed
 _Kernels = TypeVar("_Kernels")
 # CUDA queues a copy of up to this size from any memory; a larger one waits unless it is pinned.
 _MAX_UNPINNED_BYTES = 1 << 16
+_OLDEST_TRITON = 3  # which torch 2.4 brings
 # For tests: CPU tensors take the routes of CUDA ones. K2GRAD_KERNELS still chooses fused kernels.
 _as_device = os.environ.get("_K2GRAD_AS_DEVICE") == "1"
 
@@ -32,20 +34,41 @@ def has_numba() -> bool:
     return _import_error("numba") is None
 
 
-def _fall_back(reason: str, error: Exception) -> str:
+def _fall_back(reason: str) -> tuple[str, str]:
     warnings.warn(
-        f"k2grad: {reason}, so the slower kernels in plain torch are used. K2GRAD_KERNELS=torch "
-        f"chooses them without this warning. The cause: {type(error).__name__}: {error}",
+        f"k2grad: {reason}. So the slower kernels in plain torch are used. K2GRAD_KERNELS=torch "
+        "chooses them without this warning.",
         RuntimeWarning,
         stacklevel=2,
     )
-    return "torch"
+    return "torch", reason
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 @functools.cache
-def _best_for_the_cpu() -> str:
-    error = _import_error("numba")
-    return "numba" if error is None else _fall_back("Numba does not import", error)
+def _best_for_the_cpu() -> tuple[str, str]:
+    if error := _import_error("numba"):
+        return _fall_back(f"Numba does not import ({_described(error)})")
+    return "numba", "Numba imports"
+
+
+@functools.cache
+def _without_triton() -> tuple[str, str] | None:
+    """The choice for every GPU, if there is no Triton to try."""
+    error = _import_error("triton")
+    if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        return "torch", "Triton is not installed"
+    if error:
+        return _fall_back(f"Triton does not import ({_described(error)})")
+    version = sys.modules["triton"].__version__
+    if int(version.partition(".")[0]) >= _OLDEST_TRITON:
+        return None
+    return _fall_back(
+        f"Triton {version} is older than the {_OLDEST_TRITON}.0 that torch 2.4 brings"
+    )
 
 
 def _check_forced(name: str, device: torch.device) -> None:
@@ -68,48 +91,58 @@ class KernelChoice(Generic[_Kernels]):
 
     The operation's `folder` has the modules numba_kernels, triton_kernels and torch_kernels, and
     self_check, whose `check(device)` raises unless the Triton ones work. Each loads when it is
-    first needed, so that no set of kernels needs another's library.
+    first needed, so that no set of kernels needs another's library. A set that is slower than it
+    could be says why in its `CAVEAT`.
     """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._chosen: dict[tuple[str, torch.device], _Kernels] = {}
+        self._chosen: dict[tuple[str, torch.device], tuple[_Kernels, str, str]] = {}
 
     def __call__(self, device: torch.device) -> _Kernels:
-        key = os.environ.get("K2GRAD_KERNELS") or "auto", device
-        if key not in self._chosen:
-            self._chosen[key] = self._load(f"{self._choose(*key)}_kernels")
-        return self._chosen[key]
+        return self._choice(device)[0]
 
     def name(self, device: torch.device) -> str:
         """Which of "numba", "triton" and "torch" serves tensors on this device."""
-        module: Any = self(device)
-        return str(module.__name__).rpartition(".")[2].removesuffix("_kernels")
+        return self._choice(device)[1]
+
+    def reason(self, device: torch.device) -> str:
+        """Why those do."""
+        module, _, reason = self._choice(device)
+        return ", ".join(filter(None, [reason, getattr(module, "CAVEAT", None)]))
+
+    def _choice(self, device: torch.device) -> tuple[_Kernels, str, str]:
+        key = os.environ.get("K2GRAD_KERNELS") or "auto", device
+        if (choice := self._chosen.get(key)) is None:
+            name, reason = self._choose(*key)
+            choice = self._chosen[key] = self._load(f"{name}_kernels"), name, reason
+        return choice
 
     def _load(self, name: str) -> Any:
         return importlib.import_module(f"{self._folder}.{name}")
 
-    def _choose(self, asked: str, device: torch.device) -> str:
+    def _choose(self, asked: str, device: torch.device) -> tuple[str, str]:
         if asked != "auto":
             _check_forced(asked, device)
-            return asked
+            return asked, "K2GRAD_KERNELS names them"
         if device.type == "cpu":
             return _best_for_the_cpu()
-        return self._guarded_triton(device) if device.type == "cuda" else "torch"
+        if device.type != "cuda":
+            return "torch", "no others run there"
+        return _without_triton() or self._guarded_triton(device)
 
-    def _guarded_triton(self, device: torch.device) -> str:
+    def _guarded_triton(self, device: torch.device) -> tuple[str, str]:
         """Triton compiles for the GPU at hand, which these kernels may never have met."""
-        error = _import_error("triton")
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            return "torch"
         try:
             untransformed(lambda: self._load("self_check").check(device))
         except torch.cuda.OutOfMemoryError:
             raise  # says nothing of the kernels, so the next call checks again
         except Exception as failure:
-            reason = f"the Triton kernels of {self._folder} failed their check on {device}"
-            return _fall_back(reason, failure)
-        return "triton"
+            return _fall_back(
+                f"the Triton kernels of {self._folder} failed their check on {device} "
+                f"({_described(failure)})"
+            )
+        return "triton", f"they passed their check on Triton {sys.modules['triton'].__version__}"
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -32,6 +32,8 @@ def test_a_sound_installation(tmp_path):
     assert report["backend"].split()[0] == k2.__name__
     assert k2.__name__ != "k2" or report["k2"].startswith(k2.__dev_version__)
     assert report["kernels"].startswith("numba on the CPU") and report["threads"].startswith("1,")
+    for operation in ("CTC", "graphs", "transducers", "swoosh"):
+        assert report[operation].startswith("numba on the CPU, as Numba imports")
     assert report["gradient"].startswith("ok")
 
 
@@ -59,6 +61,7 @@ def test_a_broken_numba(tmp_path):
     status, report = doctor(tmp_path, PYTHONIOENCODING="ascii")
     assert status == 1 and report["numba"].startswith("broken") and "older NumPy" in report["error"]
     assert report["torch"] == torch.__version__
+    assert report["CTC"].startswith("torch on the CPU, as Numba does not import (ImportError")
 
 
 def test_a_bad_setting(tmp_path):

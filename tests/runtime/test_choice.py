@@ -63,7 +63,7 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
     state = torch.get_rng_state()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [each.kernels._guarded_triton(CPU) for each in (ctc, graph)] == expected
+        assert [each.kernels._guarded_triton(CPU)[0] for each in (ctc, graph)] == expected
     (warning,) = (str(w.message) for w in caught if "failed their check" in str(w.message))
     assert f"k2grad.ops.{broken.partition('.')[0]} " in warning
     assert torch.equal(state, torch.get_rng_state())
@@ -80,27 +80,80 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
     ],
 )
 def test_the_guard_passes_sound_kernels_and_sees_one_that_does_nothing(monkeypatch, home, launcher):
-    assert home.kernels._guarded_triton(CPU) == "triton"
+    assert home.kernels._guarded_triton(CPU)[0] == "triton"
     monkeypatch.setattr(f"k2grad.ops.{launcher}", lambda _, out, *rest: out.zero_())
-    assert home.kernels._guarded_triton(CPU) == "torch"
+    assert home.kernels._guarded_triton(CPU)[0] == "torch"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason", "warns"),
+    [
+        ("raise ModuleNotFoundError(name='triton')", "Triton is not installed", False),
+        ("raise OSError('no libcuda')", "Triton does not import (OSError: no libcuda)", True),
+        ("__version__ = '2.3.1'", "Triton 2.3.1 is older than the 3.0 that torch 2.4 brings", True),
+    ],
+)
+def test_why_a_gpu_gets_the_torch_kernels(monkeypatch, tmp_path, recwarn, source, reason, warns):
+    (tmp_path / "triton.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("K2GRAD_KERNELS", "auto")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    del sys.modules["triton"]
+    for name in ("_import_error", "_without_triton"):
+        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
+    choice, gpu = devices.KernelChoice("k2grad.ops.ctc"), torch.device("cuda", 0)
+    assert (choice.name(gpu), choice.reason(gpu)) == ("torch", reason)
+    assert [reason in str(warning.message) for warning in recwarn] == [True] * warns
+
+
+@interpreted
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_ctc_sweep_of_a_triton_with_no_gather(monkeypatch):
+    from k2grad.ops.ctc import triton_kernels, triton_sweeps
+
+    monkeypatch.setattr(triton_kernels, "HAS_GATHER", False)
+    monkeypatch.setattr(triton_sweeps, "_shift", triton_sweeps._shift_through_memory)
+    for name, value in (("WINDOW", 32), ("OVERLAP", 8)):  # so that programs share a target
+        monkeypatch.setattr(triton_kernels, name, value)
+    values, targets = log_probs(2, 44, 4, dtype=torch.float64), [[1, 2, 3] * 12, [2, 2]]
+    padded, sizes = pad(targets)
+    found = []
+    for name in ("triton", "numba"):
+        monkeypatch.setenv("K2GRAD_KERNELS", name)
+        loss = k2grad.nn.functional.ctc_loss(values.transpose(0, 1), padded, [44, 5], sizes)
+        labels, _ = k2grad.forced_align(values, padded, [44, 5], sizes)
+        found.append([loss, *grads(loss, [values]), labels])
+    for actual, expected in zip(*found, strict=True):
+        close(actual, expected, 1e-12)
 
 
 @pytest.mark.triton
-def test_every_kernel_compiles(tmp_path):
-    capabilities = os.environ.get("K2GRAD_TEST_GPUS", "80").split()
-    output = run_python(
-        *(ROOT / "tests" / "support" / "compile_kernels.py", *capabilities),
+@pytest.mark.parametrize("which", ["installed", "oldest"])
+def test_every_kernel_compiles(tmp_path, which):
+    gpus, variables = os.environ.get("K2GRAD_TEST_GPUS", "sm_80 gfx942").split(), {}
+    if which == "oldest":
+        if not os.path.isdir(folder := os.environ.get("K2GRAD_TEST_OLD_TRITON", "")):
+            assert not (folder and os.environ.get("CI")), "CI must have the oldest Triton"
+            pytest.skip("needs Triton 3.0 in the folder K2GRAD_TEST_OLD_TRITON, as under tox")
+        variables["PYTHONPATH"] = os.pathsep.join([folder, *sys.path])
+        if not os.environ.get("TRITON_HIP_LLD_PATH"):  # an old Triton has no linker for AMD
+            gpus = [gpu for gpu in gpus if "gfx" not in gpu]
+    version, *compiled = run_python(
+        *(ROOT / "tests" / "support" / "compile_kernels.py", *gpus),
         K2GRAD_KERNELS="triton",
         TRITON_INTERPRET="0",
         TRITON_CACHE_DIR=str(tmp_path),
-    )
+        **variables,
+    ).splitlines()
+    assert which == "installed" or version.startswith("triton 3.0.")
     declared = [
         ".".join([*path.relative_to(ROOT).with_suffix("").parts, part.partition("(")[0]])
         for path in (ROOT / "k2grad").rglob("*.py")
         for part in path.read_text(encoding="utf-8").split("@Kernel\ndef ")[1:]
     ]
     assert declared
-    assert set(output.splitlines()) == {f"{name} {sm}" for name in declared for sm in capabilities}
+    assert set(compiled) == {f"{name} {gpu}" for name in declared for gpu in gpus}
 
 
 EVERYTHING = """if True:

@@ -1,49 +1,78 @@
-"""Compiles every Triton kernel that the operations launch, for the GPUs named, and runs none."""
+"""Compiles every Triton kernel that the operations launch, for the GPUs named, and runs none.
+
+Triton binds the arguments as it does for a launch. Only its driver is replaced, by one that names
+a GPU such as sm_80 or gfx942.
+"""
 
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import k2grad
-from k2grad.runtime.triton import launch
+from k2grad.runtime import devices
 
-TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", torch.int64: "*i64"}
-TYPES[torch.bfloat16] = "*bf16"
-seen = set()
+GPUS = sys.argv[1:]
+TARGETS = [
+    GPUTarget("hip", gpu, 64)
+    if "gfx" in gpu
+    else GPUTarget("cuda", int(gpu.removeprefix("sm_")), 32)
+    for gpu in GPUS
+]
+run = triton.runtime.JITFunction.run
 
 
-def compile_only(kernel, *args, grid, warmup, num_warps):
-    signature, constants = {}, {}
-    for parameter, value in zip(kernel.params, args, strict=True):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        else:
-            signature[parameter.name] = TYPES[value.dtype] if torch.is_tensor(value) else "i64"
-    name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-    if (key := repr((name, signature, constants))) in seen:
-        return
-    seen.add(key)
-    for capability in map(int, sys.argv[1:]):
-        target, options = GPUTarget("cuda", capability, 32), {"num_warps": num_warps}
-        binary = triton.compile(ASTSource(kernel, signature, constants), target, options)
-        assert binary.asm["cubin"].startswith(b"\x7fELF")
-        print(name, capability, flush=True)
+class Compiled:
+    """What a launch of a compiled kernel must give it: every argument, constants too."""
+
+    def __init__(self, kernel):
+        self.count = len(kernel.params)
+
+    def __getitem__(self, grid):
+        return self.launch
+
+    def launch(self, *args):
+        assert len(args) == self.count
+
+
+def compile_only(kernel, *args, grid, warmup, **options):
+    binary = run(kernel, *args, grid=grid, warmup=True, **options)
+    target = TARGETS[current]
+    assert binary.asm["hsaco" if target.backend == "hip" else "cubin"].startswith(b"\x7fELF")
+    assert binary.metadata.num_warps * target.warp_size <= 1024
+    assert binary.metadata.shared <= 64 << 10
+    print(f"{kernel.fn.__module__}.{kernel.fn.__name__}", GPUS[current], flush=True)
+    return Compiled(kernel)
+
+
+def launch_everything():
+    k2 = k2grad.get_backend()
+    values = torch.zeros(1, 200, 70, requires_grad=True)
+    targets = torch.ones(1, 100, dtype=torch.int64)
+    k2grad.nn.functional.ctc_loss(values.transpose(0, 1), targets, [200], [100]).backward()
+    k2grad.intersect_tot_scores(k2.ctc_topo(69), values).backward()
+    k2grad.forced_align(values, targets, [200], [100])
+    for graph, log_semiring in ((k2.ctc_topo(69), True), (k2.ctc_topo(3, modified=True), False)):
+        k2grad.intersect_tot_scores(graph.requires_grad_(True), values, log_semiring=log_semiring)
+    k2grad.rnnt_loss_simple(values[:, :101], values, targets, 0).backward()
+    logits = torch.zeros(1, 2, 3, 500, dtype=torch.bfloat16, requires_grad=True)
+    k2grad.rnnt_loss(logits, targets[:, :2], 0).backward()
+    k2grad.fallback.swoosh_l(values).sum().backward()
 
 
 triton.runtime.JITFunction.run = compile_only
-launch.IS_INTERPRETED = True  # lets CPU tensors through, to `run`
-k2 = k2grad.get_backend()
-values = torch.zeros(1, 200, 70, requires_grad=True)
-targets = torch.ones(1, 100, dtype=torch.int64)
-k2grad.nn.functional.ctc_loss(values.transpose(0, 1), targets, [200], [100]).backward()
-k2grad.intersect_tot_scores(k2.ctc_topo(69), values).backward()
-k2grad.forced_align(values, targets, [200], [100])
-for graph, log_semiring in ((k2.ctc_topo(69), True), (k2.ctc_topo(3, modified=True), False)):
-    k2grad.intersect_tot_scores(graph.requires_grad_(True), values, log_semiring=log_semiring)
-k2grad.rnnt_loss_simple(values[:, :101], values, targets, 0).backward()
-logits = torch.zeros(1, 2, 3, 500, dtype=torch.bfloat16, requires_grad=True)
-k2grad.rnnt_loss(logits, targets[:, :2], 0).backward()
-k2grad.fallback.swoosh_l(values).sum().backward()
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: current,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: TARGETS[current],
+    )
+)
+# CPU tensors pass for those of the current GPU.
+torch.cuda.current_device = torch.Tensor.get_device = lambda *_: current
+devices._check_forced = lambda *_: None
+print("triton", triton.__version__)
+for current in range(len(GPUS)):  # noqa: B007 - the functions above read it
+    launch_everything()

@@ -16,10 +16,12 @@ from k2grad.runtime.blocks import sweep_in_blocks
 from k2grad.runtime.devices import upload
 from k2grad.runtime.frames import Request
 from k2grad.runtime.fused import Tensors
-from k2grad.runtime.triton.launch import power_of_2
+from k2grad.runtime.triton.launch import HAS_GATHER, power_of_2
 from k2grad.runtime.triton.spread import spread
 
 __all__ = ["align", "spread", "sums"]
+
+CAVEAT = None if HAS_GATHER else "in a slower form, since tl.gather needs Triton 3.3"
 
 # The positions that one program's registers hold. The sums of longer targets run as graphs.
 MAX_SPAN = 4096
@@ -51,7 +53,11 @@ class _Stencil:
     def _sweep(self, arguments: tuple[Any, ...], is_log: bool, positions: int, tasks: int) -> None:
         span = power_of_2(max(positions, _MIN_SPAN))
         warps = min(span // 32, _MAX_WARPS)
-        kernels.sweep(self.count, *arguments, is_log, span, OVERLAP, tasks=tasks, warps=warps)
+        exchange = None if HAS_GATHER else self.totals.new_empty(self.count * tasks * 2 * span)
+        kernels.sweep(
+            self.count, arguments[0], exchange, *arguments[1:], is_log, span, OVERLAP,
+            tasks=tasks, warps=warps,
+        )  # fmt: skip
 
 
 class _Sums(_Stencil):

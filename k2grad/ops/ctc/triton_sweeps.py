@@ -9,7 +9,7 @@ A `plan` holds the segments (S, 3), then each target's start and length (S, 2), 
 
 import triton.language as tl
 
-from k2grad.runtime.triton.launch import EXTREME, ZERO, Kernel, helper
+from k2grad.runtime.triton.launch import EXTREME, HAS_GATHER, ZERO, Kernel, helper
 from k2grad.runtime.triton.packed import LN2, admit, pack, split_exp, unpack
 
 FRAME_TILE = tl.constexpr(8)
@@ -67,18 +67,38 @@ def _group_positions(
 
 
 @helper
+def _shift_by_gather(tokens: tl.tensor, exchange: tl.tensor, parity: tl.tensor) -> tl.tensor:
+    """The gather brings its own shuffles or barriers."""
+    return tl.gather(tokens, tl.maximum(tl.arange(0, tokens.shape[0]) - 1, 0), 0)
+
+
+@helper
+def _shift_through_memory(tokens: tl.tensor, exchange: tl.tensor, parity: tl.tensor) -> tl.tensor:
+    """Frames take turns at two rows, so a thread that runs ahead overwrites nothing unread."""
+    positions = tl.arange(0, tokens.shape[0])
+    program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    row = exchange + (2 * program + parity) * tokens.shape[0]
+    # For AMD, Triton 3.0 and 3.1 crash on a store of a loop's bare variable.
+    tl.store(row + positions, tl.where(positions < tokens.shape[0] - 1, tokens, ZERO))
+    tl.debug_barrier()  # each thread now reads what its neighbour wrote
+    return tl.load(row + tl.maximum(positions - 1, 0))
+
+
+# Moves the tokens one position on, which is all that passes between a sweep's threads.
+_shift = _shift_by_gather if HAS_GATHER else _shift_through_memory
+
+
+@helper
 def _step(
     blanks: tl.tensor,
     tokens: tl.tensor,
+    before: tl.tensor,
     blank_score: tl.tensor,
     token_scores: tl.tensor,
     can_skip: tl.tensor,
     LOG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    positions = tl.arange(0, tokens.shape[0])
-    # The only value that passes between threads. The gather brings its own shuffles or barriers.
-    before = tl.gather(tokens, tl.maximum(positions - 1, 0), 0)
-    before = tl.where(positions > 0, before, ZERO)
+    before = tl.where(tl.arange(0, tokens.shape[0]) > 0, before, ZERO)
     skipping = tl.where(can_skip, before, ZERO)
     to_blank = tl.maximum(blanks, before)
     to_token = tl.maximum(tl.maximum(blanks, tokens), skipping)
@@ -115,6 +135,7 @@ def _write_total(
 @Kernel
 def sweep(
     history: tl.tensor,
+    exchange: tl.tensor,
     totals: tl.tensor,
     tables: tl.tensor,
     log_probs: tl.tensor,
@@ -137,6 +158,8 @@ def sweep(
     In the tropical semiring the tasks are forward sweeps, of windows of a long target. A path moves
     one position a frame, so for under OVERLAP frames a window is right past its first OVERLAP
     positions, and writes only those. Windows read each other's rows at the next launch alone.
+
+    `exchange` is None, or two rows of SPAN for each program where Triton has no `gather`.
     """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     row, frames, spelled, length = _read_plan(plan, count, segment)
@@ -179,7 +202,10 @@ def sweep(
                 frame += tl.where(left > 0, way * frame_stride, 0)
                 next_blank, next_tokens = tl.load(frame + blank_offset), tl.load(frame + offsets)
                 # Positions past the target hold anything, and feed only later ones.
-                blanks, tokens = _step(blanks, tokens, blank_score, token_scores, can_skip, LOG)
+                before = _shift(tokens, exchange, left & 1)
+                blanks, tokens = _step(
+                    blanks, tokens, before, blank_score, token_scores, can_skip, LOG
+                )
                 tl.store(states + positions, blanks, is_own)
                 tl.store(states + span + positions, tokens, is_own)
         if is_forward & (frames <= end) & (first <= length) & (length < window + SPAN):

@@ -1,5 +1,6 @@
 """How every Triton kernel is declared and launched, and the constants that they share."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from k2grad.runtime import scores
 IS_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 # Before Triton 3.3 a compiled kernel takes other arguments, so each launch is left to Triton.
 _CAN_LAUNCH_COMPILED = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3)
+HAS_GATHER = hasattr(tl, "gather")  # from Triton 3.3
 
 # -inf is a finite score here, so that no difference is NaN. It is far below what any sum of
 # poisons can make up, and the sum of 2 ** 25 of them is still finite.
@@ -25,6 +27,13 @@ LOWEST = tl.constexpr(scores.LOWEST)
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
     return triton.jit(function)
+
+
+@functools.cache
+def _native_warps(device: int, warps: int) -> int:
+    """The current GPU's warps for as many threads. AMD's may have 64 lanes."""
+    lanes: int = triton.runtime.driver.active.get_current_target().warp_size
+    return max(warps * 32 // lanes, 1)
 
 
 class Kernel:
@@ -45,7 +54,7 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, programs: int, *args: Any, tasks: int = 1, warps: int = 4) -> None:
-        """Launch a grid of (programs, tasks) on the GPU of the first tensor."""
+        """Launch a grid of (programs, tasks) on the first tensor's GPU. A warp is 32 threads."""
         grid = (programs, tasks, 1)
         if not programs:
             return
@@ -56,6 +65,7 @@ class Kernel:
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, *args, tasks=tasks, warps=warps)
+        warps = _native_warps(device, warps)
         if not _CAN_LAUNCH_COMPILED:
             self._jit[grid](*args, num_warps=warps)
             return

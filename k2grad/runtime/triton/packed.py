@@ -14,11 +14,9 @@ from k2grad.runtime.triton.launch import EXTREME, LOWEST, POISON, ZERO, helper
 _BITS_OF_ONE = tl.constexpr(1023 << 52)
 _UNIT = tl.constexpr(2.0**52)
 LN2 = tl.constexpr(math.log(2))
-# Of 2 ** x, highest order first. From -0.5 to 0.5 the rest is under 2e-16.
+# Of the power series of 2 ** x. From -0.5 to 0.5 the rest is under 2e-16.
 _ORDER = tl.constexpr(12)
-_POWER_SERIES = tl.constexpr(
-    tuple(math.log(2) ** n / math.factorial(n) for n in range(_ORDER.value, -1, -1))
-)
+_LAST_COEFFICIENT = tl.constexpr(math.log(2) ** _ORDER.value / math.factorial(_ORDER.value))
 
 
 @helper
@@ -50,7 +48,12 @@ def split_exp(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     exponent = tl.floor(scaled + 0.5)
     # A fused multiply-add leaves a huge score's rounding error here.
     rest = tl.where(tl.abs(scores) < EXTREME, scaled - exponent, 0.0)
-    value = tl.full((), _POWER_SERIES[0], tl.float64)
-    for i in tl.static_range(1, _ORDER + 1):
-        value = value * rest + tl.full((), _POWER_SERIES[i], tl.float64)
+    # Each coefficient comes of the last, since older Tritons cannot index a table of constants.
+    # The compiler folds them.
+    coefficient = tl.full((), _LAST_COEFFICIENT, tl.float64)
+    value = coefficient
+    for i in tl.static_range(_ORDER - 1):
+        coefficient *= tl.full((), (_ORDER - i) / LN2, tl.float64)
+        value = value * rest + coefficient
+    value = value * rest + 1.0
     return value, exponent
