@@ -1,26 +1,42 @@
 """The routes of CUDA tensors, measured on CPU ones."""
 
+import importlib.util
+import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
 import workloads
-from measure import Workload
+from measure import FLOOR, OURS, Step, Workload
 from torch import Tensor
-from workloads import CHAR, differentiated, k2, noise, scaled, segments
+from workloads import CHAR, denominator, differentiated, k2, noise, scaled, segments
 
 import k2grad
 
+# The host's work does not grow with the frames. With so few, that of a device, which torch does on
+# the CPU here, is left out too, but for what it does once an arc.
+FRAMES = 2
+CALLS = 20  # in a step, queued as in training
+
 
 @contextmanager
-def as_device(patches: bool = True, fuse: bool = False) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch("k2grad.runtime.devices._as_device", True))
-        if patches:
-            stack.enter_context(k2grad.patch(fuse))
+def as_device(fuse: bool = False) -> Iterator[None]:
+    with mock.patch("k2grad.runtime.devices._as_device", True), k2grad.patch(fuse):
+        yield
+
+
+@contextmanager
+def with_no_launches() -> Iterator[None]:
+    """Triton's route with none of its kernels, whose results are therefore never written."""
+    with (
+        mock.patch.dict(os.environ, K2GRAD_KERNELS="triton"),
+        mock.patch("k2grad.runtime.devices._check_forced", lambda *_: None),
+        mock.patch("k2grad.runtime.triton.launch.Kernel.__call__", lambda *_, **__: None),
+        as_device(fuse=True),
+    ):
         yield
 
 
@@ -51,7 +67,39 @@ def training_step(kind: str, scale: float) -> Workload:
     return Workload({**plain, name: step}, settings={name: as_device})
 
 
+def host_time(kind: str, scale: float) -> Workload:
+    """The floor is torch's CTC on one frame of one row, which is all dispatch and autograd."""
+    rows, _, classes, tokens = CHAR
+    values = noise(rows, FRAMES, 84 if kind == "copies" else classes)
+    targets = np.random.default_rng(1).integers(1, classes, (rows, scaled(tokens, scale)))
+    lengths, spans = torch.full((rows,), FRAMES), segments([FRAMES] * rows)
+    rest = torch.from_numpy(targets), lengths, torch.full((rows,), targets.shape[1])
+    if kind == "copies":
+        graphs = k2.create_fsa_vec([denominator()] * scaled(rows, scale))
+        spans = spans[: graphs.shape[0]]
+    else:
+        graphs = k2.ctc_graph(targets.tolist())
+
+    def copies(x: Tensor) -> Tensor:
+        return k2.intersect_dense(graphs, k2.DenseFsaVec(x, spans), 8.0).get_tot_scores(True, True)
+
+    def queued(loss: Callable[[Tensor], Tensor], inputs: Tensor) -> Step:
+        step = differentiated(loss, inputs)
+        return lambda: [step() for _ in range(CALLS)][-1].zero_()  # no kernel gave it a value
+
+    calls = {
+        "ctc": (lambda x: k2grad.nn.functional.ctc_loss(x, *rest), values.transpose(0, 1)),
+        "graphs": (lambda x: k2grad.intersect_tot_scores(graphs, x, lengths), values),
+        "copies": (copies, values),
+    }
+    one = torch.ones(1, dtype=torch.int64)
+    floor = queued(lambda x: torch.nn.functional.ctc_loss(x, one, one, one), noise(1, 1, 2))
+    return Workload({OURS: queued(*calls[kind]), FLOOR: floor}, settings={OURS: with_no_launches})
+
+
 WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "device-ctc": partial(training_step, "ctc"),
     "device-mmi": partial(training_step, "mmi"),
 }
+if importlib.util.find_spec("triton"):
+    WORKLOADS |= {f"host-{kind}": partial(host_time, kind) for kind in ("ctc", "graphs", "copies")}

@@ -69,7 +69,7 @@ def _loss_of(
                 f"target_lengths must have a length of 0 or more for each of the {len(totals)} "
                 f"segments, but is {target_lengths.tolist()}"
             )
-        target_lengths = target_lengths.reshape(-1)
+        target_lengths = target_lengths.reshape(-1).expand(len(totals))
     return ctc_reduction(reduction, target_lengths, False, dense.scores).loss(totals)
 
 
@@ -122,8 +122,9 @@ def ctc_loss(
     unused = torch.empty(0)
     sizes = target_lengths if reduction == "mean" and target_lengths is not None else unused
     starts = starts_token(decoding_graph) if delay_penalty > 0.0 else unused
+    rows = None if delay_penalty > 0.0 else len(spans)
     (sizes, starts), (graphs,) = fetch_inputs(
-        log_probs, [sizes, starts], decoding_graph=decoding_graph
+        log_probs, [sizes, starts], rows, decoding_graph=decoding_graph
     )
     if delay_penalty > 0.0:
         graphs, log_probs = _delayed(graphs, starts, dense, delay_penalty)

@@ -1,57 +1,128 @@
 """Totals of a dense intersection, with no lattice."""
 
 import math
+from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from k2grad.autograd.prepared import PreparedGraphs
+from k2grad.autograd.copies import first_of_copies, laid_out_once
+from k2grad.autograd.prepared import PreparedGraphs, sizes_of
+from k2grad.backend.arcs import rescored, shares_scores
+from k2grad.backend.checks import check_splits, host_arrays
 from k2grad.backend.interface import Arcs, Dense
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.ctc.graphs import ctc_graph_totals
+from k2grad.ops.ctc.graphs import ctc_graph_totals, recognise
+from k2grad.ops.ctc.totals import graph_target_totals
 from k2grad.ops.graph.totals import graph_totals, kernels
-from k2grad.runtime.checks import Integers, check_floats, spans_of
+from k2grad.runtime.checks import Integers, check_floats, kernel_input, spans_of
 from k2grad.runtime.devices import move, to_host
-from k2grad.runtime.function import untransformed
+from k2grad.runtime.function import needs_autograd, untransformed
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_transformed
+from k2grad.runtime.waits import Question, ask
+
+
+class Spelled(NamedTuple):
+    """CTC graphs with no scores, as their targets: one for each row."""
+
+    tokens: Tensor
+    lengths: Tensor
+
+
+Fetched: TypeAlias = PreparedGraphs | Spelled
+
+
+def _spelled(arcs: Arcs, num_classes: int) -> Spelled | None:
+    values, *splits = host_arrays(arcs)
+    check_splits(values, *splits)
+    targets = recognise(values, sizes_of(*splits), any_scores=False)
+    if targets is None or targets.tokens.max(initial=0) >= num_classes:
+        return None
+    return Spelled(torch.from_numpy(targets.tokens), torch.from_numpy(targets.lengths))
+
+
+class _Fetch:
+    """What the kernels of a GPU need of one Fsa.
+
+    Of copies, only the first is fetched. Graphs that only look like copies cost a second wait.
+    """
+
+    def __init__(self, arcs: Arcs, scores: Tensor, rows: int | None, by_triton: bool) -> None:
+        self._arcs, self._scores, self._are_copies = arcs, scores, None
+        self._may_spell = False
+        if arcs.num_graphs == rows:
+            if copies := first_of_copies(arcs, scores):
+                arcs, self._are_copies = copies
+            elif by_triton and not needs_autograd(scores):
+                self._may_spell = True
+                arcs = arcs if shares_scores(arcs.values, scores) else rescored(arcs, scores)
+        self._fetched = Question(Arcs, *arcs)
+        self.questions = filter(None, [self._fetched, self._are_copies])
+
+    def graphs(self, num_classes: int) -> Fetched:
+        arcs, scores = self._fetched.answer, self._scores
+        if self._may_spell and (found := _spelled(arcs, num_classes)):
+            return found
+        if self._are_copies and self._are_copies.answer:
+            scores = scores[: len(arcs.values)]
+        elif self._are_copies:
+            arcs = self._arcs
+        return laid_out_once(arcs, scores, num_classes)
 
 
 @eager
 def _read_graphs(
-    log_probs: Tensor, integers: list[Tensor], graphs: dict[str, Fsa]
-) -> tuple[list[Tensor], dict[str, PreparedGraphs]]:
-    # Anew at every call: that costs about as much as checking a cached layout would.
+    log_probs: Tensor, integers: list[Tensor], rows: int | None, graphs: dict[str, Fsa]
+) -> tuple[list[Tensor], dict[str, Fetched]]:
     backends = {name: backend_of(name, fsa) for name, fsa in graphs.items()}
-    options = log_probs.shape[2], kernels.name(log_probs.device) == "numba"
-    # torch.func may hide the integers' memory, so then they wait their turn.
-    along = [] if is_transformed() else integers
+    num_classes, chosen = log_probs.shape[2], kernels.name(log_probs.device)
+    # torch.func may hide the memory of integers and scores, so then the integers wait their turn.
+    is_hidden = is_transformed()
+    along = [] if is_hidden else integers
 
-    def read() -> tuple[list[Tensor], dict[str, PreparedGraphs]]:
+    def read_anew() -> tuple[list[Tensor], dict[str, Fetched]]:
         parts = [part for name, fsa in graphs.items() for part in backends[name].read_arcs(fsa)]
-        parts = to_host(*parts, *along)
+        parts, options = to_host(*parts, *along), (num_classes, chosen == "numba")
         return parts[3 * len(graphs) :], {
             name: PreparedGraphs(Arcs(*parts[3 * i : 3 * i + 3]), fsa.scores, *options)
             for i, (name, fsa) in enumerate(graphs.items())
         }
 
-    fetched, prepared = untransformed(read)
-    return fetched or [tensor.cpu() for tensor in integers], prepared
+    # Numba lays a graph out in about the time that a comparison with a kept one would take.
+    if chosen == "numba" or is_hidden:
+        fetched, prepared = untransformed(read_anew)
+        return fetched or [tensor.cpu() for tensor in integers], prepared
+    fetches = {
+        name: _Fetch(backends[name].read_arcs(fsa), fsa.scores, rows, chosen == "triton")
+        for name, fsa in graphs.items()
+    }
+    others = Question(lambda *parts: list(parts), *integers)
+    ask(*(question for each in fetches.values() for question in each.questions), others)
+    return others.answer, {name: each.graphs(num_classes) for name, each in fetches.items()}
 
 
 def fetch_inputs(
-    log_probs: Tensor, integers: list[Tensor], **graphs: Fsa | PreparedGraphs
-) -> tuple[list[Tensor], list[PreparedGraphs]]:
-    """Some integers and the named graphs, on the host after one wait for the device."""
+    log_probs: Tensor, integers: list[Tensor], rows: int | None, **graphs: Fsa | PreparedGraphs
+) -> tuple[list[Tensor], list[Any]]:
+    """Some integers and the named graphs, on the host after one wait for the device.
+
+    With no `rows`, the graphs are prepared ones with all their arcs. Otherwise that many graphs
+    may come back in a shorter form, which is good only for `prepared_totals` in the log semiring.
+    """
     plain = {name: fsa for name, fsa in graphs.items() if not isinstance(fsa, PreparedGraphs)}
     if not plain:
         return [tensor.cpu() for tensor in integers], list(graphs.values())
-    integers, prepared = _read_graphs(log_probs, integers, plain)
+    integers, prepared = _read_graphs(log_probs, integers, rows, plain)
     return integers, list({**graphs, **prepared}.values())
 
 
 def prepared_totals(
-    graphs: PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
+    graphs: Fetched, log_probs: Tensor, spans: Tensor, log_semiring: bool
 ) -> Tensor:
+    if isinstance(graphs, Spelled):
+        by_time = kernel_input(log_probs).transpose(0, 1)
+        return graph_target_totals(by_time, graphs.tokens, spans, graphs.lengths, 0)
     arguments = graphs._scores, graphs._arcs.values, graphs._sizes, graphs._slots
     operation = ctc_graph_totals if graphs._is_ctc else graph_totals
     return operation(log_probs, *arguments, spans, bool(log_semiring))
@@ -60,7 +131,8 @@ def prepared_totals(
 def totals_over(
     name: str, graphs: Fsa | PreparedGraphs, log_probs: Tensor, spans: Tensor, log_semiring: bool
 ) -> Tensor:
-    (spans,), (prepared,) = fetch_inputs(log_probs, [spans], **{name: graphs})
+    rows = spans.shape[0] if log_semiring else None
+    (spans,), (prepared,) = fetch_inputs(log_probs, [spans], rows, **{name: graphs})
     return prepared_totals(prepared, log_probs, spans, log_semiring)
 
 

@@ -48,7 +48,7 @@ def _best_scores(request: Request, segments: Tensor) -> Tensor:
     """The unpruned best score of each lattice, on the CPU."""
     log_probs, spans = as_segments(request.dense)
     with torch.no_grad():
-        graphs = PreparedGraphs(request.graphs, request.a_fsas.scores, log_probs.shape[2], True)
+        graphs = PreparedGraphs(request.graphs, request.reading.scores, log_probs.shape[2], True)
         return totals_over("a_fsas", graphs, log_probs, spans[segments], log_semiring=False).cpu()
 
 

@@ -18,7 +18,7 @@ from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager, eager_on_old_torch
 
 
-def _sizes(state_splits: Array, arc_splits: Array) -> Array:
+def sizes_of(state_splits: Array, arc_splits: Array) -> Array:
     """(graphs, 2): the numbers of states and of arcs."""
     splits = np.empty((len(state_splits), 2), np.int64)
     splits[:, 0], splits[:, 1] = state_splits, arc_splits[state_splits]
@@ -48,7 +48,7 @@ class PreparedGraphs:
         arrays = checked_arrays(arcs, MAX_INT32 if num_classes is None else num_classes, by_numba)
         values, state_splits, arc_splits = (array.copy() for array in arrays)
         self._arcs = Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
-        sizes = _sizes(state_splits, arc_splits)
+        sizes = sizes_of(state_splits, arc_splits)
         self._sizes = torch.from_numpy(sizes)
         self._slots = _most_labels(values, sizes) if num_classes is None else num_classes
         self._scores = scores

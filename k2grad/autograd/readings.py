@@ -78,6 +78,12 @@ def new_reading(
 ) -> Reading:
     """On a device, its one wait answers the questions `along` too."""
     arcs, scores = backend.read_arcs(fsa), backend.read_scores(fsa).detach()
+    return reading_of(backend, arcs, scores, num_classes, along)
+
+
+def reading_of(
+    backend: Backend, arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[Any]]
+) -> Reading:
     if on_host(scores):
         check_arcs(arcs, num_classes)
         return Reading(backend, arcs, scores, num_classes)

@@ -50,6 +50,12 @@ class Request(NamedTuple):
         return self.reading.arcs
 
     @property
+    def num_graphs(self) -> int:
+        """As given. The reading of copies may have only the first."""
+        shape = self.a_fsas.shape
+        return int(shape[0]) if len(shape) == 3 else 1
+
+    @property
     def num_segments(self) -> int:
         return self.dense.row_splits.numel() - 1
 
@@ -104,9 +110,9 @@ def make_request(
 
 
 def check_graph_count(request: Request) -> None:
-    if request.graphs.num_graphs not in (1, request.num_segments):
+    if request.num_graphs not in (1, request.num_segments):
         raise ValueError(
-            f"a_fsas has {request.graphs.num_graphs} graphs, but b_fsas has "
+            f"a_fsas has {request.num_graphs} graphs, but b_fsas has "
             f"{request.num_segments} segments; give one graph for all, or one for each"
         )
 
@@ -145,9 +151,9 @@ def paired_segments(request: Request, a_to_b_map: Tensor | None) -> Tensor:
         check_graph_count(request)
         return torch.arange(request.num_segments)
     segments = as_integers("a_to_b_map", a_to_b_map).to("cpu", torch.int64, copy=True)
-    if segments.shape != (request.graphs.num_graphs,):
+    if segments.shape != (request.num_graphs,):
         raise ValueError(
-            f"a_to_b_map must have an entry for each of the {request.graphs.num_graphs} graphs, "
+            f"a_to_b_map must have an entry for each of the {request.num_graphs} graphs, "
             f"but has shape {tuple(segments.shape)}"
         )
     for graph, segment in enumerate(segments.tolist()):

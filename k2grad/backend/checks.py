@@ -25,31 +25,40 @@ def _quick_check() -> Callable[[Array, Array, Array, int], bool]:
     return are_valid
 
 
-def checked_arrays(
-    arcs: Arcs, num_classes: int = _ANY_LABELS, by_numba: bool = True
-) -> tuple[Array, Array, Array]:
-    """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
+def host_arrays(arcs: Arcs) -> tuple[Array, Array, Array]:
+    """The three tensors as arrays, of which only the types are checked."""
     if not arcs.has_right_types:
         raise ValueError(f"arcs must be (arcs, 4) and their row splits 1-D, all in int32; {_HINT}")
     parts = arcs if on_host(arcs.values) else to_host(*arcs)
     values, state_splits, arc_splits = [part.contiguous().numpy() for part in parts]
-    arguments = values, state_splits, arc_splits, num_classes
-    if not (by_numba and has_numba() and _quick_check()(*arguments)):
-        _explain(*arguments)
     return values, state_splits, arc_splits
 
 
+def checked_arrays(
+    arcs: Arcs, num_classes: int = _ANY_LABELS, by_numba: bool = True
+) -> tuple[Array, Array, Array]:
+    """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
+    arrays = host_arrays(arcs)
+    if not (by_numba and has_numba() and _quick_check()(*arrays, num_classes)):
+        _explain(*arrays, num_classes)
+    return arrays
+
+
 def _check_splits(splits: Array, total: int, what: str) -> None:
-    if not len(splits) or splits[0] or splits[-1] != total or splits.min() < 0:
+    if not len(splits) or splits[0] or splits[-1] != total:
         raise ValueError(f"the row splits must run from 0 to the {total} {what}; {_HINT}")
-    if (np.diff(splits) < 0).any():
+    if (splits[1:] < splits[:-1]).any():
         raise ValueError(f"the row splits of the {what} are out of order; {_HINT}")
+
+
+def check_splits(values: Array, state_splits: Array, arc_splits: Array) -> None:
+    _check_splits(arc_splits, len(values), "arcs")
+    _check_splits(state_splits, len(arc_splits) - 1, "states")
 
 
 def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes: int) -> None:
     """Raise for the first fault, if there is one."""
-    _check_splits(arc_splits, len(values), "arcs")
-    _check_splits(state_splits, len(arc_splits) - 1, "states")
+    check_splits(values, state_splits, arc_splits)
     arc_counts, (sources, dests, labels, _) = np.diff(arc_splits[state_splits]), values.T
     finals = np.repeat(np.diff(state_splits) - 1, arc_counts)
     rows = np.repeat(np.arange(len(arc_splits) - 1, dtype=np.int32), np.diff(arc_splits))

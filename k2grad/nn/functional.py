@@ -148,7 +148,9 @@ def lfmmi_loss(
     spans = spans_of(log_probs, lengths, segments)
     # Widened here, so that the two gradients cancel before they are rounded.
     widened = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
-    (spans,), graphs = fetch_inputs(widened, [spans], num_graphs=num_graphs, den_graph=den_graph)
+    (spans,), graphs = fetch_inputs(
+        widened, [spans], spans.shape[0], num_graphs=num_graphs, den_graph=den_graph
+    )
     # The denominator first: a GPU sweeps it while the host lays out the numerators.
     den, num = (prepared_totals(g, widened, spans, log_semiring=True) for g in reversed(graphs))
     no_path = (num == -math.inf) | (den == -math.inf)

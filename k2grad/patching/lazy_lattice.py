@@ -1,6 +1,8 @@
 """The intersect_dense of `patch(fuse=True)`: its lattice is built only if it is looked at."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,12 +10,16 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd import intersect, requests, scores
+from k2grad.autograd.attributes import derive
+from k2grad.autograd.copies import first_of_copies
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
-from k2grad.backend.interface import ExactSearch
+from k2grad.autograd.readings import Reading, reading_of
+from k2grad.backend.interface import Arcs, Backend, ExactSearch
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import backward_hooks, eager
+from k2grad.runtime.waits import Question
 
 
 class _AsBuilt(NamedTuple):
@@ -92,6 +98,32 @@ def _lazy_type(base: Any) -> type:
     return type("Fsa", (base,), {"__getattr__": get_attribute, "get_tot_scores": get_tot_scores})
 
 
+def _read_once(
+    backend: Backend, fsa: Fsa, num_classes: int, along: Sequence[Question[Any]] = ()
+) -> Reading:
+    """Of copies of one graph, only the first."""
+    arcs, scores = backend.read_arcs(fsa), backend.read_scores(fsa)
+    attributes = (value for _, value in fsa.named_tensor_attr(include_scores=False))
+    if copies := first_of_copies(arcs, scores, attributes):
+        first, are_copies = copies
+        # Unless they are copies, these arcs need not even be a graph.
+        with contextlib.suppress(ValueError):
+            own = scores[: len(first.values)].detach()
+            reading = reading_of(backend, first, own, num_classes, [*along, are_copies])
+            if are_copies.answer:
+                return reading
+    return reading_of(backend, arcs, scores.detach(), num_classes, along)
+
+
+def _copy_of_graphs(request: requests.Request) -> Fsa:
+    """Of those that were read."""
+    arcs = request.graphs
+    if arcs.num_graphs == request.num_graphs:
+        return request.a_fsas.clone()
+    arc_map = torch.arange(len(arcs.values), device=arcs.values.device)
+    return derive(request.a_fsas, Arcs(*(part.clone() for part in arcs)), arc_map, single=False)
+
+
 @eager
 def intersect_dense(
     a_fsas: Fsa,
@@ -105,13 +137,13 @@ def intersect_dense(
 ) -> Fsa:
     """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
     request = requests.make_request(
-        a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, integers=a_to_b_map
+        a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, _read_once, a_to_b_map
     )
     limits = requests.exact_search(output_beam, max_states, max_arcs)
     segments = requests.paired_segments(request, request.integers)
     if not is_worth_fusing(request.dense.scores.device):
         return intersect.exact_lattice(request, segments, limits)
-    graphs = a_fsas.clone()
+    graphs = _copy_of_graphs(request)
     dense = request.dense._replace(scores=request.dense.scores.clone())
     arcs = request.backend.read_arcs(graphs)
     reading = replace(request.reading, arcs=arcs, scores=graphs.scores.detach())

@@ -117,11 +117,13 @@ def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | N
 def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
     """(S, 3) int64 segments that lie within (N, T, C), from themselves or from (N,) lengths."""
     rows, frames, _ = shape
-    listed = spans.tolist()
-    if spans.dim() == 1:
-        check_lengths(name, listed, frames, "log_probs has {} frames")
-        listed = [(row, 0, length) for row, length in enumerate(listed)]
-    for i, (row, start, duration) in enumerate(listed):
+    given = spans.numpy(force=True)
+    if given.ndim == 1:
+        check_lengths(name, given.tolist(), frames, "log_probs has {} frames")
+        segments = np.zeros((len(given), 3), np.int64)
+        segments[:, 0], segments[:, 2] = np.arange(len(given)), given
+        return segments
+    for i, (row, start, duration) in enumerate(given.tolist()):
         if not 0 <= row < rows:
             raise ValueError(f"segment {i} is in row {row}, but log_probs has {rows} rows")
         if start < 0 or duration < 0 or start + duration > frames:
@@ -129,7 +131,7 @@ def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
                 f"segment {i} has start {start} and duration {duration}, "
                 f"but log_probs has {frames} frames"
             )
-    return np.array(listed, np.int64) if listed else np.zeros((0, 3), np.int64)
+    return given.astype(np.int64, order="C")
 
 
 def check_score_count(scores: Tensor, num_arcs: int) -> None:

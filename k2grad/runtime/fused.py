@@ -42,7 +42,7 @@ class Reduction:
 
     Args:
         kind: "none", "sum" or "mean".
-        divisors: What each total is divided by first, if anything, on their device.
+        divisors: What each total is divided by, in a tensor like the totals. None stands for -1.
         zero_infinity: Whether a row with no path counts as 0.
         dtype: The loss's.
     """
@@ -56,16 +56,17 @@ class Reduction:
     def loss(self, totals: Tensor) -> Tensor:
         if self.zero_infinity:
             totals = torch.threshold(totals, -math.inf, 0.0)  # which lets NaN through
-        losses = totals.neg() if self.divisors is None else totals.neg() / self.divisors
+        losses = totals.neg() if self.divisors is None else totals.div(self.divisors)
         if self.kind != "none":
             losses = losses.sum() if self.kind == "sum" else losses.mean()
         return losses.type(self.dtype)
 
     def weights(self, to_loss: Tensor, totals: Tensor) -> Tensor:
         """The gradient of the totals. A row with no path needs no mask, as its slopes are 0."""
-        weights = to_loss.neg().type(totals.dtype).expand_as(totals)
-        if self.divisors is not None:
-            weights = weights / self.divisors
+        if self.divisors is None:
+            weights = to_loss.neg().type(totals.dtype).expand_as(totals)
+        else:
+            weights = to_loss.div(self.divisors)
         return weights / totals.shape[0] if self.kind == "mean" else weights
 
 
@@ -133,7 +134,8 @@ class FusedOperation(ABC):
         slopes = [transformed or (recording and x.requires_grad) for x in inputs]
         wanted = Wanted(slopes, static_shapes=traced or transformed)
         if not wanted.static_shapes:
-            return _eager(_Call(self, wanted, reduction=reduction), *arguments)[0]
+            call = _Call(self, wanted, False, reduction)
+            return _eager((call, tuple(arguments[self.num_inputs :])), *inputs)[0]
         totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
         return totals if reduction is None else reduction.loss(totals)
 
@@ -209,10 +211,9 @@ class _FusedTotals(torch.autograd.Function):
     """The eager route."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *arguments: Any) -> Any:
-        count, found = call.operation.num_inputs, call.operation.run(call.wanted, *arguments)
-        aliases = [x.data for x in arguments[:count]]
-        ctx.call, ctx.rest = call, arguments[count:]
+    def forward(ctx: Any, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Any:
+        call, rest = ctx.call, ctx.rest = hidden  # since autograd spends time on each argument
+        found, aliases = call.operation.run(call.wanted, *inputs, *rest), [x.data for x in inputs]
         ctx.save_for_backward(*aliases, *found)
         ctx.set_materialize_grads(False)
         return call.reduction.loss(found[0]) if call.reduction else found[0].clone(), *aliases

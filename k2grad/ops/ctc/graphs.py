@@ -15,19 +15,34 @@ from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.frames import Request
 from k2grad.runtime.fused import Wanted
 
+# The arcs of states 0 and 1, in the order of k2's ctc_graph: source and destination.
+_FIRST_ARCS = np.array([[0, 0], [0, 1], [1, 2], [1, 1], [1, 3]])
+
 
 def _arcs_of(targets: Targets) -> tuple[Array, Array]:
-    """The arcs in the order of k2's ctc_graph, and each graph's numbers of states and of arcs."""
-    finals = 2 * targets.lengths[:, None] + 1
-    states = np.arange(finals.max(initial=1) + 2)
-    tokens = np.append(targets.tokens, 0).take(targets.starts[:, None] + states // 2, mode="clip")
-    labels = np.where(states == finals, -1, np.where(states % 2, tokens, targets.blank))
-    dests = states[:-2, None] + np.array([[0, 1, 2], [1, 0, 2]])[states[:-2] % 2]
-    exists = (dests <= finals[:, :, None]) & (states[:-2] < finals)[:, :, None]
-    exists[:, :, 2] &= labels[:, 2:] != labels[:, :-2]
-    graphs, sources, steps = exists.nonzero()
-    arcs = np.stack([sources, dests[sources, steps], labels[graphs, dests[sources, steps]]], axis=1)
-    return arcs, np.stack([finals[:, 0] + 1, exists.sum((1, 2))], axis=1)
+    """k2's arcs (arcs, 4), with scores of 0, and each graph's numbers of states and of arcs."""
+    tokens, starts, lengths, blank = targets
+    counts = lengths + 1  # of positions, where the last has the final label for a token
+    splits = splits_of(counts)
+    positions, lasts = np.arange(splits[-1]) - splits[:-1].repeat(counts), splits[1:] - 1
+    labels = np.append(tokens, 0).take(starts.repeat(counts) + positions, mode="clip")
+    labels[lasts] = -1
+
+    pattern = np.zeros((counts.max(initial=0), 5, 4), np.int32)
+    pattern[:, :, :2] = _FIRST_ARCS + 2 * np.arange(len(pattern))[:, None, None]
+    pattern[:, :, 2] = blank
+    arcs = pattern.take(positions, axis=0)
+    arcs[:, 1, 2] = arcs[:, 3, 2] = labels
+    arcs[:-1, 4, 2] = labels[1:]
+
+    skips = np.zeros(len(arcs), bool)  # the blank, between unequal tokens
+    skips[:-1], skips[lasts] = labels[1:] != labels[:-1], False
+    exists = np.ones((len(arcs), 5), bool)
+    exists[:, 4], exists[lasts, 2:] = skips, False
+    sizes = np.empty((len(counts), 2), np.int64)
+    sizes[:, 0], sizes[:, 1] = 2 * counts, 4 * lengths + 2 + np.add.reduceat(skips, splits[:-1])
+    # NumPy selects items of 16 bytes several times faster than rows of four numbers.
+    return arcs.view("V16").ravel()[exists.ravel()].view(np.int32).reshape(-1, 4), sizes
 
 
 def as_graphs(request: Request, targets: Targets, log_semiring: bool = True) -> GraphRequest:
@@ -42,23 +57,30 @@ def without_counts(sums: GraphSums) -> CtcSums:
     return CtcSums(sums.totals, sums.posteriors, sums.columns, sums.segments)
 
 
-def _recognise(graphs: Topology) -> Targets | None:
-    (states, arcs), (sources, dests, labels) = graphs.sizes.T, graphs.arcs.T[:3]
+def recognise(arcs: Array, sizes: Array, any_scores: bool = True) -> Targets | None:
+    """The targets, if these are the graphs that ctc_graph makes of some. Then they are valid.
+
+    Without `any_scores`, the arcs' score bits must be 0 too.
+    """
+    (states, counts), (sources, dests, labels, scores) = sizes.T, arcs.T
     lengths = states // 2 - 1
-    if not ((states % 2 == 0) & (4 * lengths + 2 <= arcs) & (arcs <= 5 * lengths + 2)).all():
+    if not ((lengths >= 0) & (4 * lengths + 2 <= counts) & (counts <= 5 * lengths + 2)).all():
         return None
-    tokens = labels[(sources == dests) & (sources % 2 == 1)].astype(np.int64)
+    tokens = labels[(sources == dests) & (labels > 0)].astype(np.int64)
     splits = splits_of(lengths)
-    if len(tokens) != splits[-1] or (tokens <= 0).any():
+    if len(tokens) != splits[-1]:
         return None
     targets = Targets(tokens, splits[:-1], lengths, 0)
-    is_same = all(map(np.array_equal, _arcs_of(targets), (graphs.arcs[:, :3], graphs.sizes)))
-    return targets if is_same else None
+    expected, expected_sizes = _arcs_of(targets)
+    if (expected_sizes != sizes).any():
+        return None
+    if any_scores:  # whole rows compare several times faster than three columns
+        expected[:, 3] = scores
+    return targets if np.array_equal(expected, arcs) else None
 
 
 def targets_of(graphs: Topology) -> Targets | None:
-    """The targets, if these are the graphs that ctc_graph makes of some."""
-    return graphs.layout(_recognise, lambda: _recognise(graphs))
+    return graphs.layout(recognise, lambda: recognise(graphs.arcs, graphs.sizes))
 
 
 class _CtcGraphTotals(GraphTotals):

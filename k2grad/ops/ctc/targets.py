@@ -60,15 +60,17 @@ def ctc_arguments(
 
 def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Targets:
     """Targets, padded (N, U) or concatenated, whose lengths are checked but not their tokens."""
-    sizes, tokens = target_lengths.tolist(), targets.numpy().astype(np.int64, order="C")
-    check_lengths("target_lengths", sizes, tokens.shape[-1], "targets has room for {} tokens")
-    if tokens.ndim == 1 and sum(sizes) != len(tokens):
+    tokens = targets.numpy().astype(np.int64, order="C")
+    sizes, room = target_lengths.numpy().astype(np.int64), tokens.shape[-1]
+    check_lengths("target_lengths", sizes.tolist(), room, "targets has room for {} tokens")
+    if tokens.ndim == 2:
+        return Targets(tokens.ravel(), np.arange(len(sizes)) * room, sizes, blank)
+    if (splits := splits_of(sizes))[-1] != room:
         raise ValueError(
-            f"target_lengths add up to {sum(sizes)}, "
-            f"but the concatenated targets have {len(tokens)} tokens"
+            f"target_lengths add up to {splits[-1]}, "
+            f"but the concatenated targets have {room} tokens"
         )
-    starts = splits_of(sizes)[:-1] if tokens.ndim == 1 else np.arange(len(sizes)) * tokens.shape[1]
-    return Targets(tokens.ravel(), starts, np.array(sizes, np.int64), blank)
+    return Targets(tokens, splits[:-1], sizes, blank)
 
 
 def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
@@ -91,11 +93,17 @@ def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None
 
 
 def checked_ctc(
-    shape: torch.Size, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, blank: int
+    shape: torch.Size,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    blank: int,
+    *,
+    name: str = "input_lengths",
 ) -> tuple[Array, Targets]:
     """The segments and targets for log-probabilities of this shape, from tensors on any device."""
     targets, input_lengths, target_lengths = to_host(targets, input_lengths, target_lengths)
-    segments = segments_of("input_lengths", input_lengths, shape)
+    segments = segments_of(name, input_lengths, shape)
     if not 0 <= blank < shape[2]:
         raise ValueError(f"blank is {blank}, but log_probs has {shape[2]} classes")
     spelled = unchecked_targets(targets, target_lengths, blank)

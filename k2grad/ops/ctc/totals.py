@@ -27,16 +27,23 @@ kernels = KernelChoice[Kernels](__package__)
 
 
 class _CtcTotals(FusedOperation):
-    """(T, N, C) log-probs, and targets as `ctc_arguments` returns them -> (N,) totals."""
+    """(T, N, C) log-probs, and targets as `ctc_arguments` returns them -> (N,) totals.
+
+    In place of the input lengths there may be (S, 3) segments, each with a target.
+    """
 
     num_inputs, num_places = 1, 2
     schema = (
         "Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank"
     )
 
+    def __init__(self, name: str, name_of_lengths: str) -> None:
+        super().__init__(name)
+        self._name_of_lengths = name_of_lengths  # for errors
+
     def run(self, wanted: Wanted, *arguments: Any) -> CtcSums:
         log_probs = arguments[0].transpose(0, 1)
-        segments, targets = checked_ctc(log_probs.shape, *arguments[1:])
+        segments, targets = checked_ctc(log_probs.shape, *arguments[1:], name=self._name_of_lengths)
         (_, num_frames, classes), longest = log_probs.shape, arguments[1].shape[-1]
         if not wanted.static_shapes:
             num_frames = max(segments[:, 2].tolist(), default=0)
@@ -48,8 +55,8 @@ class _CtcTotals(FusedOperation):
         return kernels(log_probs.device).sums(request, targets)
 
     def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
-        log_probs, targets, *_ = arguments
-        num_frames, rows, classes = log_probs.shape
+        log_probs, targets, spans, *_ = arguments
+        (num_frames, _, classes), rows = log_probs.shape, spans.shape[0]
         slots = torch.sym_min(classes, targets.shape[-1] + 1)
         return (
             log_probs.new_empty(rows, dtype=widest_float(log_probs.device)),
@@ -66,14 +73,17 @@ class _CtcTotals(FusedOperation):
         return spread(found[1], weights, found[2], found[3], like).transpose(0, 1)
 
 
-ctc_totals = _CtcTotals("ctc")
+ctc_totals = _CtcTotals("ctc", "input_lengths")
+graph_target_totals = _CtcTotals("graph_target", "lengths")
 
 
 def ctc_reduction(
     reduction: str, target_lengths: Tensor | None, zero_infinity: bool, like: Tensor
 ) -> Reduction:
     """From totals to a loss `like` this tensor. "mean" counts an empty target as one token."""
-    divisors = None
-    if reduction == "mean" and target_lengths is not None:
-        divisors = move(target_lengths.clamp(min=1), like.device)
-    return Reduction(reduction, divisors, zero_infinity, like.dtype)
+    if reduction != "mean" or target_lengths is None or not target_lengths.numel():
+        return Reduction(reduction, None, zero_infinity, like.dtype)
+    # The sign and the mean are in the divisors, as each operation on a GPU is a launch.
+    device, rows = like.device, target_lengths.shape[0]
+    divisors = target_lengths.clamp(min=1).type(widest_float(device)).mul_(-rows)
+    return Reduction("sum", move(divisors, device), zero_infinity, like.dtype)

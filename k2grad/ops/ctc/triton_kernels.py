@@ -35,10 +35,7 @@ class _Stencil:
     def __init__(self, log_probs: Tensor, segments: Array, targets: Targets, slots: int) -> None:
         self.log_probs, self.count, self.slots = log_probs, len(segments), slots
         self.blank, self.span = targets.blank, max(targets.lengths.tolist()) + 1
-        plan = np.empty(5 * self.count + len(targets.tokens), np.int64)
-        plan[: 3 * self.count], plan[5 * self.count :] = segments.ravel(), targets.tokens
-        pairs = plan[3 * self.count : 5 * self.count]
-        pairs[::2], pairs[1::2] = targets.starts, targets.lengths
+        plan = np.concatenate((segments.ravel(), targets.starts, targets.lengths, targets.tokens))
         self.plan = upload(plan, log_probs.device)
         self.totals = log_probs.new_empty(self.count, dtype=torch.float64)
         # The columns, then each segment's runs of positions.

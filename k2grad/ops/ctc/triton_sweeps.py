@@ -4,7 +4,7 @@ Position u of a target of U tokens has two states: the blank before token u, and
 backward sweep is the forward one, on the target and the frames reversed. A row of history holds
 the blanks, then the tokens: packed in the log semiring, and as scores in the tropical one.
 
-A `plan` holds the segments (S, 3), then each target's start and length (S, 2), then the tokens.
+A `plan` holds the segments (S, 3), then the targets' starts (S,), their lengths (S,) and tokens.
 """
 
 import triton.language as tl
@@ -19,9 +19,9 @@ _SLOT_TILE = tl.constexpr(32)
 @helper
 def _read_plan(plan: tl.tensor, count: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, ...]:
     """The segment's row and frames, and its tokens and their number."""
-    target = plan + 3 * count + 2 * segment
+    target = plan + 3 * count + segment
     row, frames = tl.load(plan + 3 * segment), tl.load(plan + 3 * segment + 2)
-    return row, frames, plan + 5 * count + tl.load(target), tl.load(target + 1).to(tl.int32)
+    return row, frames, plan + 5 * count + tl.load(target), tl.load(target + count).to(tl.int32)
 
 
 @helper
