@@ -122,6 +122,7 @@ def _could_lose_a_path(request: Request, segments: Tensor, limits: ExactSearch) 
         return True
     steps = np.diff(request.dense.row_splits.numpy())[segments.numpy()] + 1.0
     states = steps.sum() * limits.bounds.most_states
+    # Each of T steps rounds a sum of up to T steps twice, in each of two sweeps.
     rounding = steps.max(initial=0) ** 2 * limits.bounds.largest_step * 2.0**-23
     return bool(
         states > limits.max_states
@@ -131,9 +132,8 @@ def _could_lose_a_path(request: Request, segments: Tensor, limits: ExactSearch) 
 
 
 def _check_paths_kept(request: Request, segments: Tensor, limits: ExactSearch, result: Fsa) -> None:
-    if request.backend.surely_has_paths(result) or not _could_lose_a_path(
-        request, segments, limits
-    ):
+    is_whole = request.backend.surely_has_paths(result)
+    if is_whole or not _could_lose_a_path(request, segments, limits):
         return
     with torch.no_grad():
         is_lost = get_tot_scores(result, True, log_semiring=False).cpu() == -math.inf

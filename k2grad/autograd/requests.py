@@ -52,6 +52,8 @@ class Request(NamedTuple):
     @property
     def num_graphs(self) -> int:
         """As given. The reading of copies may have only the first."""
+        if (count := self.graphs.num_graphs) != 1:
+            return count
         shape = self.a_fsas.shape
         return int(shape[0]) if len(shape) == 3 else 1
 

@@ -39,7 +39,7 @@ class _Scorer(NamedTuple):
         return result.to(self.device, self.dtype)
 
     def totals(self) -> Tensor:
-        return self.finish(_at(self.forward(), self.graphs.ends))
+        return self.finish(self.graphs.totals(self.weights, self.log_semiring, self.dtype))
 
 
 def _scorer(
@@ -48,7 +48,7 @@ def _scorer(
     backend, scores = backend_of("fsas", fsas), fsas.scores
     options = bool(log_semiring), torch.float64 if use_double_scores else torch.float32
     if not (on_host(scores) or is_transformed()) and (
-        in_place := backend.device_dag(backend.read_arcs(fsas), scores, is_private)
+        in_place := backend.device_dag(fsas, is_private)
     ):
         return _Scorer(in_place, scores.to(torch.float64, copy=True), *options, scores.device)
     graphs = untransformed(lambda: make_dag(*checked_arrays(backend.read_arcs(fsas))))

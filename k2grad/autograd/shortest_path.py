@@ -35,7 +35,7 @@ def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
     """
     backend, single = backend_of("fsa", fsa), len(fsa.shape) == 2
     graphs, dtype = backend.read_arcs(fsa), torch.float64 if use_double_scores else torch.float32
-    if not on_host(graphs.values) and (found := backend.device_paths(graphs, fsa.scores, dtype)):
+    if not on_host(graphs.values) and (found := backend.device_paths(fsa, dtype)):
         return derive(fsa, *found, single)
     arrays = checked_arrays(graphs)
     path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)

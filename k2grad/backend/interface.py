@@ -143,7 +143,7 @@ class Backend(ABC):
         found = self.read_dense(dense)
         return Question(lambda: found)
 
-    def device_dag(self, arcs: Arcs, scores: Tensor, is_private: bool = False) -> DeviceDag | None:
+    def device_dag(self, fsa: Fsa, is_private: bool = False) -> DeviceDag | None:
         """The graphs for the library's own sweeps, unless it has none that can take them.
 
         `is_private` is for lattices that a search has just made, with no huge score or NaN, and
@@ -151,7 +151,7 @@ class Backend(ABC):
         """
         return None
 
-    def device_paths(self, arcs: Arcs, scores: Tensor, dtype: torch.dtype) -> Derived | None:
+    def device_paths(self, fsa: Fsa, dtype: torch.dtype) -> Derived | None:
         """Likewise, each graph's best path."""
         return None
 

@@ -101,6 +101,14 @@ def starts_have_arcs(arcs: Arcs) -> Question[bool]:
     return Question(bool, (has_arcs | (starts == ends)).all())
 
 
+def same_ends(old: Arcs, new: Arcs) -> Question[bool]:
+    """Whether the graphs are the same, but for their labels and scores."""
+    pairs = list(zip((old.values[:, :2], *old[1:]), (new.values[:, :2], *new[1:]), strict=True))
+    if any(x.shape != y.shape or x.device != y.device for x, y in pairs):
+        return Question(lambda: False)
+    return Question(bool, torch.stack([(x == y).all() for x, y in pairs]).all())
+
+
 def same_scores(values: Tensor, scores: Tensor) -> Question[bool]:
     """`holds_scores`."""
     if shares_scores(values, scores):

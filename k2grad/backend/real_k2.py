@@ -33,7 +33,7 @@ from k2grad.backend.interface import (
     ExactSearch,
     Lattice,
 )
-from k2grad.backend.questions import starts_have_arcs, survey
+from k2grad.backend.questions import same_ends, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.rounding import largest_finite, outgrows_float32
@@ -47,6 +47,7 @@ _NO_BEAM = 1e20
 # k2 sizes a table by 4 x segments x max_active_states in int32, and rounds that up.
 _MAX_ACTIVE_IN_ALL = 2**28
 _ROOMY_TABLE = 2**20
+_LAST_SWEPT = "k2grad_batches"  # in an Fsa's cache: a copy of its arcs, and their batches
 
 
 class _Properties(int):
@@ -149,20 +150,32 @@ class RealK2(Backend):
         check_dense_scores(dense.scores, shape)
         return Question(lambda fetched: checked_dense(dense.scores, fetched, shape), row_splits)
 
-    def device_dag(self, arcs: Arcs, scores: Tensor, is_private: bool = False) -> DeviceDag | None:
+    def device_dag(self, fsa: Fsa, is_private: bool = False) -> DeviceDag | None:
+        arcs, scores = self.read_arcs(fsa), self.read_scores(fsa)
         if not len(arcs.values):
             return None
-        if not is_private:
-            graphs, top = survey(arcs, with_labels=False), Question(float, scores.detach().max())
-            ask(graphs, top)
-            if not (graphs.answer.is_valid and graphs.answer.is_sorted and top.answer < MAX_SCORE):
-                return None
+        made = {} if is_private else self._batches_so_far(fsa, arcs, scores)
+        if made is None:
+            return None
         if not (is_private and shares_scores(arcs.values, scores)):
             arcs = Arcs(rescored(arcs, scores).values, *(splits.clone() for splits in arcs[1:]))
-        return DeviceDag(Batches(self._native, self._wrap(arcs)))
+        fsa._cache[_LAST_SWEPT] = arcs, made
+        return DeviceDag(Batches(self._native, self._wrap(arcs), made))
 
-    def device_paths(self, arcs: Arcs, scores: Tensor, dtype: torch.dtype) -> Derived | None:
-        if (graphs := self.device_dag(arcs, scores)) is None:
+    def _batches_so_far(self, fsa: Fsa, arcs: Arcs, scores: Tensor) -> dict[Any, Any] | None:
+        """Those of the last sweep, if every arc has the ends it had. None if k2 cannot sweep."""
+        top = Question(float, scores.detach().max())
+        old, made = fsa._cache.get(_LAST_SWEPT, (None, None))
+        if old is not None:
+            ask(top, is_same := same_ends(old, arcs))
+            if is_same.answer:
+                return made if top.answer < MAX_SCORE else None
+        ask(top, graphs := survey(arcs, with_labels=False))
+        is_sorted = graphs.answer.is_valid and graphs.answer.is_sorted
+        return {} if is_sorted and top.answer < MAX_SCORE else None
+
+    def device_paths(self, fsa: Fsa, dtype: torch.dtype) -> Derived | None:
+        if (graphs := self.device_dag(fsa)) is None:
             return None
         paths, arc_map = graphs.best_paths(dtype)
         return self._unwrap(paths), arc_map
@@ -215,13 +228,12 @@ class RealK2(Backend):
 
     def _might_crash_k2(self, loaded: Loaded, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
-        if bounds and is_forked() and self._has_searched:
-            return True
+        if bounds:  # on a device
+            longest = np.zeros((np.diff(dense.row_splits.numpy()).max(), 1))
+            is_huge = outgrows_float32(longest, bounds.largest_step)
+            return (is_forked() and self._has_searched) or (is_huge and has_numba())
         if not has_numba():
             return False
-        if bounds:
-            longest = np.zeros((np.diff(dense.row_splits.numpy()).max(), 1))
-            return outgrows_float32(longest, bounds.largest_step)
         # A large graph may have been edited since its check. Our search checks each arc it meets.
         if loaded.is_large or is_forked():
             return True
@@ -231,11 +243,12 @@ class RealK2(Backend):
 
     def intersect_dense_pruned(self, loaded: Loaded, dense: Dense, search: BeamSearch) -> Lattice:
         options, graphs = search._asdict(), loaded.arcs
+        del options["bounds"]
         if not self._has_allow_partial and options.pop("allow_partial"):
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
         counts = graphs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
         limits = active_limits(search.min_active_states, search.max_active_states, *counts)
-        if limits is None or self._might_crash_k2(loaded, dense, options.pop("bounds")):
+        if limits is None or self._might_crash_k2(loaded, dense, search.bounds):
             return loaded.search_without_k2(dense, search)
         self._has_searched |= not is_forked()
         options["min_active_states"], options["max_active_states"] = limits

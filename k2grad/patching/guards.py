@@ -158,10 +158,10 @@ def with_short_paths(original: _Function) -> _Function:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         (given,) = signature.bind(*args, **kwargs).args
-        arcs = backend_of("fsas", given).read_arcs(given)
-        if on_host(arcs.values):
+        backend = backend_of("fsas", given)
+        if on_host(backend.read_scores(given)):
             return run(with_final_arcs(given))
-        are_whole = all_have_arcs(arcs)
+        are_whole = all_have_arcs(backend.read_arcs(given))
         return _run_on_device(
             [given], lambda: run(given if are_whole.answer else with_final_arcs(given)), are_whole
         )

@@ -210,6 +210,24 @@ def test_a_gradient_is_that_of_the_values_at_the_call(create_graph):
     close(grad, [0.5, 0.5, 1])
 
 
+def test_a_second_call_keeps_the_batches_until_an_arc_is_moved(monkeypatch):
+    import _k2
+
+    made, make = [], _k2.get_state_batches
+    monkeypatch.setattr(_k2, "get_state_batches", lambda *a, **k: made.append(1) or make(*a, **k))
+    graph = k2.Fsa.from_str("0 1 1 1\n0 2 2 0\n1 2 3 1\n2 3 -1 0\n3")
+    close(graph.get_tot_scores(True, False), [2])
+    graph.scores.data[0] = 5
+    with Traffic() as traffic:
+        total = graph.get_tot_scores(True, False)
+    assert_traffic(traffic, waits=1)
+    assert (total.item(), len(made)) == (6, 1)
+    graph.arcs.values()[0, 1] = 2
+    assert (graph.get_tot_scores(True, False).item(), len(made)) == (5, 2)
+    graph.scores.data[1] = NAN
+    assert graph.get_tot_scores(True, True).isnan()
+
+
 def test_a_total_keeps_no_lattice_alive():
     lattices = rescored_lattices()
     total, reference = lattices.get_tot_scores(True, True), weakref.ref(lattices)

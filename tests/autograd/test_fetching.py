@@ -69,6 +69,21 @@ def test_new_copies_of_a_denominator_are_laid_out_once(call, layouts):
     assert layouts == [1]
 
 
+def test_a_layout_from_inference_mode_serves_training(layouts):
+    graph, values = k2.ctc_topo(3), log_probs(3, 5, 4)
+    with torch.inference_mode():
+        k2grad.intersect_tot_scores(graph, values)
+    found, expected = (
+        torch.autograd.grad(totals.sum(), values, create_graph=True)[0]
+        for totals in (
+            k2grad.intersect_tot_scores(graph.requires_grad_(True), values),
+            reference_totals([graph] * 3, values, [5] * 3),
+        )
+    )
+    same_with_gradients(found, expected, [values, graph.scores])
+    assert layouts == [1]
+
+
 @pytest.mark.real_k2
 def test_only_the_first_copy_is_fetched():
     graphs, values = k2.create_fsa_vec([k2.ctc_topo(15)] * 3), log_probs(3, 5, 16)

@@ -6,6 +6,7 @@ give NaN gradients around a state that no path reaches, which this module preven
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.dag.sweep import Dag, make_dag
+from k2grad.ops.index.functions import gather, scatter
 from k2grad.runtime.devices import to_host
-from k2grad.runtime.function import as_function
+from k2grad.runtime.function import as_function, needs_autograd
 
 # No sum of scores below this overflows float32.
 MAX_SCORE = 1e28
@@ -22,28 +24,39 @@ MAX_SCORE = 1e28
 _UNREACHED = -1e300
 
 
+def _kept(make: Callable[["Batches"], Any]) -> Any:
+    def get(self: "Batches") -> Any:
+        if make not in self.made:
+            self.made[make] = make(self)
+        return self.made[make]
+
+    return property(get)
+
+
+@dataclass(frozen=True)
 class Batches:
     """Private arcs, and their states in batches that k2 can sweep at once. Each is made on use."""
 
-    def __init__(self, native: Any, arcs: Any) -> None:
-        self.native, self.arcs = native, arcs
+    native: Any
+    arcs: Any
+    made: dict[Any, Any]  # which graphs with the same states and arcs may share
 
-    @functools.cached_property
+    @_kept
     def states(self) -> Any:
         return self.native.get_state_batches(self.arcs, transpose=True)
 
-    @functools.cached_property
+    @_kept
     def dests(self) -> Any:
         return self.native.get_dest_states(self.arcs, as_idx01=True)
 
-    @functools.cached_property
+    @_kept
     def entering(self) -> Any:
         incoming = self.native.get_incoming_arcs(self.arcs, self.dests)
         return self.native.get_entering_arc_index_batches(
             self.arcs, incoming_arcs=incoming, state_batches=self.states
         )
 
-    @functools.cached_property
+    @_kept
     def leaving(self) -> Any:
         return self.native.get_leaving_arc_index_batches(self.arcs, self.states)
 
@@ -86,12 +99,25 @@ class DeviceDag:
         scores: Tensor = _sweep(weights, self, log_semiring, dtype)[0]
         return scores
 
+    def totals(self, weights: Tensor, log_semiring: bool, dtype: torch.dtype) -> Tensor:
+        if log_semiring or not needs_autograd(weights):
+            return gather(self.sweep(weights, log_semiring, dtype), self.ends, -math.inf)
+        # The gradient is 1 along the best path, which costs less to trace than a sweep back.
+        scores, _, paths = self._trace(dtype)
+        taken = gather(weights, paths.values)
+        zeros = scatter(paths.shape.row_ids(1), taken - taken.detach(), paths.dim0)
+        return gather(scores, self.ends, -math.inf) + zeros
+
     def best_paths(self, dtype: torch.dtype) -> tuple[Any, Tensor]:
         """Each graph's best path as k2's arcs, and their arc map."""
+        _, arcs, paths = self._trace(dtype)
+        return arcs, paths.values
+
+    def _trace(self, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
         scores, chosen = self._scores(False, dtype)
         chosen = chosen.masked_fill(scores == -math.inf, -1)  # k2 chooses among -inf too
-        paths, arc_map = self.batches.native.shortest_path(self.batches.arcs, chosen)
-        return paths, arc_map.values
+        arcs, paths = self.batches.native.shortest_path(self.batches.arcs, chosen)
+        return scores, arcs, paths
 
     def _scores(self, log_semiring: bool, dtype: torch.dtype) -> tuple[Tensor, Any]:
         """The states' scores, and in a tropical forward sweep the arc that gives each."""
