@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k2grad.ops.dag.sweep import Dag, make_dag
 from k2grad.ops.index.functions import gather, scatter
 from k2grad.runtime.devices import to_host
 from k2grad.runtime.function import as_function, needs_autograd
@@ -149,7 +148,9 @@ class DeviceDag:
             forward_scores_deriv=grad,
         )
 
-    def _on_host(self) -> Dag:
+    def _on_host(self) -> Any:
+        from k2grad.ops.dag.sweep import make_dag  # late, as the CUDA path needs no Numba
+
         arcs = self.batches.arcs
         parts = to_host(arcs.values(), arcs.row_splits(1), arcs.row_splits(2))
         graphs = make_dag(*(part.numpy() for part in parts))
