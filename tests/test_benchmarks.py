@@ -6,7 +6,9 @@ from support import ROOT, run_python
 
 NAMES = "ctc-char ctc-speech hard-mixed wsj lfmmi hessian-wsj align index-add phantom-100 patch hlg"
 NAMES += " read learn-den patch-search rnnt-smoothed rnnt-pruning rnnt-pruned rnnt-joint swoosh"
-NAMES += " device-ctc" + " host-ctc host-graphs host-copies" * bool(importlib.util.find_spec("triton"))
+NAMES += " device-ctc" + " host-ctc host-graphs host-copies" * bool(
+    importlib.util.find_spec("triton")
+)
 
 
 def test_workloads_run_and_agree():

@@ -9,7 +9,7 @@ from torch import Tensor
 from k2grad.autograd.copies import first_of_copies, laid_out_once
 from k2grad.autograd.prepared import PreparedGraphs, sizes_of
 from k2grad.backend.arcs import rescored, shares_scores
-from k2grad.backend.checks import check_splits, host_arrays
+from k2grad.backend.checks import check_splits
 from k2grad.backend.interface import Arcs, Dense
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.ctc.graphs import ctc_graph_totals, recognise
@@ -34,7 +34,9 @@ Fetched: TypeAlias = PreparedGraphs | Spelled
 
 
 def _spelled(arcs: Arcs, num_classes: int) -> Spelled | None:
-    values, *splits = host_arrays(arcs)
+    if not arcs.has_right_types:
+        return None
+    values, *splits = (part.contiguous().numpy() for part in arcs)
     check_splits(values, *splits)
     targets = recognise(values, sizes_of(*splits), any_scores=False)
     if targets is None or targets.tokens.max(initial=0) >= num_classes:

@@ -29,7 +29,7 @@ def _row_ids(splits: Tensor, total: int) -> Tensor:
     """They are in range whatever the splits hold."""
     starts = splits[1:-1].clamp(0, total)
     marks = splits.new_zeros(total + 1).index_add_(0, starts, torch.ones_like(starts))
-    return marks[:total].cumsum(0, dtype=torch.int32)
+    return marks[:total].cumsum_(0, dtype=torch.int32)
 
 
 def _split_facts(splits: Tensor) -> list[Tensor]:
@@ -44,11 +44,13 @@ def _arc_facts(arcs: Arcs, with_labels: bool) -> list[Tensor]:
     states = torch.arange(len(arc_splits) - 1, dtype=torch.int32, device=values.device)
     graphs, rows = _row_ids(state_splits, len(states)), _row_ids(arc_splits, len(values))
     numbers = states - state_splits.index_select(0, graphs)  # within the graph
-    to_final = state_splits[1:].index_select(0, graphs).sub_(states).sub_(1).index_select(0, rows)
-    steps = dests - sources
-    left = to_final - steps
-    astray = numbers.index_select(0, rows).sub_(sources)
-    facts = [*astray.aminmax(), dests.min(), left.min(), steps.min()]
+    onward = state_splits[1:].index_select(0, graphs).sub_(states).sub_(1)  # states to the final
+    # One tensor serves each fact in turn, as there may be millions of arcs.
+    work = numbers.index_select(0, rows).sub_(sources)
+    facts = [*work.aminmax(), work.copy_(dests).min(), work.sub_(sources).min()]
+    to_final = onward.index_select(0, rows)
+    left = torch.sub(to_final, work, out=work)
+    facts.append(left.min())
     if with_labels:
         is_mislabelled = ((labels == -1) != (left == 0)).any().int()
         facts += [*labels.aminmax(), is_mislabelled, to_final.min()]
@@ -72,7 +74,7 @@ def survey(arcs: Arcs, with_labels: bool) -> Question[Survey]:
         )
         if not num_arcs:
             return Survey(is_valid, True, by_graph[-1], 0, top_label=-1)
-        below, above, lowest_dest, least_left, least_step, *of_labels = found[10:]
+        below, above, lowest_dest, least_step, least_left, *of_labels = found[10:]
         is_valid &= below == above == 0 and lowest_dest >= 0 and least_left >= 0
         result = Survey(is_valid, least_step > 0, by_graph[-1], by_state[-1])
         if not with_labels:

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 
 import k2grad
 from k2grad.runtime import devices
@@ -173,7 +173,6 @@ def device_and_host(call, is_refused=False):
 
 @semirings
 @pytest.mark.parametrize("name", SCORES)
-@settings(max_examples=60)
 @given(rngs)
 def test_scores_are_those_of_the_host(name, log_semiring, rng):
     graphs, double = odd_graphs(rng), rng.random() < 0.5
@@ -185,7 +184,6 @@ def test_scores_are_those_of_the_host(name, log_semiring, rng):
 
 
 @pytest.mark.parametrize("call", [k2grad.union, lambda x: k2.shortest_path(x, False)])
-@settings(max_examples=60)
 @given(rngs)
 def test_new_graphs_are_those_of_the_host(call, rng):
     graphs = odd_graphs(rng)

@@ -221,7 +221,10 @@ def test_k2s_own_callers_are_reached():
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_nothing_outlives_its_step(fuse):
+def test_nothing_outlives_its_step(fuse, both_routes):
+    if fuse and both_routes == "as-device":
+        pytest.skip("slow, and with no lattice to sweep")
+
     graph, values = k2.ctc_topo(2).requires_grad_(True), log_probs(2, 5, 3)
 
     def step():

@@ -3,6 +3,7 @@
 State 2u is the blank before token u, and state 2u + 1 is that token.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,28 @@ from k2grad.runtime.fused import Wanted
 _FIRST_ARCS = np.array([[0, 0], [0, 1], [1, 2], [1, 1], [1, 3]])
 
 
+@functools.lru_cache(maxsize=2)
+def _pattern(bits: int, blank: int) -> Array:
+    """(2 ** bits, 5, 4): the arcs of each position, with the blank for every label."""
+    pattern = np.zeros((1 << bits, 5, 4), np.int32)
+    pattern[:, :, :2] = _FIRST_ARCS + 2 * np.arange(len(pattern))[:, None, None]
+    pattern[:, :, 2] = blank
+    return pattern
+
+
 def _arcs_of(targets: Targets) -> tuple[Array, Array]:
     """k2's arcs (arcs, 4), with scores of 0, and each graph's numbers of states and of arcs."""
     tokens, starts, lengths, blank = targets
     counts = lengths + 1  # of positions, where the last has the final label for a token
     splits = splits_of(counts)
     positions, lasts = np.arange(splits[-1]) - splits[:-1].repeat(counts), splits[1:] - 1
-    labels = np.append(tokens, 0).take(starts.repeat(counts) + positions, mode="clip")
+    places = starts.repeat(counts) + positions
+    labels = np.concatenate((tokens, [0]), dtype=np.int32, casting="unsafe").take(
+        places, mode="clip"
+    )
     labels[lasts] = -1
 
-    pattern = np.zeros((counts.max(initial=0), 5, 4), np.int32)
-    pattern[:, :, :2] = _FIRST_ARCS + 2 * np.arange(len(pattern))[:, None, None]
-    pattern[:, :, 2] = blank
-    arcs = pattern.take(positions, axis=0)
+    arcs = _pattern(int(counts.max(initial=0)).bit_length(), blank).take(positions, axis=0)
     arcs[:, 1, 2] = arcs[:, 3, 2] = labels
     arcs[:-1, 4, 2] = labels[1:]
 
