@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import k2grad
-from common import command
+from k2grad.cli.speech import command
 
 k2 = k2grad.get_backend()
 WORDS = ["<eps>", "please", "kindly", "open", "close"]
@@ -87,4 +87,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    command.run(main)
+    raise SystemExit(command.status_of(main))

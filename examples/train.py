@@ -14,15 +14,17 @@ from typing import Any
 import torch
 
 import k2grad
-from common import checkpoints, command, files, ranks
+from common import checkpoints, command, ranks
 from common.batches import Loader, read_transcribed
-from common.command import Problems, count, positive, say, whole
+from common.command import whole
 from common.criteria import Ctc, Mmi
 from common.network import SUBSAMPLING, Network
-from common.scoring import ErrorRate
-from common.tokens import Tokens
 from common.toy_corpus import make_corpus
 from common.transducer import Transducer
+from k2grad.cli.speech import files
+from k2grad.cli.speech.command import Problems, count, positive, say, torch_device
+from k2grad.cli.speech.scoring import ErrorRate
+from k2grad.decoding import Tokens
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -36,7 +38,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--max-duration", type=positive, default=20.0, help="seconds in a batch (default: 20)")
     add("--lr", type=positive, default=2e-3, help="Adam's first step size (default: %(default)s)")
     add("--workers", type=whole, default=0, help="processes that load data (default: 0)")
-    add("--device", type=command.device, default="cpu", help="where to train (default: cpu)")
+    add("--device", type=torch_device, default="cpu", help="where to train (default: cpu)")
     args = parser.parse_args(argv)
     if args.valid_cuts and not args.cuts:
         parser.error("--valid-cuts needs --cuts")
@@ -103,7 +105,7 @@ class Trainer:
         self.problems = problems
 
     def spell(self, texts: list[str]) -> list[list[int]]:
-        return [self.tokens.spell_all(text.split()) for text in texts]
+        return [self.tokens.spell(text.split()) for text in texts]
 
     def loss(self, batch: dict[str, Any] | None) -> tuple[torch.Tensor, int]:
         """The sum over the batch, and the frames that it covers."""

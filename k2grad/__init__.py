@@ -8,7 +8,7 @@ from k2grad.runtime import old_compiler as _old_compiler
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("fallback", "lhotse", "library", "nn")
+_SUBMODULES = ("decoding", "fallback", "lhotse", "library", "nn")
 _NAMES = {
     "autograd.ctc": ("ctc_loss",),
     "autograd.fused": ("intersect_tot_scores",),
@@ -44,6 +44,7 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from k2grad import decoding as decoding
     from k2grad import fallback as fallback
     from k2grad import lhotse as lhotse
     from k2grad import library as library

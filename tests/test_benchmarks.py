@@ -4,6 +4,7 @@ from support import ROOT, run_python
 
 NAMES = "ctc-char ctc-speech hard-mixed wsj lfmmi hessian-wsj align index-add phantom-100 patch hlg"
 NAMES += " read learn-den patch-search rnnt-smoothed rnnt-pruning rnnt-pruned rnnt-joint swoosh"
+NAMES += " decode-closed decode-graph decode-hour align-words-hour"
 
 
 def test_workloads_run_and_agree():

@@ -61,6 +61,13 @@ def test_the_readme_has_a_sample_and_lists_every_page():
 
 @pytest.mark.parametrize("page", ["api.md", "reference.md"])
 def test_the_page_has_every_public_name(page):
-    modules = (k2grad, k2grad.lhotse, k2grad.library, k2grad.nn, k2grad.nn.functional)
+    modules = (
+        k2grad,
+        k2grad.decoding,
+        k2grad.lhotse,
+        k2grad.library,
+        k2grad.nn,
+        k2grad.nn.functional,
+    )
     names = {f"{m.__name__}.{n}" for m in modules for n in m.__all__ if callable(getattr(m, n))}
     assert names - set(re.findall(r"k2grad\.[\w.]+", read(ROOT / "docs" / page))) == set()

@@ -28,7 +28,9 @@ def walk(path, value):
 
 
 def public():
-    modules = {path: importlib.import_module(path) for path in MODULES.split()}
+    modules = {
+        path: importlib.import_module(path) for path in [*MODULES.split(), "k2grad.decoding"]
+    }
     found = {value: path for each in modules.items() for path, value in walk(*each)}
     return {path: value for value, path in found.items()}
 

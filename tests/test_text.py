@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from common.files import read_fields
-from common.tokens import Tokens, read_symbols
 from k2grad import fallback
+from k2grad.decoding import Tokens
 from k2grad.fallback.graphs import symbol_table
+from k2grad.text import read_fields, read_symbols
 from support import k2
 
 TEXT, TABLE = "<blk> 0\né 1\n猫 2\n", {0: "<blk>", 1: "é", 2: "猫"}
@@ -109,13 +109,13 @@ def test_symbol_table_reads_what_k2_reads(saved, line, symbol):
         ("a 1\na 2\n", {1: "a", 2: "a"}),
     ],
 )
-def test_only_the_examples_take_bare_lists_and_repeats(saved, text, table):
+def test_only_decoding_takes_bare_lists_and_repeats(saved, text, table):
     assert read_symbols(saved(text)) == table
     with pytest.raises(ValueError, match="line"):
         read_table(saved(text))
 
 
-def test_the_examples_compose_accents_and_read_joined_files(saved):
+def test_decoding_composes_accents_and_reads_joined_files(saved):
     path = saved("\ufeff<blk> 0\r\n\ufeffe\u0301 1\r\n")
     assert Tokens.read(path).symbols == ["<blk>", "é"]
     assert read_fields(path) == [(1, ["<blk>", "0"]), (2, ["é", "1"])]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from common import manifests, ranks
-from common.audio import Audio, check_files_of
-from common.command import Problems, cause_of, progress
+from common import ranks
+from k2grad.cli.speech import manifests
+from k2grad.cli.speech.audio import Audio, check_files_of
+from k2grad.cli.speech.command import Problems, cause_of, progress
 
 RATE, SHIFT, NUM_FILTERS = 16000, 0.01, 80  # of lhotse's Fbank
 

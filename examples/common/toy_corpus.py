@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from common.command import progress
-from common.files import replacing
+from k2grad.cli.speech.command import progress
+from k2grad.cli.speech.files import replacing
 
 RATE = 16000
 WORDS = "ZERO ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE".split()

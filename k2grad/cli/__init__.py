@@ -1,6 +1,7 @@
 """The `k2grad` command. It imports no torch, so that it can speak of a broken one."""
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,12 @@ from collections.abc import Sequence
 from k2grad import __version__
 from k2grad.cli.doctor import doctor
 from k2grad.cli.run import run
+
+# Each has a module of that name, with its own parser, which needs torch.
+_SPEECH_COMMANDS = {
+    "decode": "transcribe speech with a CTC model",
+    "align": "find when each word of a transcript is said",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,6 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"k2grad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in _SPEECH_COMMANDS.items():
+        commands.add_parser(name, help=purpose)
     commands.add_parser(
         "doctor",
         help="check this installation, and say how to mend it",
@@ -51,11 +60,19 @@ def _count_own_words(words: Sequence[str]) -> int:
     return len(words)
 
 
+def _run_speech_command(name: str, arguments: list[str]) -> int:
+    from k2grad.cli.speech.command import status_of
+
+    return status_of(lambda: importlib.import_module(f"k2grad.cli.{name}").main(arguments))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    own = _count_own_words(words)
-    options = _parser().parse_args(words[:own])
     try:
+        if words and words[0] in _SPEECH_COMMANDS:
+            return _run_speech_command(words[0], words[1:])
+        own = _count_own_words(words)
+        options = _parser().parse_args(words[:own])
         if options.command == "doctor":
             return doctor()
         return run(options.script, words[own:], options.fuse)

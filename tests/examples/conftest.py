@@ -18,7 +18,7 @@ class Result(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
-    for module in ("kaldialign", "kaldilm", "lhotse", "matplotlib", "scipy", "tqdm"):
+    for module in ("kaldialign", "lhotse", "matplotlib", "praatio", "scipy", "tqdm"):
         pytest.importorskip(module, reason="needs the examples extra")
     monkeypatch.chdir(tmp_path)
     threads = torch.get_num_threads()

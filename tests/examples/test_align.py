@@ -44,19 +44,34 @@ def test_the_ten_clips(run, clips, references):
 
 
 def test_each_fault_names_its_utterance(run, peaked, write):
-    saved = peaked(LETTERS, **dict.fromkeys(["odd", "bar", "long", "bare", "empty", "fits"], "AB"))
-    write("text", "odd a ç\nbar a|b\nlong aa\nempty\nfits ab\n")
+    saved = peaked(LETTERS, **dict.fromkeys(["long", "bare", "empty", "fits"], "AB"))
+    write("text", "long aa\nempty\nfits ab\n")
     status, out, err = run("align", saved, "--text", "text", "--manifest", "out.jsonl")
     assert (status, out) == (1, "fits 0 0.00 0.04 ab 0.90\n")
     for cause in (
-        "odd: the character 'ç' (U+00E7) in 'ç' is outside the token set",
-        "bar: the character '|'",
         "long: the transcript is too long for its audio: it needs 3 frames (0.06 s)",
         "bare: it has no transcript",
     ):
         assert cause in err
     lines = Path("out.jsonl").read_text().splitlines()
     assert [json.loads(line)["id"] for line in lines] == ["empty", "fits"]
+
+
+def test_untranscribed_speech_and_textgrids(run, peaked, write):
+    from praatio.textgrid import openTextgrid
+
+    saved = peaked(LETTERS, **{"a/x": frames("AB|" + "$_" * 8 + "$|BA|B|A|A")})
+    arguments = ("align", saved, "--text", write("text", 'a/x "Ab," — ba b 7 a.'))
+    status, out, err = run(*arguments, "--textgrid", "grids")
+    assert status == 0 and out.splitlines()[2] == "a/x 0 0.42 0.04 ba 0.90"
+    assert "a/x: passed over untranscribed speech at 0.06-0.40 s" in err and "such as '7'" in err
+    (path,) = Path("grids").iterdir()
+    grid = openTextgrid(str(path), includeEmptyIntervals=False)
+    words = [(0, 0.04, '"Ab," —'), (0.42, 0.46, "ba"), (0.48, 0.5, "b"), (0.52, 0.54, "7")]
+    words.append((0.56, 0.58, "a."))
+    assert list(map(tuple, grid.getTier("words").entries)) == words
+    assert list(map(tuple, grid.getTier("untranscribed").entries)) == [(0.06, 0.4, "speech")]
+    assert "passed over" not in run(*arguments, "--no-skip").err
 
 
 def test_names_and_words_stay_text(run, peaked, write):
@@ -72,14 +87,17 @@ def test_names_and_words_stay_text(run, peaked, write):
 
 
 def test_the_picture_shows_the_posteriors():
-    from lhotse.supervision import AlignmentItem
-
-    from common.plots import draw
-    from common.tokens import Tokens
+    from k2grad.cli.speech.plots import draw
+    from k2grad.decoding import Tokens
+    from k2grad.decoding.results import Alignment, Word
 
     values = speech()[1][0, :300]
     figure = draw(
-        "x", values, Tokens(list(map(str, range(32)))), [AlignmentItem("w", 9, 1, 1)], 0.04
+        "x",
+        values,
+        Tokens(list(map(str, range(32))), 0),
+        Alignment([Word("w", 9, 10, 1)], []),
+        0.04,
     )
     first, second = (axes for axes in figure.axes if axes.images)
     assert second.images[0].get_array().data == pytest.approx(values[150:].exp().T.numpy())
@@ -94,7 +112,7 @@ def test_a_token_set_with_no_word_mark(run, peaked, write):
 
 
 def test_a_write_that_fails_leaves_the_old_file(write):
-    from common.files import replacing
+    from k2grad.cli.speech.files import replacing
 
     old = write("out.ctm", "old")
     with pytest.raises(KeyboardInterrupt), replacing(old) as scratch:

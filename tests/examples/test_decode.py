@@ -103,6 +103,53 @@ def test_rescoring_with_none_of_the_words(run, peaked, write):
     assert out.startswith("x BA") and "x: not rescored" in err
 
 
+def test_rescoring_takes_no_backoff_past_an_n_gram(run, peaked, write):
+    saved, words = peaked(LETTERS, x="A|B"), write("list.txt", "a\nb")
+    worse = write("lm.arpa", ARPA.replace("-0.1\ta b", "-2.1\ta b"))
+    options = ("decode", saved, "--lm-scale", 1, "--nbest", 20)
+    expected = 3 * math.log(0.9) + lm_score(["a", "b"]) - 2 * math.log(10)
+    for graph in (("--words", words, "--rescore", worse), ("--arpa", worse)):
+        assert dict(ranked(run(*options, *graph).out))["a", "b"] == expected
+    assert "can back off past" in run(*options, "--arpa", worse, "--save-hlg", "g.pt").err
+
+
+@pytest.mark.parametrize("options", ["", "--hotwords list.txt", "--words list.txt --save-hlg g.pt"])
+@pytest.mark.parametrize("blank", ["<s>", "<pad>"])
+def test_the_blank_and_the_times(run, peaked, write, options, blank):
+    saved = peaked(["<s>", "<pad>", "|", "A", "B"], x=[blank, "A", blank, "A", "|", "B", "B"])
+    write("list.txt", "AA\nB")
+    arguments = ("decode", saved, *options.split(), "--ctm", "x.ctm", "--frame-shift", 0.04)
+    status, out, err = run(*arguments)
+    assert (status, out) == (0, "x AA B\n") and f"warning: took '{blank}'" in err
+    assert Path("x.ctm").read_text() == "x 0 0.04 0.12 AA 0.90\nx 0 0.20 0.08 B 0.90\n"
+    _, again, err = run(*arguments, "--blank", blank)
+    assert again == out and "took" not in err
+
+
+def test_a_flag_closes_the_vocabulary(run, peaked, write):
+    write("lm.arpa", ARPA.replace("\taa\t", "\t<unk>\t"))
+    arguments = ("decode", peaked(LETTERS, x="BBAABB"), "--arpa", "lm.arpa")
+    assert run(*arguments).out == "x bab\n"
+    assert run(*arguments, "--closed-vocabulary").out.split()[-1] in ("ab", "b")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [
+        (["A", "B", "|", "<blk>"], []),
+        (["<blk>", "▁A", "▁B", "B"], []),
+        (["<blk>", "A", "B", "SIL"], ["--lexicon", "lexicon.txt"]),
+    ],
+)
+def test_a_saved_graph_has_the_search_s_best(run, noisy, peaked, write, tokens, options):
+    peaked(tokens), write("lexicon.txt", "a A\nab A B\nb B\naa A A\naa B A\n")
+    noisy[0, 1] += 30 * ("▁A" in tokens)  # a graph's first word must be marked too
+    np.save("noisy.npy", noisy)
+    arguments = ("decode", "noisy.npy", "--arpa", "lm.arpa", "--nbest", 4, *options)
+    direct = ranked(run(*arguments).out)
+    assert ranked(run(*arguments, "--save-hlg", "g.pt").out)[:1] == direct[:1] != []
+
+
 def test_a_saved_graph_gives_the_same(run, noisy):
     built = run("decode", "noisy.npy", "--arpa", "lm.arpa", "--nbest", 5, "--save-hlg", "g/HLG.pt")
     Path("g/words.txt").write_text("b\n")
@@ -270,7 +317,7 @@ def test_a_stream_is_written_and_not_replaced(run, peaked, write):
 
 
 def test_channels_of_opposite_polarity_do_not_cancel():
-    from common.audio import Audio
+    from k2grad.cli.speech.audio import Audio
 
     tone = np.sin(np.arange(100.0))
     assert Audio(np.stack([tone, -tone]), 8000).mono_at(8000) == pytest.approx(tone)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from common import acoustic, inputs
-from common.acoustic import AcousticModel
-from common.audio import Audio
+from k2grad.cli.speech import acoustic, inputs
+from k2grad.cli.speech.acoustic import AcousticModel
+from k2grad.cli.speech.audio import Audio
 from support import ROOT, close
 
 AUDIO = Path("/usr/share/pocketsphinx/test/data")
@@ -136,7 +136,7 @@ def test_long_audio_goes_in_pieces(run, write, references, saved_times, monkeypa
 
 def test_the_saved_log_probs_are_the_model_s():
     model = load_once(inputs.DEFAULT_MODEL, torch.device("cpu"))
-    values = model.tokens.arrange(model.logits(Audio.read(CARDS / "001.wav")))
+    values = model.logits(Audio.read(CARDS / "001.wav")).log_softmax(1)
     close(values, np.load(ROOT / "examples" / "data" / "log_probs.npz")["cards-001"], 2e-3)
     assert model.frame_shift == 0.02
 
@@ -157,8 +157,15 @@ def test_a_model_of_another_kind(run, write):
         "align", CARDS / "001.wav", "--model", "tiny", "--text", write("t", "001 A")
     )
     model = load_once("tiny", torch.device("cpu"))
-    assert (model.frame_shift, model.tokens.symbols) == (0.04, ["<pad>", "|", "<unk>", "a"])
+    assert (model.frame_shift, model.symbols, model.blank) == (
+        0.04,
+        ["a", "|", "<unk>", "<pad>"],
+        3,
+    )
     assert status == 0 and out.split()[4] == "A"
+    config.blank_token_id = 2
+    config.save_pretrained("tiny")
+    assert AcousticModel("tiny", torch.device("cpu")).blank == 2
 
 
 def test_a_folder_that_is_no_model(run):

@@ -1,12 +1,12 @@
 import re
-import shlex
 import sys
 
 import pytest
 import torch
 
 import k2grad
-from support import ROOT, close, k2, reference_total
+from k2grad.cli import main
+from support import close, k2, reference_total
 
 
 @pytest.mark.parametrize("name", ["align", "custom_op", "decode", "train"])
@@ -22,6 +22,7 @@ def test_help(run, name):
         "decode x --words w --nbest 0",
         "decode x --beam nan",
         "decode x --arpa a --hlg h",
+        "decode x --hlg h --hotwords w",
         "decode x --device abacus",
         "align x --manifest out.txt",
         "train --valid-cuts x",
@@ -32,10 +33,22 @@ def test_bad_flags(run, line):
     assert status == 2 and "usage:" in err
 
 
-def test_a_missing_package_names_this_clone_s_extra(run, clips, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kaldialign", None)
-    status, _, err = run("decode", *clips)
-    assert status == 2 and shlex.split(err.rpartition("pip install")[2]) == [f"{ROOT}[examples]"]
+@pytest.mark.parametrize(
+    ("line", "module"),
+    [("decode", "kaldialign"), ("align --textgrid x", "praatio"), ("align --plot x", "matplotlib")],
+)
+def test_a_missing_package_gets_a_line_that_installs_it(run, clips, monkeypatch, line, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    status, _, err = run(*line.split(), *clips)
+    assert status == 2 and f"run: pip install {module}, or" in err.splitlines()[-1]
+
+
+def test_the_commands_need_no_extra_for_saved_log_probs(clips, monkeypatch, capsys):
+    for module in ("lhotse", "tqdm", "transformers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert main(["decode", str(clips[0])]) == main(["align", *map(str, clips)]) == 0
+    out, err = capsys.readouterr()
+    assert "cards-004 FIVE FIVE\n" in out and "cards-001 0 0.18 0.14 TEN 0.93\n" in out and not err
 
 
 def test_custom_op_learns_the_most_likely_weights(run):

@@ -5,6 +5,7 @@ Run it in the tests folder: python -m support.interrupts [SECONDS BEFORE THE SIG
 
 import contextlib
 import faulthandler
+import itertools
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ import torch
 
 import k2grad
 import k2grad.fallback as k2
+from k2grad.decoding import Aligner, Decoder, Tokens
 from k2grad.runtime.numba import threads as workers
 from support import segments_of
 
@@ -92,7 +94,22 @@ def random_paths(large):
     return lambda: k2.random_paths(graphs, True, 10_000 if large else 2).values
 
 
+def decode(large):
+    letters = ["<blk>", "|", *"abcdefgh"]
+    words = map("".join, itertools.product(letters[2:], repeat=5 if large else 1))
+    decoder, values = Decoder(Tokens(letters), words=words), frames(100_000 if large else 9, 10)
+    return lambda: torch.tensor(decoder.decode(values)[0].score)
+
+
+def align_words(large):
+    aligner, values = Aligner(Tokens(["<blk>", "|", "a", "b"])), frames(300_000 if large else 9)
+    words = ["ab"] * (10_000 if large else 2)
+    return lambda: torch.tensor(aligner.align(values, [words])[0].words[-1].end)
+
+
 OPERATIONS = {
+    "Decoder": decode,
+    "Aligner": align_words,
     "ctc_loss": ctc,
     "forced_align": align,
     "intersect_tot_scores": totals,

@@ -1,25 +1,25 @@
 """HLG, the graph from a model's frames to words: building, saving and loading it."""
 
+import argparse
 import contextlib
 import hashlib
 import json
-import re
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import k2grad
-from common.command import cause_of, say
-from common.files import replacing
-from common.grammars import Grammar
-from common.tokens import Tokens, read_symbols
+from k2grad.cli.speech.command import cause_of, say
+from k2grad.cli.speech.files import default_table, own_table, replacing
+from k2grad.decoding.decoder import language_model
+from k2grad.decoding.hlg import compile_hlg
+from k2grad.decoding.lexicon import speller_of
+from k2grad.decoding.tokens import Tokens
+from k2grad.text import read_symbols
 
 k2 = k2grad.get_backend()
-_MARKER = re.compile(r"<.*>|\[.*\]|#\d+|!SIL")  # what a word table holds besides words
-_MOST_TOKENS_OF_FULL_TOPOLOGY = 500  # which has an arc for every pair of tokens
 _DIGEST = "words_sha256"  # in a saved dict. k2 loads it as one more attribute of the graph.
 
 
@@ -28,65 +28,19 @@ class Graph(NamedTuple):
     words: dict[int, str]
 
 
-def spellings_of(words: Iterable[str], tokens: Tokens) -> dict[str, list[int]]:
-    """Leaves out, with a warning, the words that the model cannot write."""
-    spellings, faults = {}, []
-    for word in (word for word in words if not _MARKER.fullmatch(word)):
-        try:
-            spellings[word] = tokens.spell(word)
-        except ValueError as error:
-            faults.append(str(error))
-    if not spellings:
-        raise ValueError("; ".join(["the graph would have no words", *faults[:1]]))
-    if faults:
-        say(f"warning: the graph leaves out {len(faults)} of the words; first, {faults[0]}")
-    return spellings
-
-
-def _lexicon(grammar: Grammar, tokens: Tokens) -> Any:
-    """L, from tokens to words. Its labels beyond the tokens let L and G be determinized."""
-    spellings, repeats = spellings_of(grammar.words.values(), tokens), Counter[tuple[int, ...]]()
-    backoff = (len(tokens), grammar.backoff)
-    arcs, after, num_ends = [(0, 0, *backoff)], 0, 1
-    if tokens.separator is not None:
-        # A word ends in state 1. The last needs no separator, so it can back off by state 2.
-        arcs += [(state, 0, tokens.separator, 0) for state in (0, 1)]
-        arcs += [(state, 2, *backoff) for state in (1, 2)]
-        after, num_ends = 1, 3
-    size = num_ends
-    for label, word in grammar.words.items():
-        if spelling := spellings.get(word):
-            repeats[tuple(spelling)] += 1
-            marked = [*spelling, len(tokens) + repeats[tuple(spelling)]]
-            states = [0, *range(size, size + len(spelling)), after]
-            size += len(spelling)
-            outputs = [label] + [0] * len(spelling)
-            arcs += zip(states[:-1], states[1:], marked, outputs, strict=True)
-    arcs += [(state, size, -1, -1) for state in range(num_ends)]
-    lines = [f"{source} {dest} {token} {word} 0" for source, dest, token, word in sorted(arcs)]
-    return k2.Fsa.from_str("\n".join([*lines, str(size)]), acceptor=False)
-
-
-def build_graph(grammar: Grammar, tokens: Tokens) -> Graph:
-    spelled = k2.connect(k2.compose(_lexicon(grammar, tokens), k2.arc_sort(grammar.fsa)))
-    spelled.aux_labels = spelled.aux_labels.masked_fill(spelled.aux_labels == grammar.backoff, 0)
-    # This makes words share their first letters, so that the search has few states to keep.
-    spelled = k2.connect(k2.determinize(k2.arc_sort(spelled)))
-    spelled.labels = spelled.labels.masked_fill(spelled.labels >= len(tokens), 0)
-    spelled = k2.arc_sort(k2.connect(k2.remove_epsilon(spelled)))
-    topology = k2.ctc_topo(len(tokens) - 1, modified=len(tokens) > _MOST_TOKENS_OF_FULL_TOPOLOGY)
-    fsa = k2.arc_sort(k2.connect(k2.compose(topology, spelled)))
+def build_graph(args: argparse.Namespace, tokens: Tokens) -> Graph:
+    speller = speller_of(tokens, args.lexicon)
+    model = language_model(speller, args.arpa, args.words)
+    if args.arpa and model.unknown >= 0 and not (args.closed_vocabulary or args.lexicon):
+        say("warning: a saved graph cannot spell out other words, so the vocabulary is closed")
+    arcs = compile_hlg(model, speller, tokens.blank)
+    fsa = k2.Fsa(torch.from_numpy(np.column_stack([*arcs[:3], arcs.scores.view(np.int32)])))
+    fsa.aux_labels = torch.from_numpy(arcs.words)
+    del arcs
+    fsa = k2.arc_sort(fsa)
+    fsa.aux_labels = k2.RaggedTensor(fsa.aux_labels[:, None]).remove_values_eq(0)
     fsa.lm_scores = fsa.scores.clone()
-    return Graph(fsa, grammar.words)
-
-
-def own_table(path: Path) -> Path:
-    """Where a saved graph's words go. A plain words.txt may be other graphs' table."""
-    return path.with_suffix(".words.txt")
-
-
-def default_table(path: Path) -> Path:
-    return own_table(path) if own_table(path).exists() else path.with_name("words.txt")
+    return Graph(fsa, dict(enumerate(model.words, 1)))
 
 
 def _digest_of(words: dict[int, str]) -> str:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import k2grad
-from common import manifests
-from common.audio import Audio, check_files_of
-from common.command import Problems
+from k2grad.cli.speech import manifests
+from k2grad.cli.speech.audio import Audio, check_files_of
+from k2grad.cli.speech.command import Problems
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff")
 SAVED = (".npz", ".npy", ".pt")

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from pathlib import Path
 
-from common.command import Problems, say
-from common.files import read_fields
-from common.utterances import Utterance, one_field
+from k2grad.cli.speech.command import Problems, say
+from k2grad.cli.speech.utterances import Utterance, one_field
+from k2grad.text import read_fields
 
 
 def _read_transcripts(path: Path) -> dict[str, list[str]]:

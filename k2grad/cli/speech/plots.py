@@ -1,39 +1,32 @@
 """A picture of a model's posteriors, with the aligned words above them."""
 
 import math
-import re
 import warnings
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.files import replacing
-from common.tokens import Tokens
+from k2grad.cli.speech import outputs
+from k2grad.cli.speech.files import replacing
+from k2grad.decoding.results import Alignment
+from k2grad.decoding.tokens import Tokens
 
 FORMATS = (".png", ".pdf", ".svg")
 ROW_SECONDS, MOST_ROWS, MOST_TOKENS = 8.0, 16, 32
 
 
 def file_names(target: Path, names: list[str]) -> dict[str, Path]:
-    """A picture for each utterance, inside the folder `target` whatever the id holds."""
+    """A picture for each utterance, inside the folder `target`, or the one that it names."""
     if target.suffix.lower() in FORMATS:
         if len(names) > 1:
             raise ValueError(f"{target}: there are {len(names)} utterances, so name a folder")
         return {names[0]: target}
-    paths, taken = {}, set()
-    for name in names:
-        stem = re.sub(r"[^\w.-]|^\.", "_", name)[:50]
-        if stem != name or stem.lower() in taken:
-            stem += f"-{zlib.crc32(name.encode()):08x}"
-        taken.add(stem.lower())
-        paths[name] = target / f"{stem}.png"
-    return paths
+    return outputs.file_names(target, names, ".png", longest=50)
 
 
-def draw(title: str, log_probs: Tensor, tokens: Tokens, items: list[Any], shift: float) -> Any:
+def draw(title: str, log_probs: Tensor, tokens: Tokens, alignment: Alignment, shift: float) -> Any:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -61,10 +54,12 @@ def draw(title: str, log_probs: Tensor, tokens: Tokens, items: list[Any], shift:
             axes.set_yticks(range(len(shown)), [tokens.symbols[i] for i in shown], fontsize=7)
             axes.set(xlabel="seconds into the utterance", xlim=(start, end))
             figure.colorbar(image, label="posterior", pad=0.01)
-            for item in (item for item in items if item.end > start and item.start < end):
-                axes.axvspan(item.start, item.end, color="orange", alpha=0.15, linewidth=0)
-                label = f"{item.symbol} {item.score:.2f}"
-                axes.text(max(item.start, start), -1, label, rotation=45, fontsize=8)
+            for word in (word for word in alignment.words if word.end > start and word.start < end):
+                axes.axvspan(word.start, word.end, color="orange", alpha=0.15, linewidth=0)
+                label = f"{word.text} {word.confidence:.2f}"
+                axes.text(max(word.start, start), -1, label, rotation=45, fontsize=8)
+            for span in alignment.untranscribed:
+                axes.axvspan(*span, color="grey", alpha=0.2, linewidth=0)
     return figure
 
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from common.command import Problems
-from common.files import read_text
+from k2grad.cli.speech.command import Problems
+from k2grad.text import read_text
 
 SUFFIXES = (".jsonl", ".json", ".yaml")
 

@@ -7,11 +7,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.audio import Audio
-from common.tokens import Tokens
+from k2grad.cli.speech.audio import Audio
+from k2grad.decoding.blanks import is_fairseq
+from k2grad.decoding.spelling import WORD_START
+from k2grad.decoding.token_files import Tokenizer
 
 # Attention takes memory by the square of the length, so long audio goes in overlapping pieces.
 PIECE_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 30, 3, 0.1
+
+
+def _blank_of(config: Any, symbols: list[str]) -> int | None:
+    """None where the configuration leaves it in doubt."""
+    blank: int | None = getattr(config, "blank_token_id", None)
+    pad: int | None = getattr(config, "pad_token_id", None)
+    if blank is not None:
+        return blank
+    return None if is_fairseq(symbols) and pad and symbols[pad : pad + 1] == ["<pad>"] else pad
 
 
 class AcousticModel:
@@ -35,8 +46,12 @@ class AcousticModel:
         self._hop = round(step / (len(long) - len(short)))
         self.frame_shift: float = self._hop / self._rate
         names = {i: symbol for symbol, i in tokenizer.get_vocab().items()}
-        symbols = [names.get(i, f"<unused{i}>") for i in range(short.shape[1])]
-        self.tokens = Tokens(symbols, self._model.config.pad_token_id)
+        self.symbols = [names.get(i, f"<unused{i}>") for i in range(short.shape[1])]
+        self.tokenizer: Tokenizer = tokenizer.tokenize
+        self.blank = _blank_of(self._model.config, self.symbols)
+        delimiter = str(getattr(tokenizer, "word_delimiter_token", None))
+        is_marked = any(symbol.startswith(WORD_START) for symbol in self.symbols)
+        self.boundary = delimiter if delimiter in self.symbols and not is_marked else None
 
     @torch.no_grad()
     def _run(self, samples: NDArray[Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading text however it was saved, and writing files whole or not at all."""
+"""Where outputs go, and writing them whole or not at all."""
 
 import contextlib
 import gzip
@@ -7,28 +7,20 @@ import re
 import shutil
 import sys
 import tempfile
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-from k2grad.text import read_file
 
 # These cannot be replaced. /dev/stdout may lead to a log file that the shell holds open.
 _STREAM = re.compile(r"-|/dev/(null|stdout|stderr|fd/\d+)")
 
 
-def read_text(path: Path) -> str:
-    """The text, less the byte order marks that joining files leaves at the starts of lines."""
-    text = read_file(path)
-    if "\0" in text:
-        raise ValueError(f"{path}: this is not a text file in UTF-8")
-    return text.replace("\n\ufeff", "\n")
+def own_table(graph: Path) -> Path:
+    """Where a saved graph's words go. A plain words.txt may be other graphs' table."""
+    return graph.with_suffix(".words.txt")
 
 
-def read_fields(path: Path) -> list[tuple[int, list[str]]]:
-    """The number and the words of each line that has any."""
-    lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
-    return [(number, fields) for number, fields in enumerate(map(str.split, lines), 1) if fields]
+def default_table(graph: Path) -> Path:
+    return own_table(graph) if own_table(graph).exists() else graph.with_name("words.txt")
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

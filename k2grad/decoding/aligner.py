@@ -1,0 +1,207 @@
+"""Finds when each word of a transcript is said."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from k2grad.decoding import writing
+from k2grad.decoding.batches import Scores, check_positive, for_each_row, normalized, rows_of
+from k2grad.decoding.lexicon import speller_of
+from k2grad.decoding.results import Alignment, seconds, timed_words
+from k2grad.decoding.spelling import MARKER, Speller, Way
+from k2grad.decoding.tokens import Tokens
+from k2grad.ops.alignment.best_path import START, Graph, Trellis
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.checks import Integers
+from k2grad.text import FilePath
+
+# Natural logs. Passing over speech costs so much at first that a word heard wrongly is not worth
+# it, and then a little for each frame, so that a word that fits is always better.
+_SKIP_COST, _FRAME_COST = 12.0, 0.5
+# For a word with no spelling to start in silence, which is better than to take a neighbour's frame.
+_SILENCE_COST = 0.3
+_NOBODY, _SKIPPED = -1, -2  # owners of nodes, besides the words
+_SCORES_AT_ONCE = 1 << 20
+
+
+class _Builder:
+    """The graph of a transcript. Its methods go from the last nodes so far to the new last ones."""
+
+    def __init__(self, tokens: Tokens, speller: Speller, skips: bool) -> None:
+        self.graph, self.owners = Graph(tokens.blank), [_NOBODY]
+        self._speller, self._skips, self._classes = speller, skips, len(tokens)
+        self._texts = tokens.letters.texts
+
+    def build(self, words: Sequence[str]) -> Trellis:
+        lasts, is_loose, notes = [START], True, writing.in_notes(words)
+        for owner, word in enumerate(words):
+            ways = self._speller.ways(word)
+            parts = [writing.ANYTHING] if owner in notes else writing.parts_of(word, self._speller)
+            # The tokens may have a quote, a full stop or <unk>, and the model not hear it there.
+            has_gap = writing.ANYTHING in parts and not MARKER.fullmatch(word)
+            if ways and (parts == [word] or has_gap):
+                parts = []
+            if ways or parts:
+                is_loose = is_loose or parts[:1] == [writing.ANYTHING]
+                firsts = self._gap(lasts, is_loose)
+                lasts = self._say(firsts, ways, owner) + self._say_parts(firsts, parts, owner)
+                is_loose = parts[-1:] == [writing.ANYTHING]
+        return Trellis(self.graph, self._gap(lasts, True, is_last=True))
+
+    def _add(self, sources: list[int], token: int, owner: int) -> int:
+        self.owners.append(owner if self._texts[token].strip() else _NOBODY)
+        return self.graph.add(sources, token)
+
+    def _anything(self, sources: list[int], owner: int, cost: float) -> list[int]:
+        self.owners.append(owner)
+        return [self.graph.add(sources, self._classes, self._classes + 1, -cost)]
+
+    def _pause(self, sources: list[int], is_optional: bool) -> list[int]:
+        pauses = [self._add(sources, token, _NOBODY) for token in self._speller.pauses]
+        return pauses + sources if is_optional or not self._speller.needs_pause else pauses
+
+    def _gap(self, lasts: list[int], is_loose: bool, is_last: bool = False) -> list[int]:
+        """What stands between two words. If loose, it needs no separator."""
+        is_first = lasts == [START] and self._speller.needs_pause
+        paused = lasts if is_first else self._pause(lasts, is_loose)
+        if not self._skips:
+            return paused
+        return paused + self._pause(self._anything(paused, _SKIPPED, _SKIP_COST), is_last)
+
+    def _say(self, sources: list[int], ways: list[Way], owner: int) -> list[int]:
+        lasts = []
+        for way in ways:
+            arriving = {0: sources}
+            for start, end, token in way:
+                arriving.setdefault(end, []).append(self._add(arriving[start], token, owner))
+            lasts += arriving[max(arriving)]
+        return lasts
+
+    def _say_parts(self, lasts: list[int], parts: list[str], owner: int) -> list[int]:
+        """As one word or as several."""
+        for i, part in enumerate(parts):
+            sources = self._pause(lasts, True) if i else lasts
+            if part == writing.ANYTHING:
+                lasts = self._anything(sources, owner, 0.0)
+                continue
+            ways = self._speller.ways(part)
+            ways += [way for way in self._speller.ways(part, opens=False) if i and way not in ways]
+            lasts = self._say(sources, ways, owner)
+        return lasts if parts else []
+
+
+def _any_speech(frames: Array, is_spoken: Array, blank: int) -> Array:
+    """(T, 2): the scores of speech that starts on each frame, and of speech that goes on there.
+
+    Any token scores as one drawn from the frame would on average. The best token's score would
+    let an unsure model prefer this to its transcript.
+    """
+    typical, step = np.empty(len(frames)), _SCORES_AT_ONCE // frames.shape[1] + 1
+    for start in range(0, len(frames), step):
+        block = torch.from_numpy(frames[start : start + step]).clamp(min=-1e4)
+        typical[start : start + step] = (block.exp() * block).sum(1).numpy() - _FRAME_COST
+    starting = np.where(is_spoken, typical, frames.max(1) - _SILENCE_COST)
+    return np.column_stack([starting, np.maximum(typical, frames[:, blank])])
+
+
+class Aligner:
+    """(N, T, C) log-probabilities and N transcripts -> the time and confidence of each word.
+
+    Words may be written as people write them. Punctuation is passed over, and what the tokens
+    cannot spell, such as `10` or `[noise]`, matches any speech. The path is the exact best one.
+
+    Args:
+        tokens: The model's.
+        lexicon: A file of `word token token ...` lines, for a model of phones.
+        skip_untranscribed: Whether to pass over speech that the transcript lacks. If not, every
+            frame is forced onto its words, as by `forced_align`.
+        frame_shift: The seconds in a frame.
+
+    Raises:
+        ValueError: The lexicon cannot be read.
+
+    Examples:
+        >>> import torch
+        >>> from k2grad.decoding import Aligner, Tokens
+        >>> aligner = Aligner(Tokens(["<blk>", "|", "N", "O"]))
+        >>> log_probs = 20 * torch.eye(4)[[0, 2, 3, 3, 1, 0, 3, 2]]
+        >>> (alignment,) = aligner.align([log_probs], ["No, on!"])
+        >>> [(word.text, word.start, word.end) for word in alignment.words]
+        [('No,', 0.02, 0.08), ('on!', 0.12, 0.16)]
+    """
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        *,
+        lexicon: FilePath | None = None,
+        skip_untranscribed: bool = True,
+        frame_shift: float = 0.02,
+    ) -> None:
+        check_positive("frame_shift", frame_shift)
+        self._tokens, self._skips, self._frame_shift = tokens, skip_untranscribed, frame_shift
+        self._speller = speller_of(tokens, lexicon)
+        self._is_spoken = np.array([bool(text.strip()) for text in tokens.letters.texts])
+        self._is_spoken[self._speller.pauses] = False
+
+    def align(
+        self,
+        log_probs: Scores | Sequence[Scores],
+        transcripts: Sequence[str | Sequence[str]],
+        lengths: Integers | None = None,
+    ) -> list[Alignment]:
+        """Aligns a batch, on as many threads as torch has.
+
+        Args:
+            log_probs: (N, T, C), or a list of N (T, C). Logits will do.
+            transcripts: For each row, a text or a list of its words.
+            lengths: (N,): the frames of each row. By default, all.
+
+        Returns:
+            An `Alignment` for each row, with the transcript's own spelling of each word.
+
+        Raises:
+            ValueError: A row has NaN, or too few frames for its transcript, or no path.
+        """
+        rows = rows_of(log_probs, lengths)
+        if isinstance(transcripts, str) or len(transcripts) != len(rows):
+            raise ValueError(f"transcripts must be a list with one for each of {len(rows)} rows")
+        return for_each_row(lambda i: self._align(rows[i], transcripts[i]), rows)
+
+    def _align(self, log_probs: Scores, transcript: str | Sequence[str]) -> Alignment:
+        tokens, shift = self._tokens, self._frame_shift
+        frames = normalized(log_probs, len(tokens))
+        words = (transcript if isinstance(transcript, str) else " ".join(transcript)).split()
+        if self._speller is tokens.letters and not tokens.boundary:
+            words = [unit for x in words for unit in writing.split_unspaced(x, tokens.letters)]
+        builder = _Builder(tokens, self._speller, self._skips)
+        trellis = builder.build(words)
+        if (needed := trellis.min_frames) > len(frames):
+            raise ValueError(
+                f"the transcript is too long for its audio: it needs {needed} frames "
+                f"({needed * shift:.2f} s), but there are {len(frames)} "
+                f"({len(frames) * shift:.2f} s)"
+            )
+        is_spoken = self._is_spoken[frames.argmax(1)]
+        found = trellis.best_path(frames, _any_speech(frames, is_spoken, tokens.blank))
+        if found is None:
+            raise ValueError(
+                "the log-probs give every alignment of the transcript a probability of 0"
+            )
+
+        nodes, at_rest = found
+        columns, owners = trellis.nodes["column"][nodes], np.array(builder.owners)[nodes]
+        is_wild = columns == len(tokens)
+        # What matches anything takes the speech that it covers, or with none, its first frame.
+        has_speech = np.bincount(nodes, is_spoken)[nodes] > 0
+        is_first = np.diff(nodes, prepend=-1) != 0
+        counts = np.where(is_wild, np.where(has_speech, is_spoken, is_first), ~at_rest)
+        own = np.flatnonzero(counts & (owners >= 0))
+        scores = np.where(is_wild[own], np.nan, frames[own, columns[own] % len(tokens)])
+
+        skipped = np.flatnonzero(is_spoken & (owners == _SKIPPED))
+        starts = skipped[np.diff(nodes[skipped], prepend=-1) != 0]
+        ends = skipped[np.diff(nodes[skipped], append=-1) != 0] + 1
+        spans = zip(seconds(starts, shift), seconds(ends, shift), strict=True)
+        return Alignment(timed_words(words, owners[own], own, scores, shift), list(spans))

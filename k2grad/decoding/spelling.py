@@ -1,0 +1,152 @@
+"""The ways in which tokens can say a word: by their letters, or by a lexicon."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeAlias
+
+from k2grad.decoding.token_files import Tokenizer
+from k2grad.ops.beam.layout import CONTINUES, OPENS
+
+WORD_START, WORD_PIECE = "▁", "##"
+MARKER = re.compile(r"<.*>|\[.*\]|#\d+|!SIL")  # what tables hold besides words
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Arcs (from, to, token), sorted. Every one lies on a path from 0 to the last one's end.
+Way: TypeAlias = list[tuple[int, int, int]]
+
+
+def chain(tokens: Iterable[int]) -> Way:
+    return [(i, i + 1, token) for i, token in enumerate(tokens)]
+
+
+class Speller(Protocol):
+    pauses: list[int]  # the tokens that stand between words
+    needs_pause: bool  # whether one of those must
+    is_spaced: bool  # whether the tokens show where words end
+    pieces: list[tuple[int, Sequence[int]]]  # each token's roles and units, for the search
+
+    def cased(self, text: str) -> str:
+        """In the one case that counts."""
+
+    def can_write(self, character: str) -> bool: ...
+
+    def ways(self, text: str, opens: bool = True) -> list[Way]:
+        """For a word, or else for a later part of one. There are none if it cannot be said."""
+
+    def units(self, word: str) -> list[Sequence[int]]:
+        """Its spellings in the search's tree."""
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """Its usual tokens. Raises ValueError if there are none."""
+
+
+class _Cases(dict[int, str]):
+    """For str.translate: each character in whichever case the tokens have."""
+
+    def __init__(self, alphabet: set[str]) -> None:
+        self.alphabet = alphabet
+
+    def __missing__(self, code: int) -> str:
+        own = chr(code)
+        cases = own, own.upper(), own.lower(), own.casefold()
+        self[code] = next((case for case in cases if set(case) <= self.alphabet), own)
+        return self[code]
+
+
+class Letters:
+    """A token stands for the bytes of its text, after a space if it opens a word."""
+
+    def __init__(
+        self, symbols: Sequence[str], blank: int, boundary: str | None, tokenizer: Tokenizer | None
+    ) -> None:
+        names = [unicodedata.normalize("NFC", symbol) for symbol in symbols]
+        self._by_name = {name: i for i, name in enumerate(names) if i != blank}
+        self._tokenizer, self.is_spaced = tokenizer, boundary is not None
+        marked = [name for name in self._by_name if boundary and name.startswith(boundary)]
+        self.needs_pause = boundary in marked and boundary not in (WORD_START, WORD_PIECE)
+        self.pauses = [self._by_name[name] for name in marked if name == boundary]
+        self.pauses *= self.needs_pause
+        self._lead = b" " if self.is_spaced and not self.needs_pause else b""
+
+        self.texts = [b"" if i == blank else self._text(x, boundary) for i, x in enumerate(names)]
+        self._by_text = {text: i for i, text in enumerate(self.texts) if text}
+        self._prefixes = {text[:n] for text in self._by_text for n in range(1, len(text) + 1)}
+        plain = (self.texts[i] for name, i in self._by_name.items() if not MARKER.fullmatch(name))
+        self._cases = _Cases(set(b"".join(plain).decode(errors="ignore")) - {" "})
+        self.alphabet = self._cases.alphabet
+        self.pieces: list[tuple[int, Sequence[int]]] = [
+            (self._roles(text), text.removeprefix(b" ")) for text in self.texts
+        ]
+
+    def _text(self, name: str, boundary: str | None) -> bytes:
+        if byte := _BYTE.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        if boundary == WORD_PIECE:
+            name = name[2:] if name.startswith(boundary) and name[2:] else " " + name
+        elif boundary and (name == boundary or not self.needs_pause):
+            name = name.replace(boundary, " ")
+        return name.encode(errors="replace")
+
+    def _roles(self, text: bytes) -> int:
+        if not text:
+            return 0
+        if text.startswith(b" "):
+            return OPENS
+        return CONTINUES if self.is_spaced else CONTINUES | OPENS
+
+    def can_write(self, character: str) -> bool:
+        return set(character.translate(self._cases)) <= self.alphabet
+
+    def cased(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
+        return text if text in self._by_name and MARKER.match(text) else text.translate(self._cases)
+
+    def _arcs(self, data: bytes) -> Way:
+        """Every way to cut the bytes into tokens."""
+        arcs, reached = [], {0}
+        for start in range(len(data)):
+            for end in range(start + 1, len(data) + 1) if start in reached else ():
+                if (text := data[start:end]) not in self._prefixes:
+                    break
+                if text in self._by_text:
+                    arcs.append((start, end, self._by_text[text]))
+                    reached.add(end)
+        useful, leading = [], {len(data)}
+        for arc in reversed(arcs):
+            if arc[1] in leading:
+                useful.append(arc)
+                leading.add(arc[0])
+        return useful[::-1]
+
+    def _tokenized(self, text: str) -> Way:
+        """Empty where the tokenizer falls back on <unk> or on what the model has no column for."""
+        names = self._tokenizer(text) if self._tokenizer else ()
+        if any(name not in self._by_name or name.lower() in ("<unk>", "[unk]") for name in names):
+            return []
+        tokens = [self._by_name[name] for name in names if self._by_name[name] not in self.pauses]
+        return chain(tokens) if any(self.texts[token].strip() for token in tokens) else []
+
+    def ways(self, text: str, opens: bool = True) -> list[Way]:
+        cased = self.cased(text)
+        data = self._lead * opens + cased.encode(errors="replace")
+        way = (opens and self._tokenized(cased)) or self._arcs(data)
+        return [way] if way else []
+
+    def units(self, word: str) -> list[Sequence[int]]:
+        data = self.cased(word).encode(errors="replace")
+        return [data] if data and b" " not in data and self._arcs(self._lead + data) else []
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """The tokenizer's, or else each time the longest token that lets the rest be spelled."""
+        for way in self.ways(word):
+            longest, tokens, at = {start: (end, token) for start, end, token in way}, [], 0
+            while at in longest:
+                at, token = longest[at]
+                tokens.append(token)
+            return [tokens]
+        for odd in (x for x in unicodedata.normalize("NFC", word) if not self.can_write(x)):
+            raise ValueError(
+                f"the character {odd!r} (U+{ord(odd):04X}) in {word!r} is outside the token set"
+            )
+        raise ValueError(f"the tokens cannot be joined into {word!r}")

@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+import torch
+
+import k2grad
+from k2grad.decoding import Aligner, Tokens
+from k2grad.ops.alignment import best_path
+from support import log_probs
+from support.decoding import peaks
+
+
+def spans(alignment, offset=0.0):
+    return [(round(x.start - offset, 6), round(x.end - offset, 6)) for x in alignment.words]
+
+
+def assert_within_a_frame(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=0.021)
+
+
+def forced_spans(tokens, values, words):
+    """By forced_align, with the last separator or without."""
+    target, values = tokens.spell(words), torch.as_tensor(values)
+    sizes, both = [len(target), len(target) - 1], values.expand(2, -1, -1)
+    labels, scores = k2grad.forced_align(both, torch.tensor([target] * 2), [len(values)] * 2, sizes)
+    path, frames = labels[scores.sum(1).argmax()].tolist(), [[]]
+    for time, label in enumerate(path):
+        if label == target[-1]:
+            frames.append([])
+        elif label:
+            frames[-1].append(time)
+    return [(round(0.02 * x[0], 6), round(0.02 * x[-1] + 0.02, 6)) for x in frames if x]
+
+
+def test_complete_transcripts_align_as_forced_align_does(tokens, clips, said):
+    rows, texts = [*clips.values(), np.concatenate([*clips.values()] * 2)], [*said.values()]
+    texts.append(" ".join(texts * 2))
+    for row, text, found in zip(rows, texts, Aligner(tokens).align(rows, texts), strict=True):
+        assert spans(found) == forced_spans(tokens, row, text) and not found.untranscribed
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_path_is_exact_however_bad_the_transcript(tokens, monkeypatch, seed):
+    monkeypatch.setattr(best_path, "_BLOCK", 7 + seed)
+    monkeypatch.setattr(best_path, "_FIRST_LIMIT", 3.0)
+    rng = np.random.default_rng(seed)
+    words = ["".join(rng.choice(list("AB"), rng.integers(1, 5))) for _ in range(20)]
+    values = log_probs(110 + 20 * seed, 32, seed=seed).detach()
+    (found,) = Aligner(tokens, skip_untranscribed=False).align([values], [words])
+    assert spans(found) == forced_spans(tokens, values, words)
+
+
+@pytest.mark.parametrize("kept", [[0], [1], [2], [0, 2], []])
+@pytest.mark.parametrize(
+    "names", ["librivox-0870 librivox-0880 librivox-0890", "cards-001 cards-004 librivox-0930"]
+)
+def test_untranscribed_speech_is_passed_over_and_reported(tokens, clips, said, names, kept):
+    names, aligner = names.split(), Aligner(tokens)
+    starts = 0.02 * np.cumsum([0, *(len(clips[name]) for name in names)])
+    alone = [
+        spans(aligner.align([clips[x]], [said[x]])[0], -t)
+        for x, t in zip(names, starts[:3], strict=True)
+    ]
+    joined = np.concatenate([clips[name] for name in names])
+    (found,) = aligner.align([joined], [" ".join(said[names[i]] for i in kept)])
+    assert spans(found) == [span for i in kept for span in alone[i]]
+    gaps = np.split(np.arange(3), sorted({*kept, *(i + 1 for i in kept)}))
+    gaps = [gap for gap in gaps if len(gap) and gap[0] not in kept]
+    assert_within_a_frame(
+        found.untranscribed, [(alone[x[0]][0][0], alone[x[-1]][-1][1]) for x in gaps]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("librivox-0880", "“He was — not an ill-disposed young man.”"),
+        ("librivox-0880", "'Hé was not [door slams] an ill\u2011disposed, [noise] young man…'"),
+        ("cards-001", "10 of ♣"),
+        ("cards-004", "5 5"),
+        ("cards-005", "8 of spades, 4 of clubs; <unk> of hearts!"),
+    ],
+)
+def test_transcripts_as_people_write_them(tokens, clips, said, name, text):
+    plain, written = Aligner(tokens).align([clips[name]] * 2, [said[name], text])
+    assert [word.text for word in written.words] == text.split() and not written.untranscribed
+    expected = spans(plain)
+    if name == "librivox-0880":
+        expected[4:6] = [(expected[4][0], expected[5][1])]
+    is_said = [word.text not in ("—", "[door", "slams]", "[noise]") for word in written.words]
+    assert_within_a_frame(np.array(spans(written))[is_said], expected)
+    assert np.all(np.diff(np.ravel(spans(written))) >= 0)
+
+
+def test_a_curly_apostrophe_is_spelled_and_digits_have_no_confidence(tokens):
+    logits = peaks(tokens.symbols, "WASN'T|TENTH|TEN")
+    (found,) = Aligner(tokens).align([logits], ["wasn\u2019t 10th 10"])
+    assert spans(found) == [(0, 0.12), (0.14, 0.24), (0.26, 0.32)]
+    assert [round(word.confidence, 2) for word in found.words] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("symbols", "frames", "text"),
+    [
+        ("▁a ▁ab bc", "▁a bc", "abc"),
+        ("▁a ▁ab bc c", "▁a bc", "abc"),
+        ("▁a ▁ab bc c", "▁ab c", "ABC"),
+        ("▁a ▁b b", "▁a b", "a-b"),
+        ("▁a ▁b b", "▁a ▁b", "a-b"),
+        ("a ##b b", "a ##b", "ab"),
+        ("▁a <0xC3> <0xA9>", "▁a <0xC3> <0xA9>", "aé"),
+    ],
+)
+def test_every_spelling_is_allowed(symbols, frames, text):
+    symbols, frames = ["<blk>", *symbols.split()], frames.split()
+    (found,) = Aligner(Tokens(symbols)).align([peaks(symbols, frames)], [text])
+    assert found.words == [(text, 0, 0.02 * len(frames), pytest.approx(1, abs=1e-3))]
+
+
+def test_the_model_s_tokenizer_spells(said, tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    with (tmp_path / "bpe.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(said.values()), model_writer=file, vocab_size=120,
+            model_type="bpe", user_defined_symbols=["<blk>"], minloglevel=2,
+        )  # fmt: skip
+    model = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "bpe.model"))
+    tokens, text = Tokens.read(tmp_path / "bpe.model"), " ".join(said.values())
+    assert (
+        tokens.spell(text.lower().split())
+        == model.encode(text)
+        != Tokens(tokens.symbols).spell(text)
+    )
+    logits = peaks(
+        tokens.symbols, [x for piece in model.encode_as_pieces(text) for x in (piece, "<blk>")]
+    )
+    (found,) = Aligner(tokens).align([logits], [text + " 7"])
+    assert [round(word.confidence, 2) for word in found.words] == [1] * 92 + [0]
+
+
+def test_unspaced_text_keeps_its_punctuation():
+    symbols = ["<blk>", "你", "好", "十"]
+    (found,) = Aligner(Tokens(symbols)).align([peaks(symbols, "你_好十_好")], ["「你好」10好。"])
+    assert [word[:2] for word in found.words] == [
+        ("「你", 0),
+        ("好」", 0.04),
+        ("10", 0.06),
+        ("好。", 0.1),
+    ]
+
+
+def test_what_cannot_be_aligned_is_named(tokens, monkeypatch):
+    aligner, only_a = Aligner(tokens), torch.eye(32)[[7, 7, 7]].log()
+    assert aligner.align([only_a[:0]], [""]) == [([], [])]
+    with pytest.raises(ValueError, match="row 1: the log-probs give every alignment"):
+        aligner.align([only_a, only_a], ["a", "b"])
+    with pytest.raises(ValueError, match="one for each of 1 rows"):
+        aligner.align([only_a], "a")
+    monkeypatch.setattr(best_path, "MOST_CELLS", 5)
+    with pytest.raises(ValueError, match="align the recording in parts"):
+        aligner.align([only_a], ["a"])
