@@ -91,8 +91,8 @@ def test_the_transducer_takes_each_segment_alone():
 
 def test_the_transducer_s_search_keeps_double_letters():
     from common.network import WIDTH
-    from common.tokens import Tokens
     from common.transducer import Transducer
+    from k2grad.decoding import Tokens
 
     model = Transducer(5, 3)
     model.joiner[-1].bias.data[2] = 100
