@@ -31,6 +31,9 @@ nav:
   - Using k2grad:
       - choosing.md
       - transducers.md
+      - decoding.md
+      - aligning.md
+      - inputs.md
       - examples.md
       - lhotse.md
       - moving.md

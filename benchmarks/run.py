@@ -60,8 +60,10 @@ def main() -> None:
 
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    import workloads  # after the above, which times the imports too
+    import decoding  # after the above, which times the imports too
+    import workloads
 
+    workloads.WORKLOADS.update(decoding.WORKLOADS)
     workloads.device = workloads.transducers.device = args.device
 
     if args.peak_of:
