@@ -60,13 +60,14 @@ def main() -> None:
 
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    import device_routes  # after the above, which times the imports too
+    import decoding  # after the above, which times the imports too
+    import device_routes
     import recipes
     import streaming
     import workloads
 
     workloads.device = workloads.transducers.device = args.device
-    modules = workloads, recipes, streaming, device_routes
+    modules = workloads, recipes, streaming, decoding, device_routes
     makers = {name: make for module in modules for name, make in module.WORKLOADS.items()}
 
     if args.peak_of:

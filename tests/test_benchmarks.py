@@ -10,6 +10,7 @@ NAMES += " rnnt-search-lg online numerators wsj-one-row mmi-bpe"
 NAMES += " device-ctc" + " host-ctc host-graphs host-copies" * bool(
     importlib.util.find_spec("triton")
 )
+NAMES += " decode-closed decode-graph decode-hour align-words-hour"
 
 
 def test_workloads_run_and_agree():
