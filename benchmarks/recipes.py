@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 import workloads
-from measure import OURS, Workload
+from measure import FLOOR, OURS, Workload
 from torch import Tensor
-from workloads import HAS_K2, differentiated, k2, noise, scaled, segments
+from workloads import HAS_K2, differentiated, k2, noise, products, scaled, segments
 
 import k2grad
 
@@ -62,7 +62,9 @@ def _sentence(lexicon: list[list[list[int]]], words: Any) -> Any:
                 [start, *range(size, size + len(spelling) - 1), end],
                 size + len(spelling) - 1,
             )
-            lines += [f"{a} {b} {t}" for a, b, t in zip(states, states[1:], spelling, strict=False)]
+            lines += [
+                f"{a} {b} {t} 0" for a, b, t in zip(states, states[1:], spelling, strict=False)
+            ]
         start = end
     return k2.Fsa.from_openfst("\n".join([*lines, str(start)]))
 
@@ -107,13 +109,22 @@ def mmi_bpe(rows: int, scale: float) -> Workload:
         **({"k2, beam 6": unchanged} if HAS_K2 else {}),
     }
     steps = {name: differentiated(function, values) for name, function in functions.items()}
+    steps[FLOOR] = products(rows, frames, den.num_arcs)
     return Workload(steps, {"k2, beam 6": 0.5}, {fused: partial(k2grad.patch, fuse=True)})
+
+
+def full_bigram(scale: float) -> Workload:
+    graph, values = k2.ctc_topo(TOKENS - 1), noise(scaled(32, scale), scaled(200, scale), TOKENS)
+    graph.scores = -torch.rand(graph.num_arcs, generator=torch.manual_seed(0))
+    step = differentiated(partial(k2grad.intersect_tot_scores, graph), values)
+    return Workload({OURS: step, FLOOR: products(*values.shape[:2], graph.num_arcs)})
 
 
 WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "numerators": partial(numerators, ""),
     "numerators-blank": partial(numerators, "blank"),
     "wsj-one-row": one_row,
+    "bigram": full_bigram,
     "mmi-bpe": partial(mmi_bpe, 4),
     "mmi-bpe-32": partial(mmi_bpe, 32),
 }

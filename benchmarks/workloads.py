@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 import transducers
-from measure import OURS, Step, Workload
+from measure import FLOOR, OURS, Step, Workload
 from torch import Tensor
 
 import k2grad
@@ -44,6 +44,16 @@ def differentiated(function: Callable[[Tensor], Tensor], values: Tensor) -> Step
     return step
 
 
+def products(rows: int, frames: int, arcs: int) -> Step:
+    """A floor: the multiply-adds of two sweeps, as one dense matrix product in float64."""
+    side = round(arcs**0.5)
+    states, weights = (
+        torch.rand(n, side, device=device).double() for n in (2 * rows * frames, side)
+    )
+    out = torch.empty_like(states)
+    return lambda: torch.mm(states, weights, out=out)
+
+
 def with_plain_torch(workload: Workload) -> Workload:
     """On a GPU, the first step again with the kernels that run where Triton does not."""
     if device != "cpu":
@@ -63,12 +73,13 @@ def ctc(
         [torch.tensor(t, dtype=torch.int64) for t in targets], True
     ).to(device)
     rest = padded, torch.tensor(lengths), torch.tensor(list(map(len, targets))), 0, "sum", True
-    by_time = values.transpose(0, 1).contiguous()
+    by_time, on_device = values.transpose(0, 1).contiguous(), values.to(device)
     steps = {
         name: differentiated(lambda x, loss=module.ctc_loss: loss(x, *rest), by_time)
         for name, module in ((OURS, k2grad.nn.functional), ("torch", torch.nn.functional))
     }
     if graphs:
+        steps[FLOOR] = lambda: (on_device.sum(), on_device * 2)[0]  # reads, and writes a gradient
         steps["k2grad, from k2's graphs"] = differentiated(
             lambda x: -k2grad.intersect_tot_scores(k2.ctc_graph(targets), x, lengths).sum(), values
         )
@@ -145,8 +156,9 @@ def wsj(scale: float) -> Workload:
         "k2grad, patch(fuse=True)": unchanged,
         **({"k2, beam 8": unchanged} if HAS_K2 else {}),
     }
+    steps = {name: differentiated(f, values) for name, f in functions.items()}
     return Workload(
-        {name: differentiated(f, values) for name, f in functions.items()},
+        {**steps, FLOOR: products(*values.shape[:2], graph.num_arcs)},
         {"k2, beam 8": 0.05},
         {"k2grad, patch(fuse=True)": partial(k2grad.patch, fuse=True)},
     )

@@ -15,7 +15,7 @@ from k2grad.runtime.waits import Question
 
 # Smaller graphs cost little to read whole, and are often of one size without being copies.
 MIN_ARCS_EACH = 1 << 12
-# A GPU's layouts of the last single graphs, such as a denominator, newest first. They are found by
+# The layouts of the last single graphs, such as a denominator, newest first. They are found by
 # comparing every arc, so they cannot go stale, and they hold no scores.
 _recent: list[PreparedGraphs] = []
 _MAX_RECENT, _MAX_RECENT_ARCS = 2, 1 << 21
@@ -60,13 +60,15 @@ def _has_arcs(graphs: PreparedGraphs, arcs: Arcs) -> bool:
     return all(np.array_equal(known[0][:, i], given[0][:, i]) for i in range(3))
 
 
-def laid_out_once(arcs: Arcs, scores: Tensor, num_classes: int) -> PreparedGraphs:
+def laid_out_once(
+    arcs: Arcs, scores: Tensor, num_classes: int, by_numba: bool = False
+) -> PreparedGraphs:
     """Graphs on the host for one call, with the layouts of a recent call on the same graph."""
     if arcs.num_graphs != 1 or len(arcs.values) > _MAX_RECENT_ARCS:
-        return PreparedGraphs(arcs, scores, num_classes)
+        return PreparedGraphs(arcs, scores, num_classes, by_numba)
     recent = list(_recent)
     found = next((x for x in recent if x._slots == num_classes and _has_arcs(x, arcs)), None)
     if found is None:
-        found = PreparedGraphs(arcs, torch.empty(0), num_classes)
+        found = PreparedGraphs(arcs, torch.empty(0), num_classes, by_numba)
     _recent[:] = [found, *(x for x in recent if x is not found)][:_MAX_RECENT]
     return found.with_scores(scores)

@@ -81,19 +81,19 @@ def _read_graphs(
     num_classes, chosen = log_probs.shape[2], kernels.name(log_probs.device)
     # torch.func may hide the memory of integers and scores, so then the integers wait their turn.
     is_hidden = is_transformed()
-    along = [] if is_hidden else integers
+    along, prepare = ([], PreparedGraphs) if is_hidden else (integers, laid_out_once)
 
-    def read_anew() -> tuple[list[Tensor], dict[str, Fetched]]:
+    def read_whole() -> tuple[list[Tensor], dict[str, Fetched]]:
         parts = [part for name, fsa in graphs.items() for part in backends[name].read_arcs(fsa)]
         parts, options = to_host(*parts, *along), (num_classes, chosen == "numba")
         return parts[3 * len(graphs) :], {
-            name: PreparedGraphs(Arcs(*parts[3 * i : 3 * i + 3]), fsa.scores, *options)
+            name: prepare(Arcs(*parts[3 * i : 3 * i + 3]), fsa.scores, *options)
             for i, (name, fsa) in enumerate(graphs.items())
         }
 
-    # Numba lays a graph out in about the time that a comparison with a kept one would take.
+    # Numba's kernels find copies and CTC graphs themselves, and there is nothing to fetch.
     if chosen == "numba" or is_hidden:
-        fetched, prepared = untransformed(read_anew)
+        fetched, prepared = untransformed(read_whole)
         return fetched or [tensor.cpu() for tensor in integers], prepared
     fetches = {
         name: _Fetch(backends[name].read_arcs(fsa), fsa.scores, rows, chosen == "triton")

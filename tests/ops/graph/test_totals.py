@@ -34,12 +34,12 @@ from support import (
 
 pytestmark = on_all_kernels
 tot_scores = routed(k2grad.intersect_tot_scores, 1)
-routes = pytest.mark.parametrize("route", ["stencil", "lanes", "wide"])
+routes = pytest.mark.parametrize("route", ["stencil", "shared", "alone"])
 
 
 def ctc_graphs(route, target, rows):
     """The same CTC graph for each row, in a form that sends it down one route."""
-    graphs = k2.ctc_graph([target] * (rows if route == "wide" else 1))
+    graphs = k2.ctc_graph([target] * (rows if route == "alone" else 1))
     if route != "stencil":
         graphs.scores = torch.randn(graphs.num_arcs, requires_grad=True)
     return graphs, [graphs[row % graphs.shape[0]] for row in range(rows)]
@@ -139,7 +139,7 @@ def test_nan_padding_and_no_path(route, log_semiring):
 @routes
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpoints):
-    if support.route.is_slow and (route, checkpoints) != ("wide", True):
+    if support.route.is_slow and (route, checkpoints) != ("alone", True):
         pytest.skip("too slow for Triton's interpreter, which takes the same route for them all")
     use_checkpoints(monkeypatch, checkpoints)
     graphs = k2grad.prepare_graphs(ctc_graphs(route, [1, 2, 2], 2)[0])
