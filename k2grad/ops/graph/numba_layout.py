@@ -10,7 +10,6 @@ Where a slice's groups read much the same scores, as in a language model, they a
 that each row of entries reads a single one. Such a slice is *aligned*.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +76,7 @@ def _slice_up(
     # Among groups of about one size, those that start alike tend to go on alike.
     alike, places, slices = _order(keys), _zeros(count), -(-count // items)
     for i, group in enumerate(alike):
-        keys[i] = int(_CLASSES_AN_OCTAVE * (32 - math.log2(sizes[group] + 1.0)))
+        keys[i] = int(_CLASSES_AN_OCTAVE * (32 - np.log2(sizes[group] + 1.0)))
     for place, i in enumerate(_order(keys)):
         places[alike[i]] = place
         splits[place // items + 1] = max(splits[place // items + 1], sizes[alike[i]])
