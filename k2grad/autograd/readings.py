@@ -111,10 +111,10 @@ def forget(fsa: Fsa) -> None:
 
 
 def _has_same_scores(reading: Reading, scores: Tensor, along: Sequence[Question[Any]]) -> bool:
-    """An edit of `.data` leaves no trace, and a device's search reads only the arcs' scores."""
-    is_current = same_scores(reading.arcs.values, scores)
-    ask(*along, is_current)
-    return is_current.answer
+    """An edit of `.data` leaves no trace. It may have missed the arcs, or put NaN in them."""
+    is_current, size = same_scores(reading.arcs.values, scores), magnitude(scores)
+    ask(*along, is_current, size)
+    return is_current.answer and size.answer == reading.magnitude
 
 
 def kept_reading(

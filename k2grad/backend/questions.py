@@ -10,6 +10,8 @@ from k2grad.backend.arcs import shares_scores
 from k2grad.backend.interface import Arcs
 from k2grad.runtime.waits import Question
 
+_MASK = -999.0  # a score below this is taken to be a mask
+
 
 class Survey(NamedTuple):
     """The other fields mean nothing unless the graphs are valid."""
@@ -119,15 +121,27 @@ def same_scores(values: Tensor, scores: Tensor) -> Question[bool]:
 
 
 class Magnitude(NamedTuple):
-    has_poison: bool  # NaN or +inf
+    top: float  # the highest score, or NaN
     largest: float  # the size of the largest finite score
+
+    @property
+    def has_poison(self) -> bool:
+        """Whether there is a NaN or +inf."""
+        return not self.top < math.inf
 
 
 def magnitude(scores: Tensor) -> Question[Magnitude]:
     def read(top: Tensor, *extremes: Tensor) -> Magnitude:
-        return Magnitude(not float(top) < math.inf, max(abs(float(each)) for each in extremes))
+        return Magnitude(float(top), max(abs(float(each)) for each in extremes))
 
     if not scores.numel():
-        return Question(lambda: Magnitude(False, 0.0))
+        return Question(lambda: Magnitude(-math.inf, 0.0))
     scores = scores.detach()
     return Question(read, scores.max(), *scores.nan_to_num(0.0, 0.0, 0.0).aminmax())
+
+
+def split_masks(scores: Tensor) -> tuple[Tensor, Question[Magnitude], Question[Magnitude]]:
+    """The scores with -inf for each mask, their magnitude, and that of the masks."""
+    is_mask = scores < _MASK
+    rest = scores.masked_fill(is_mask, -math.inf)
+    return rest, magnitude(rest), magnitude(scores.masked_fill(~is_mask, -math.inf))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ from k2grad.backend.interface import (
     ExactSearch,
     Lattice,
 )
-from k2grad.backend.questions import same_ends, starts_have_arcs, survey
+from k2grad.backend.questions import same_ends, split_masks, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.rounding import largest_finite, outgrows_float32
@@ -79,7 +80,10 @@ class Loaded:
     def search_without_k2(self, dense: Dense, search: BeamSearch) -> Lattice:
         from k2grad.backend.search import search_with_beam
 
-        return search_with_beam(self._host, dense, search)
+        host = self._host
+        if not on_host(self.scores):  # then it has a copy, which an edit of `.data` would miss
+            host = host._replace(scores=self.scores.cpu().numpy())
+        return search_with_beam(host, dense, search)
 
 
 def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
@@ -229,8 +233,7 @@ class RealK2(Backend):
     def _might_crash_k2(self, loaded: Loaded, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
         if bounds:  # on a device
-            longest = np.zeros((np.diff(dense.row_splits.numpy()).max(), 1))
-            is_huge = outgrows_float32(longest, bounds.largest_step)
+            is_huge = outgrows_float32(np.zeros((_longest(dense), 1)), bounds.largest_step)
             return (is_forked() and self._has_searched) or (is_huge and has_numba())
         if not has_numba():
             return False
@@ -242,20 +245,54 @@ class RealK2(Backend):
         return any(outgrows_float32(rows[begin:end], largest) for begin, end in spans)
 
     def intersect_dense_pruned(self, loaded: Loaded, dense: Dense, search: BeamSearch) -> Lattice:
-        options, graphs = search._asdict(), loaded.arcs
-        del options["bounds"]
-        if not self._has_allow_partial and options.pop("allow_partial"):
+        if search.allow_partial and not self._has_allow_partial:
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
-        counts = graphs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
-        limits = active_limits(search.min_active_states, search.max_active_states, *counts)
-        if limits is None or self._might_crash_k2(loaded, dense, search.bounds):
-            return loaded.search_without_k2(dense, search)
+        counts = loaded.arcs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
+        if limits := active_limits(search.min_active_states, search.max_active_states, *counts):
+            fitted = search._replace(min_active_states=limits[0], max_active_states=limits[1])
+            if not self._might_crash_k2(loaded, dense, search.bounds):
+                return self._beam_search(loaded.native, dense, fitted)
+            if found := self._search_around_masks(loaded, dense, fitted):
+                return found
+        return loaded.search_without_k2(dense, search)
+
+    def _beam_search(self, graphs: Any, dense: Dense, search: BeamSearch) -> Lattice:
+        options = search._asdict()
+        del options["bounds"]
+        if not self._has_allow_partial:
+            del options["allow_partial"]
         self._has_searched |= not is_forked()
-        options["min_active_states"], options["max_active_states"] = limits
         native, map_a, map_b = self._native.intersect_dense_pruned(
-            a_fsas=loaded.native, b_fsas=self._wrap_dense(dense), **options
+            a_fsas=graphs, b_fsas=self._wrap_dense(dense), **options
         )
         return Lattice(self._unwrap(native), map_a, map_b, native)
+
+    def _search_around_masks(
+        self, loaded: Loaded, dense: Dense, search: BeamSearch
+    ) -> Lattice | None:
+        """Keeps a search on its device, where k2 can take -inf but not a mask such as -1e9.
+
+        None unless every row has a path that puts all the masked ones out of the output beam.
+        """
+        if search.bounds is None:
+            return None
+        arc_scores, arcs, arc_masks = split_masks(loaded.scores)
+        frame_scores, frames, frame_masks = split_masks(dense.scores)
+        ask(arcs, arc_masks, frames, frame_masks)
+        step = arcs.answer.largest + frames.answer.largest
+        if self._might_crash_k2(loaded, dense, search.bounds._replace(largest_step=step)):
+            return None
+        has_masks = arc_masks.answer.top > -math.inf
+        graphs = self._wrap(rescored(loaded.arcs, arc_scores)) if has_masks else loaded.native
+        lattice = self._beam_search(graphs, dense._replace(scores=frame_scores), search)
+        if not len(lattice.arcs.values):
+            return None
+        gain = max(arcs.answer.top, 0) + max(frames.answer.top, 0)
+        best_masked = max(arc_masks.answer.top, frame_masks.answer.top) + gain * _longest(dense)
+        paths = DeviceDag(Batches(self._native, lattice.native, {}))
+        worst = paths.totals(score_column(lattice.arcs.values), False, torch.float32).min()
+        is_whole = lattice.arc_map_a.min() >= 0  # allow_partial made nothing up
+        return lattice if is_whole & (worst > best_masked + search.output_beam) else None
 
     def _intersect_sorted(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
@@ -308,6 +345,11 @@ def _dense_rows(dense: DenseFsaVec) -> tuple[Tensor, tuple[int, int]]:
     inner = dense.dense_fsa_vec
     rows = inner.shape()
     return rows.row_splits(1), (rows.numel(), inner.scores_dim1())
+
+
+def _longest(dense: Dense) -> int:
+    """The most rows in a segment."""
+    return int(np.diff(dense.row_splits.numpy()).max())
 
 
 def _select_segments(dense: Dense, segments: Tensor) -> tuple[Dense, Tensor]:

@@ -142,6 +142,65 @@ def test_a_beam_search_waits_once(tokens):
         assert_traffic(traffic, waits=1)
 
 
+def searched(graph, values, lengths=LENGTHS):
+    lattices = k2.intersect_dense_pruned(graph, dense_of(values, lengths), 20, 8, 30, 1000)
+    return lattices.get_tot_scores(True, True)
+
+
+@pytest.mark.parametrize("mask", [-1e5, -1e9, torch.finfo().min])
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_a_mask_leaves_a_beam_search_on_its_device(mask, is_in_graph, monkeypatch):
+    graph, values = k2.create_fsa_vec([k2.ctc_topo(4)]), log_probs(3, 60, 5)
+    if is_in_graph:
+        graph.scores = graph.scores.masked_fill(graph.labels == 2, mask)
+    masked = values if is_in_graph else values.index_fill(2, torch.tensor(2), mask)
+    with Traffic() as traffic:
+        found = searched(graph, masked)
+    assert_traffic(traffic, waits=4)  # one is for the totals
+    monkeypatch.setattr(devices, "_as_device", False)
+    expected = searched(graph, masked)
+    close(found, expected)
+    close(*(grads(each, [values])[0] for each in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "best"),
+    [
+        ([-1e9, -1e9], [0, 0], -1e9),  # no other path
+        ([-1e9, -1e9], [-1e9, 0], -1e9),
+        ([-900, -1000], [-900, 0], -1000),  # the other scores -1800
+        ([-600, -1100], [0, 900], -200),  # and here -600
+    ],
+)
+def test_a_path_through_a_mask_counts_where_it_is_the_best(first, second, best):
+    graph = k2.Fsa.from_str("0 1 0 0\n0 2 1 0\n1 3 0 0\n2 3 1 0\n3 4 -1 0\n4")
+    values = torch.tensor([[[*first, -1e9], [*second, -1e9]], [[0, 0, 0]] * 2])
+    lattices = k2.intersect_dense_pruned(graph, dense_of(values, [2, 2]), 1e4, 8, 1, 100)
+    close(lattices.get_tot_scores(True, False), [best, 0])
+
+
+def test_a_kept_graph_follows_an_edit_of_its_scores_data():
+    graph, values = k2.ctc_topo(130), log_probs(1, 3, 131)  # whose scores are its arcs' memory
+    masked = values.detach() - 1e6  # so that the search is the host's, on a copy of the graph
+    is_final = graph.labels == -1
+    with Traffic():
+        graph.scores.data[-1] = -9
+        before = searched(graph, masked, [3])
+        graph.scores.data[is_final] = -9
+        assert (before - searched(graph, masked, [3])).item() == pytest.approx(9, abs=1)
+    searched(graph, values, [3])
+    graph.scores.data[0] = NAN
+    assert searched(graph, values, [3]).isnan()
+
+
+def test_a_sweep_in_inference_mode_leaves_a_lattice_fit_for_training():
+    lattices = rescored_lattices()
+    with torch.inference_mode():
+        lattices.get_arc_post(True, True)
+    found, expected = device_and_host(lambda: lattices.get_arc_post(True, True).exp())
+    close(*(grads(each, [lattices.scores])[0] for each in (found, expected)))
+
+
 def test_a_map_from_the_user_is_still_checked_after_an_error_in_k2():
     with pytest.raises(ValueError, match="aux_labels"):
         k2.compose(k2.linear_fsa([1]), k2.linear_fsa([1]))

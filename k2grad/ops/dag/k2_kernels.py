@@ -46,7 +46,8 @@ class Batches:
 
     @_kept
     def dests(self) -> Any:
-        return self.native.get_dest_states(self.arcs, as_idx01=True)
+        with torch.inference_mode(False):  # a later call may save them for its backward pass
+            return self.native.get_dest_states(self.arcs, as_idx01=True)
 
     @_kept
     def entering(self) -> Any:
