@@ -19,9 +19,8 @@ from k2grad.ops.beam.layout import (
     Workspace,
 )
 from k2grad.ops.beam.ngrams import find, follow
-from k2grad.ops.beam.numba_borrowing import borrowed
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import helper, inlined, int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
 
 uint64: Any = np.uint64  # an index that needs no check for counting from the end
 _STEPS_A_CALL = 10_000_000  # so that Python soon sees a Ctrl-C
@@ -42,7 +41,7 @@ def _count_endings(nodes: Array, node: int) -> int:
     return int(max(nodes[node + 1].entry - nodes[node].entry, nodes[node].can_end))
 
 
-@helper
+@borrowing
 def _close(network: Network, hypothesis: Any, ending: int) -> None:
     """Ends its word, and takes it back to the root."""
     node = network.nodes[hypothesis.node]
@@ -117,7 +116,7 @@ def _best_ending(nodes: Array, hypotheses: Array, count: int) -> int:
     return best
 
 
-@helper
+@borrowing
 def _prune(nodes: Array, work: Workspace, tally: Any, into: Array) -> int:
     """Keeps the best at or above the floor, which rises if they are many, and returns their count.
 
@@ -160,7 +159,7 @@ def _prune(nodes: Array, work: Workspace, tally: Any, into: Array) -> int:
     return int(kept)
 
 
-@helper
+@borrowing
 def _rank(frame: Array, pieces: Array, work: Workspace) -> int:
     """Sorts the tokens by their bins, the best first. Returns where the last, wide bin starts."""
     ranked, places, bins, top = work.ranked, work.places, work.bins, -np.inf
@@ -203,7 +202,7 @@ def _offer(
     tally.size = _merge(work.found, tally.size, work.buckets, tally.mask, work.keep)
 
 
-@helper
+@borrowing
 def _make_room(nodes: Array, work: Workspace, tally: Any) -> None:
     kept, tally.size = _prune(nodes, work, tally, work.found), 0
     for _ in range(kept):
@@ -292,7 +291,7 @@ def _take_frame(stop: Array, network: Network, work: Workspace, frame: Array, co
     return _prune(nodes, work, tally, work.live)
 
 
-@kernel
+@borrowing_kernel
 def advance(
     stop: Array,
     network: Network,
@@ -303,7 +302,6 @@ def advance(
     used: int,
 ) -> tuple[int, int, int]:
     """Takes a few frames, while `steps` has room. Returns their number, and `count` and `used`."""
-    network, work, frames = borrowed(network), borrowed(work), borrowed(frames)
     spent = 0
     for t in range(len(frames)):
         if used + len(work.live) > len(steps) or spent > _STEPS_A_CALL or is_set(stop):
@@ -321,7 +319,7 @@ def advance(
     return len(frames), count, used
 
 
-@kernel
+@borrowing_kernel
 def finish(network: Network, live: Array, ended: Array) -> int:
     """Writes each way for a hypothesis to end the utterance, if it fits, and counts them all."""
     count = 0
@@ -339,7 +337,7 @@ def finish(network: Network, live: Array, ended: Array) -> int:
     return count
 
 
-@kernel
+@borrowing_kernel
 def settle(live: Array, steps: Array, places: Array, settled: Array) -> tuple[int, int]:
     """Drops the steps that no hypothesis has, and moves those that all have to `settled`.
 
@@ -369,7 +367,7 @@ def settle(live: Array, steps: Array, places: Array, settled: Array) -> tuple[in
     return kept, moved
 
 
-@kernel
+@borrowing_kernel
 def trace(steps: Array, last: int, path: Array) -> int:
     """Fills the end of `path`, which is as long as `steps`, and returns where it starts."""
     start = len(path)
