@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import k2grad
-from k2grad.cli.speech import command
+from common import command
 
 k2 = k2grad.get_backend()
 WORDS = ["<eps>", "please", "kindly", "open", "close"]
@@ -87,4 +87,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    raise SystemExit(command.status_of(main))
+    command.run(main)

@@ -16,14 +16,11 @@ import torch
 import k2grad
 from common import checkpoints, command, ranks
 from common.batches import Loader, read_transcribed
-from common.command import whole
+from common.command import ErrorRate, Problems, count, positive, say, torch_device, whole
 from common.criteria import Ctc, Mmi
 from common.network import SUBSAMPLING, Network
 from common.toy_corpus import make_corpus
 from common.transducer import Transducer
-from k2grad.cli.speech import files
-from k2grad.cli.speech.command import Problems, count, positive, say, torch_device
-from k2grad.cli.speech.scoring import ErrorRate
 from k2grad.decoding import Tokens
 
 
@@ -154,7 +151,7 @@ class Trainer:
 def main(argv: list[str] | None = None) -> int:
     args, problems = parse_arguments(argv), Problems()
     path = args.exp_dir / "checkpoint.pt"
-    files.check_outputs([path], [])
+    command.check_outputs([path], [])
     with ranks.joined(args.device) as device, k2grad.patch():
         trainer = Trainer(args, device, problems)
         parts = {"model": trainer.model, "optimizer": trainer.optimizer}

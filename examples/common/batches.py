@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from common import ranks
-from k2grad.cli.speech import manifests
-from k2grad.cli.speech.audio import Audio, check_files_of
-from k2grad.cli.speech.command import Problems, cause_of, progress
+from common.command import Audio, Problems, cause_of, check_files_of, progress, read_cuts
 
 RATE, SHIFT, NUM_FILTERS = 16000, 0.01, 80  # of lhotse's Fbank
 
@@ -23,7 +21,7 @@ if getattr(torch.utils.data.Sampler.__init__, "__defaults__", ()) is None:
 
 def read_transcribed(paths: list[Path], longest: float, problems: Problems) -> list[Any]:
     """The cuts that have text. One over `longest` seconds is split into its supervisions."""
-    cuts, found = manifests.read_cuts(paths, problems), []
+    cuts, found = read_cuts(paths, problems), []
     for cut in cuts:
         with problems.of(cut.id):
             cut = cut.drop_alignments().filter_supervisions(lambda x: x.text is not None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from k2grad.cli.speech.files import replacing
+from common.command import replacing
 
 
 def save(path: Path, epoch: int, settings: dict[str, Any], **parts: Any) -> None:

@@ -1,11 +1,44 @@
-"""The scripts meet the shell as the `k2grad` command does. Those helpers are private to k2grad."""
+"""What training shares with the `k2grad` command: its readers, its messages and its error rate.
+
+These are private to k2grad and may move, so the other files take them only from here.
+"""
 
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from k2grad.cli.speech.command import Problems as Problems
-from k2grad.cli.speech.command import count, status_of
+from k2grad.cli.speech.audio import Audio, check_files_of
+from k2grad.cli.speech.command import (
+    Problems,
+    cause_of,
+    count,
+    positive,
+    progress,
+    say,
+    status_of,
+    torch_device,
+)
+from k2grad.cli.speech.files import check_outputs, replacing
+from k2grad.cli.speech.manifests import read_cuts
+from k2grad.cli.speech.scoring import ErrorRate
+
+__all__ = [
+    "Audio",
+    "ErrorRate",
+    "Problems",
+    "cause_of",
+    "check_files_of",
+    "check_outputs",
+    "count",
+    "positive",
+    "progress",
+    "read_cuts",
+    "replacing",
+    "run",
+    "say",
+    "torch_device",
+    "whole",
+]
 
 
 def whole(text: str) -> int:

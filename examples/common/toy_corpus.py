@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from k2grad.cli.speech.command import progress
-from k2grad.cli.speech.files import replacing
+from common.command import progress, replacing
 
 RATE = 16000
 WORDS = "ZERO ONE TWO THREE FOUR FIVE SIX SEVEN EIGHT NINE".split()
