@@ -6,9 +6,12 @@ error rate where there are transcripts.
 
 import argparse
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,11 +22,15 @@ from k2grad.cli.speech.scoring import ErrorRate
 from k2grad.cli.speech.utterances import Utterance
 from k2grad.decoding import Aligner, Decoder, Tokens
 from k2grad.decoding.arpa import LanguageModel, read_arpa
-from k2grad.decoding.decoder import MOST_HYPOTHESES
+from k2grad.decoding.decoder import MOST_HYPOTHESES, spelling_score
 from k2grad.decoding.results import Hypothesis, Word
 
 RESCORED = 50
-Search = Callable[[Tensor, int], list[Hypothesis]]  # the n best, timed in frames
+
+
+class Search(NamedTuple):
+    nbest: Callable[[Tensor, int], list[Hypothesis]]  # timed in frames
+    spelling_score: Callable[[str], float]  # what a word paid for being spelled out
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -52,8 +59,6 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         parser.error("a saved graph has no hotwords, so --hotwords cannot go with one")
     if (args.nbest or args.rescore or args.save_hlg) and not (has_graph or args.hotwords):
         parser.error("--nbest, --rescore and --save-hlg need a graph: --words, --arpa or --hlg")
-    if (args.nbest or 0) > MOST_HYPOTHESES and not (args.hlg or args.save_hlg):
-        parser.error(f"--nbest can be at most {MOST_HYPOTHESES}")
     return args
 
 
@@ -69,7 +74,12 @@ def direct_search(args: argparse.Namespace, tokens: Tokens) -> Search:
         beam=args.beam,
         frame_shift=1.0,
     )
-    return lambda log_probs, n: decoder.nbest([log_probs], n)[0]
+    if (args.nbest or 0) > MOST_HYPOTHESES:
+        say(f"warning: --nbest gives at most {MOST_HYPOTHESES} lines for an utterance")
+    return Search(
+        lambda log_probs, n: decoder.nbest([log_probs], min(n, MOST_HYPOTHESES))[0],
+        functools.partial(spelling_score, decoder),
+    )
 
 
 def graph_search(args: argparse.Namespace, tokens: Tokens) -> Search:
@@ -82,17 +92,25 @@ def graph_search(args: argparse.Namespace, tokens: Tokens) -> Search:
     if args.save_hlg:
         graphs.save_graph(graph, args.save_hlg)
     graph.fsa.scores = graph.fsa.scores + (args.lm_scale - 1) * graph.fsa.lm_scores
-    return lambda log_probs, n: lattices.search(graph, log_probs, tokens.blank, args.beam, n)
+    return Search(
+        lambda log_probs, n: lattices.search(graph, log_probs, tokens.blank, args.beam, n),
+        lambda _: 0.0,
+    )
 
 
-def rescore(first: list[Hypothesis], model: LanguageModel, lm_scale: float) -> list[Hypothesis]:
-    """Puts the second language model's scores in the place of the first's, where it has any."""
-    lm_scores = model.log_probs([[word.text for word in old.words] for old in first]).tolist()
-    second = [
-        Hypothesis(old.words, old.score + lm_scale * (new - old.lm_score), new)
-        for old, new in zip(first, lm_scores, strict=True)
-        if new > -math.inf
-    ]
+def rescore(
+    first: list[Hypothesis], search: Search, model: LanguageModel, lm_scale: float
+) -> list[Hypothesis]:
+    """Puts the second language model's scores in the place of the first's, where it has any.
+
+    A word that the second knows no longer pays for its letters.
+    """
+    sentences, second = [[word.text for word in old.words] for old in first], []
+    for old, words, new in zip(first, sentences, model.log_probs(sentences).tolist(), strict=True):
+        if new > -math.inf:
+            known = itertools.compress(words, model.ids_of(words, model.unknown) != model.unknown)
+            score = old.score - sum(map(search.spelling_score, known))
+            second.append(Hypothesis(old.words, score + lm_scale * (new - old.lm_score), new))
     return sorted(second, key=lambda hypothesis: -hypothesis.score)
 
 
@@ -131,15 +149,15 @@ def main(argv: list[str]) -> int:
     lines, heard, times = [], [], []
 
     with k2grad.patch() if has_graph else contextlib.nullcontext():
-        second_model = read_arpa(args.rescore) if args.rescore else None
+        reranker = read_arpa(args.rescore) if args.rescore else None
         search = (graph_search if has_graph else direct_search)(args, source.tokens)
         aligner = None
         if has_graph and args.ctm:
             aligner = Aligner(source.tokens, lexicon=args.lexicon, frame_shift=1.0)
 
         def decode(utterance: Utterance, log_probs: Tensor) -> list[Hypothesis]:
-            found = search(log_probs, wanted)
-            reranked = rescore(found, second_model, args.lm_scale) if second_model else found
+            found = search.nbest(log_probs, wanted)
+            reranked = rescore(found, search, reranker, args.lm_scale) if reranker else found
             if not reranked:
                 say(f"warning: {utterance.id}: not rescored; {args.rescore} lacks its words")
             return (reranked or found)[: args.nbest or 1]

@@ -28,15 +28,15 @@ _SCORES_AT_ONCE = 1 << 20
 class _Builder:
     """The graph of a transcript. Its methods go from the last nodes so far to the new last ones."""
 
-    def __init__(self, tokens: Tokens, speller: Speller, skips: bool) -> None:
-        self.graph, self.owners = Graph(tokens.blank), [_NOBODY]
+    def __init__(self, tokens: Tokens, speller: Speller, skips: bool, split_cost: float) -> None:
+        self.graph, self.owners, self._split_cost = Graph(tokens.blank), [_NOBODY], split_cost
         self._speller, self._skips, self._classes = speller, skips, len(tokens)
         self._texts = tokens.letters.texts
 
     def build(self, words: Sequence[str]) -> Trellis:
         lasts, is_loose, notes = [START], True, writing.in_notes(words)
         for owner, word in enumerate(words):
-            ways = self._speller.ways(word)
+            ways = [] if owner in notes else self._speller.ways(word)
             parts = [writing.ANYTHING] if owner in notes else writing.parts_of(word, self._speller)
             # The tokens may have a quote, a full stop or <unk>, and the model not hear it there.
             has_gap = writing.ANYTHING in parts and not MARKER.fullmatch(word)
@@ -63,11 +63,12 @@ class _Builder:
 
     def _gap(self, lasts: list[int], is_loose: bool, is_last: bool = False) -> list[int]:
         """What stands between two words. If loose, it needs no separator."""
-        is_first = lasts == [START] and self._speller.needs_pause
-        paused = lasts if is_first else self._pause(lasts, is_loose)
+        is_first = lasts == [START]
+        paused = lasts if is_first and self._speller.needs_pause else self._pause(lasts, is_loose)
         if not self._skips:
             return paused
-        return paused + self._pause(self._anything(paused, _SKIPPED, _SKIP_COST), is_last)
+        cost = _SKIP_COST + (0.0 if is_first or is_last else self._split_cost)
+        return paused + self._pause(self._anything(paused, _SKIPPED, cost), is_last)
 
     def _say(self, sources: list[int], ways: list[Way], owner: int) -> list[int]:
         lasts = []
@@ -103,6 +104,15 @@ def _any_speech(frames: Array, is_spoken: Array, blank: int) -> Array:
         typical[start : start + step] = (block.exp() * block).sum(1).numpy() - _FRAME_COST
     starting = np.where(is_spoken, typical, frames.max(1) - _SILENCE_COST)
     return np.column_stack([starting, np.maximum(typical, frames[:, blank])])
+
+
+def _split_cost(frames: Array, is_spoken: Array) -> float:
+    """What passing over speech costs more between words: about as much as one misheard token.
+
+    With nothing more, a transcript's last words could as well be the same ones, said later.
+    """
+    margins = (frames.max(1) - frames.mean(1, np.float64))[is_spoken]
+    return min(float(np.median(margins)), _SKIP_COST) if len(margins) else 0.0
 
 
 class Aligner:
@@ -154,7 +164,7 @@ class Aligner:
         """Aligns a batch, on as many threads as torch has.
 
         Args:
-            log_probs: (N, T, C), or a list of N (T, C). Logits will do.
+            log_probs: (N, T, C), or a list of N (T, C). Logits or probabilities will do.
             transcripts: For each row, a text or a list of its words.
             lengths: (N,): the frames of each row. By default, all.
 
@@ -175,7 +185,8 @@ class Aligner:
         words = (transcript if isinstance(transcript, str) else " ".join(transcript)).split()
         if self._speller is tokens.letters and not tokens.boundary:
             words = [unit for x in words for unit in writing.split_unspaced(x, tokens.letters)]
-        builder = _Builder(tokens, self._speller, self._skips)
+        is_spoken = self._is_spoken[frames.argmax(1)]
+        builder = _Builder(tokens, self._speller, self._skips, _split_cost(frames, is_spoken))
         trellis = builder.build(words)
         if (needed := trellis.min_frames) > len(frames):
             raise ValueError(
@@ -183,7 +194,6 @@ class Aligner:
                 f"({needed * shift:.2f} s), but there are {len(frames)} "
                 f"({len(frames) * shift:.2f} s)"
             )
-        is_spoken = self._is_spoken[frames.argmax(1)]
         found = trellis.best_path(frames, _any_speech(frames, is_spoken, tokens.blank))
         if found is None:
             raise ValueError(

@@ -14,7 +14,7 @@ from k2grad.runtime.numba.threads import run_jobs
 from k2grad.runtime.scores import LOWEST
 
 Scores: TypeAlias = Tensor | Array
-"""A tensor on any device, or a NumPy array, of log-probabilities or logits."""
+"""A tensor on any device, or a NumPy array, of log-probabilities, logits or probabilities."""
 _Result = TypeVar("_Result")
 _STEPS_A_FRAME = 1000  # about, in a search
 
@@ -31,7 +31,7 @@ def _as_tensor(scores: Any) -> Any:
 
 
 def normalized(scores: Scores, num_tokens: int) -> Array:
-    """(T, C) log-probabilities or logits -> float32 log-probabilities, on the host."""
+    """(T, C) log-probabilities, logits or probabilities -> float32 log-probabilities."""
     values = _as_tensor(scores)
     check_floats("log_probs", values, 2, "(frames, tokens)")
     if values.shape[1] != num_tokens:
@@ -42,7 +42,11 @@ def normalized(scores: Scores, num_tokens: int) -> Array:
             f"it has shape {tuple(values.shape)}, but (frames, {num_tokens}) is needed for "
             f"{num_tokens} tokens; {hint}"
         )
-    frames: Array = values.detach().to("cpu", torch.float32).contiguous().log_softmax(1).numpy()
+    values = values.detach().to("cpu", torch.float32).contiguous()
+    given = values.numpy()
+    if given.min(initial=0) >= 0 and (abs(given.sum(1) - 1) < 0.02).all():
+        values = values.log()
+    frames: Array = values.log_softmax(1).numpy()
     for frame in np.flatnonzero(~np.isfinite(frames.max(1))):
         raise ValueError(f"frame {frame} has NaN, +inf or no finite score")
     frames[frames < LOWEST] = -np.inf

@@ -48,14 +48,17 @@ def find_blank(symbols: Sequence[str], frames: Array | None) -> int:
         possible = [i for i, symbol in enumerate(symbols) if _POSSIBLE.fullmatch(symbol)]
         if not named and not _WRITING.fullmatch(symbols[0]):
             possible.append(0)
-        if not named and not symbols[-1].isalnum() and not _WRITING.fullmatch(symbols[-1]):
+        leads = np.bincount(frames.argmax(1), minlength=len(symbols))
+        # A last token such as `ing` is more likely a piece of a word, unless it mostly leads.
+        is_piece = symbols[-1].isalnum() and leads[-1] <= len(frames) / 2
+        if not named and not is_piece and not _WRITING.fullmatch(symbols[-1]):
             possible.append(len(symbols) - 1)
         rivals = np.unique([*named, *([] if sure else possible)] or [choice])
-        votes = np.bincount(frames.argmax(1), minlength=len(symbols))[rivals]
+        votes = leads[rivals]
         second, first = np.sort(np.append(0, votes))[-2:]
         winner = int(rivals[votes.argmax()])
         if is_plain:  # other marks, such as [noise], may lead often too
-            is_plain = votes[rivals == choice][0] > 0 or first <= len(frames) / 4
+            is_plain = leads[choice] > 0 or first <= len(frames) / 4
         elif first < _MAJORITY * second:
             tied = " or ".join(repr(symbols[i]) for i in rivals[np.argsort(-votes)[:2]])
             raise ValueError(f"the blank may be {tied}, and the frames do not tell; {_ADVICE}")

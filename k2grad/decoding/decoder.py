@@ -108,7 +108,7 @@ class Decoder:
         """Decodes a batch, on as many threads as torch has.
 
         Args:
-            log_probs: (N, T, C), or a list of N (T, C). Logits will do.
+            log_probs: (N, T, C), or a list of N (T, C). Logits or probabilities will do.
             lengths: (N,): the frames of each row. By default, all.
 
         Returns:
@@ -173,6 +173,11 @@ class Decoder:
         if " " in "".join(texts):  # a token may hold the end of one word and the start of the next
             return [word._replace(text=part) for word in words for part in word.text.split()]
         return words
+
+
+def spelling_score(decoder: Decoder, word: str) -> float:
+    """What a word that the decoder heard paid for being spelled out, if it was."""
+    return decoder._vocabulary.spelling_score(word)
 
 
 class Stream:

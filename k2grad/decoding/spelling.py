@@ -75,6 +75,9 @@ class Letters:
         plain = (self.texts[i] for name, i in self._by_name.items() if not MARKER.fullmatch(name))
         self._cases = _Cases(set(b"".join(plain).decode(errors="ignore")) - {" "})
         self.alphabet = self._cases.alphabet
+        self._has_both_cases = any(
+            x.isupper() and x.lower() in self.alphabet for x in self.alphabet
+        )
         self.pieces: list[tuple[int, Sequence[int]]] = [
             (self._roles(text), text.removeprefix(b" ")) for text in self.texts
         ]
@@ -102,6 +105,11 @@ class Letters:
         text = unicodedata.normalize("NFC", text)
         return text if text in self._by_name and MARKER.match(text) else text.translate(self._cases)
 
+    def forms(self, text: str) -> list[str]:
+        """As written, and then as a model that has both cases might write it."""
+        others = (text.lower(), text.capitalize(), text.upper()) if self._has_both_cases else ()
+        return list(dict.fromkeys(map(self.cased, (text, *others))))
+
     def _arcs(self, data: bytes) -> Way:
         """Every way to cut the bytes into tokens."""
         arcs, reached = [], {0}
@@ -128,10 +136,12 @@ class Letters:
         return chain(tokens) if any(self.texts[token].strip() for token in tokens) else []
 
     def ways(self, text: str, opens: bool = True) -> list[Way]:
-        cased = self.cased(text)
-        data = self._lead * opens + cased.encode(errors="replace")
-        way = (opens and self._tokenized(cased)) or self._arcs(data)
-        return [way] if way else []
+        ways = (
+            (opens and self._tokenized(form))
+            or self._arcs(self._lead * opens + form.encode(errors="replace"))
+            for form in self.forms(text)
+        )
+        return [way for way in ways if way]
 
     def units(self, word: str) -> list[Sequence[int]]:
         data = self.cased(word).encode(errors="replace")

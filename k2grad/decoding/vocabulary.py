@@ -1,5 +1,6 @@
 """Joins a language model, spellings and hotwords into what the search walks."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -94,7 +95,7 @@ class Vocabulary:
     ) -> None:
         self.words, self.recase = list(model.words), _case_of(model.words)
         self._speller, self._model, self._grams = speller, model, list(range(len(model.words)))
-        self._spelled = spell_words(model.words, speller.units, speller)
+        self._spelled = spell_words(model.words, self._units, speller)
         self._hot_ids: dict[int, int] = {}
         self._bonuses: list[float] = []
         phrases = _phrase_table(self._add_hotwords(hotwords), self._bonuses)
@@ -107,7 +108,8 @@ class Vocabulary:
         alphabet = "".join(tokens.letters.alphabet) or " "
         letter_score = -lm_scale * math.log(len(alphabet) + 1) * (model.unknown >= 0)
         unit_score = letter_score * len(alphabet) / len(alphabet.encode())
-        nodes, entries = self._lay_out(lm_scale, is_open, unit_score, letter_score)
+        self._unit_score, self._end_score = unit_score, letter_score
+        nodes, entries = self._lay_out(lm_scale, is_open)
         roles, texts = zip(*speller.pieces, strict=True)
         pieces, splits = np.zeros(len(roles), PIECE), splits_of([len(text) for text in texts])
         pieces["first"], pieces["end"] = splits[:-1], splits[1:]
@@ -120,13 +122,31 @@ class Vocabulary:
             *(float(lm_scale), float(unit_score)),
         )
 
+    @functools.cached_property
+    def _known(self) -> set[str]:
+        return set(self.words)
+
+    def spelling_score(self, word: str) -> float:
+        spelled = self._unit_score * len(word.encode()) + self._end_score
+        return 0.0 if word in self._known else spelled
+
+    def _units(self, word: str) -> list[Sequence[int]]:
+        """Where all words are in one case, that says nothing of how the model writes them."""
+        speller = self._speller
+        forms = (
+            speller.forms(word)
+            if isinstance(speller, Letters) and self.recase is not str
+            else [word]
+        )
+        return [units for form in forms for units in speller.units(form)]
+
     def _add_hotwords(self, lines: Sequence[str]) -> list[tuple[int, ...]]:
         """Adds the words that are new, and returns the phrases in ids of their own."""
         speller, phrases, lost = self._speller, [], []
         hot: dict[str, tuple[int, str]] = {}
         for line in lines:
-            words = plain_words(line, speller)
-            if not words or not all(map(speller.units, words)):
+            words = plain_words(self.recase(line), speller)
+            if not words or not all(map(self._units, words)):
                 lost += [line] * bool(line.strip())
                 continue
             for word in words:
@@ -139,18 +159,17 @@ class Vocabulary:
         self._hot_ids = {i: hot[key][0] for i, key in keys.items() if key in hot}
         known = set(self._hot_ids.values())
         for key, (hot_id, word) in hot.items():
-            spellings = speller.units(word)
+            spellings = self._units(word)
             self._bonuses.append(HOT_BONUS * min(len(spellings[0]) / _UNITS_FOR_FULL_BONUS, 1))
             if hot_id not in known:
                 self._hot_ids[len(self.words)] = hot_id
                 self._spelled += [(len(self.words), spelling) for spelling in spellings]
-                self.words.append(self.recase(key if isinstance(speller, Letters) else word))
+                # With no vocabulary, the words around it are in the tokens' case.
+                self.words.append(word if self._model.words else key)
                 self._grams.append(self._model.unknown)
         return phrases
 
-    def _lay_out(
-        self, lm_scale: float, is_open: bool, unit_score: float, end_score: float
-    ) -> tuple[Array, Array]:
+    def _lay_out(self, lm_scale: float, is_open: bool) -> tuple[Array, Array]:
         tree = grow_tree([spelling for _, spelling in self._spelled])
         entries, size = np.zeros(len(self._spelled), ENTRY), len(tree.units)
         entries["word"] = [i for i, _ in self._spelled]
@@ -162,7 +181,8 @@ class Vocabulary:
         alone = lm_scale * model.scores_alone(entries["gram"])
         shares = np.array([*self._bonuses, 0.0])[entries["hot"]] / lengths
         values = np.repeat(alone, lengths) + np.repeat(shares, lengths) * tree.depths[tree.paths]
-        outlooks, spelled = tree.best_below(values), unit_score * tree.depths + end_score
+        outlooks = tree.best_below(values)
+        spelled = self._unit_score * tree.depths + self._end_score
         unknown = lm_scale * model.scores_alone(np.array([model.unknown]))[0]
         if is_open and self._speller.is_spaced:
             outlooks[1:] = np.maximum(outlooks, unknown + spelled)[1:]

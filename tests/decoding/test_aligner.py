@@ -158,3 +158,33 @@ def test_what_cannot_be_aligned_is_named(tokens, monkeypatch):
     monkeypatch.setattr(best_path, "MOST_CELLS", 5)
     with pytest.raises(ValueError, match="align the recording in parts"):
         aligner.align([only_a], ["a"])
+
+
+@pytest.mark.parametrize("names", ["3 1 2", "1 2 3", "5 2 1", "4 1 3", "4 3 1"])
+def test_a_sentence_stays_whole_when_the_next_ends_alike(tokens, clips, said, names):
+    before, own, after = (f"cards-00{n}" for n in names.split())
+    rows = [clips[own], np.concatenate([clips[before], clips[own], clips[after]])]
+    alone, among = Aligner(tokens).align(rows, [said[own]] * 2)
+    assert_within_a_frame(spans(among), np.array(spans(alone)) + 0.02 * len(clips[before]))
+
+
+def test_no_word_of_a_note_is_spelled(tokens, clips):
+    texts = ["FOUR QUEEN OF CLUBS", "FOUR [several people talking loudly nearby] QUEEN OF CLUBS"]
+    plain, noted = Aligner(tokens).align([clips["cards-002"]] * 2, texts)
+    assert_within_a_frame(spans(noted)[:1] + spans(noted)[6:], spans(plain))
+    assert [word.confidence for word in noted.words[1:6]] == [0] * 5
+
+
+@pytest.mark.parametrize("text", ["THE CAT", "the cat", "The Cat"])
+def test_a_model_with_both_cases_may_write_a_word_in_another(text):
+    symbols = ["<blk>", "▁the", "▁The", "▁cat", "▁", *"thecaTHECA"]
+    logits = peaks(symbols, [*"_____", "▁The", *"________", "▁cat", *"________"])
+    (found,) = Aligner(Tokens(symbols)).align([logits], [text])
+    assert spans(found) == [(0.1, 0.12), (0.28, 0.3)]
+    assert min(word.confidence for word in found.words) > 0.99
+
+
+def test_probabilities_give_what_their_logs_do(tokens, clips):
+    rows = [clips["cards-001"], np.exp(clips["cards-001"])]
+    logs, plain = Aligner(tokens).align(rows, ["TEN OF CLUBS"] * 2)
+    assert [x[1:] for x in plain.words] == [pytest.approx(x[1:], abs=1e-3) for x in logs.words]

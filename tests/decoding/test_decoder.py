@@ -244,3 +244,23 @@ def test_speech_that_stops_within_a_word_and_frames_that_fit_none():
     assert decoder.decode([peaks(tokens.symbols, "a|bab")])[0].text == "a"
     with pytest.raises(ValueError, match="no path"):
         decoder.decode([torch.eye(4)[[3, 3, 1]].log()])
+
+
+@pytest.mark.parametrize(
+    ("words", "hotwords", "text"),
+    [
+        (["AB", "BA"], [], "AB BA"),
+        (["ab"], ["BA"], "ab ba"),
+        (["ab", "Ab", "BA", "ba"], [], "Ab ba"),
+    ],
+)
+def test_a_vocabulary_in_one_case_fits_a_model_with_both(words, hotwords, text):
+    symbols = ["<blk>", *"|abAB"]
+    decoder = Decoder(Tokens(symbols), words=words, hotwords=hotwords)
+    (found,) = decoder.decode([peaks(symbols, "Ab|ba")])
+    assert found.text == text and min(word.confidence for word in found.words) > 0.99
+
+
+def test_a_hotword_keeps_its_spelling_among_words_of_mixed_case(tokens):
+    decoder = Decoder(tokens, words=["Mister"], hotwords=["McCoy"])
+    assert decoder.decode([peaks(tokens.symbols, "MISTER|MC_COY")])[0].text == "Mister McCoy"

@@ -150,3 +150,16 @@ def test_the_example_needs_no_extra():
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}))"
     output = run_python("-c", f"{code}; runpy.run_path('words.py')")
     assert "hotwords: ['FOUR QUEEN OF CLUBS'" in output and "untranscribed: [(0.24, 1.0)]" in output
+
+
+def test_a_last_token_that_mostly_leads_is_the_blank_whatever_its_name():
+    symbols = ["A", "|", "BLK"]
+    with pytest.warns(UserWarning, match="took 'BLK'"):
+        assert Tokens(symbols, log_probs=peaks(symbols, ["BLK", "A", "BLK"])).blank == 2
+
+
+@pytest.mark.parametrize("scores", [(-1, -2), (-2, -1)])
+def test_of_an_n_gram_listed_twice_the_best_counts(write, scores):
+    lines = "".join(f"{score} a\n" for score in scores)
+    path = write("lm.arpa", f"\\data\\\nngram 1=3\n\\1-grams:\n0 </s>\n{lines}\\end\\\n")
+    assert read_arpa(path).log_probs([["a"]])[0] == pytest.approx(-math.log(10))

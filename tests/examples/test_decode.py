@@ -126,6 +126,20 @@ def test_the_blank_and_the_times(run, peaked, write, options, blank):
     assert again == out and "took" not in err
 
 
+def test_a_word_that_only_the_second_model_knows_pays_nothing_for_its_letters(run, peaked, write):
+    write("small.arpa", ARPA.replace("\taa\t", "\t<unk>\t"))
+    write("big.arpa", ARPA.replace("\taa\t", "\tbab\t"))
+    arguments = ("decode", peaked(LETTERS, x="BAB|A"), "--nbest", 1, "--arpa")
+    rescored = run(*arguments, "small.arpa", "--rescore", "big.arpa").out
+    assert rescored == run(*arguments, "big.arpa").out and rescored.endswith("bab a\n")
+
+
+def test_any_number_of_the_best_can_be_asked_for(run, noisy):
+    arguments = ("decode", "noisy.npy", "--words", "list.txt", "--nbest")
+    status, out, err = run(*arguments, 20_000)
+    assert (status, out) == (0, run(*arguments, 1000).out) and "at most 10000" in err
+
+
 def test_a_flag_closes_the_vocabulary(run, peaked, write):
     write("lm.arpa", ARPA.replace("\taa\t", "\t<unk>\t"))
     arguments = ("decode", peaked(LETTERS, x="BBAABB"), "--arpa", "lm.arpa")

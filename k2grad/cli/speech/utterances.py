@@ -106,9 +106,7 @@ def _as_scores(array: Any) -> Tensor:
             f"log-probs must be floats of shape (frames, tokens), not {scores.dtype} of shape "
             f"{tuple(scores.shape)}"
         )
-    scores = scores.float()
-    are_probabilities = (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.02).all()
-    return scores.log() if are_probabilities else scores
+    return scores
 
 
 def _in_cut(cut: Any) -> Iterator[Utterance]:

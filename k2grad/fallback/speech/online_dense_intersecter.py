@@ -12,9 +12,9 @@ from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
 from k2grad.autograd.dense import with_borders
-from k2grad.autograd.requests import Request, beam_search, make_request
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.readings import forget, has_poison, kept_reading
+from k2grad.autograd.requests import Request, beam_search, make_request
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.search import segments_in
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec

@@ -10,8 +10,8 @@ import numpy as np
 
 from k2grad.runtime.arrays import Array
 
-# The roles that a token may have in a word. Each is 31 bits, of which a unit has one in both, so that
-# one test rejects a token for its role or because no child of a node can have its first unit.
+# The roles that a token may have in a word. Each is 31 bits, of which a unit has one in both, so
+# that one test rejects a token for its role or because no child of a node can have its first unit.
 CONTINUES = (1 << 31) - 1
 OPENS = CONTINUES << 32
 NO_WORD, UNKNOWN = -1, -2  # what a step closes, if not a word of the vocabulary

@@ -113,6 +113,8 @@ def tabulate(orders: Sequence[Order], absent: float) -> Array:
         level, own = np.zeros(len(keys), GRAM), places[: len(order.words)]
         level["word"], level["score"] = keys % width, np.nan
         level["score"][own], level["backoff"][own] = order.scores, order.backoffs
+        if np.count_nonzero(~np.isnan(level["score"])) < len(own):  # of repeats, the best counts
+            np.fmax.at(level["score"], own, order.scores)
         levels.append(level)
         child_counts.append(np.bincount(keys // width - begin, minlength=end - begin))
         rows[n:] = np.split(places + end, np.cumsum([len(row) for row in rows[n:-1]], dtype=int))
