@@ -49,8 +49,9 @@ def find_blank(symbols: Sequence[str], frames: Array | None) -> int:
         if not named and not _WRITING.fullmatch(symbols[0]):
             possible.append(0)
         leads = np.bincount(frames.argmax(1), minlength=len(symbols))
-        # A last token such as `ing` is more likely a piece of a word, unless it mostly leads.
-        is_piece = symbols[-1].isalnum() and leads[-1] <= len(frames) / 2
+        # A last token such as `ing` is more likely a piece of a word, unless it alone leads.
+        leads_alone = leads[-1] > len(frames) / 2 and not leads[possible].any()
+        is_piece = symbols[-1].isalnum() and not leads_alone
         if not named and not is_piece and not _WRITING.fullmatch(symbols[-1]):
             possible.append(len(symbols) - 1)
         rivals = np.unique([*named, *([] if sure else possible)] or [choice])

@@ -152,10 +152,13 @@ def test_the_example_needs_no_extra():
     assert "hotwords: ['FOUR QUEEN OF CLUBS'" in output and "untranscribed: [(0.24, 1.0)]" in output
 
 
-def test_a_last_token_that_mostly_leads_is_the_blank_whatever_its_name():
+def test_a_last_token_that_alone_leads_is_the_blank_whatever_its_name():
     symbols = ["A", "|", "BLK"]
     with pytest.warns(UserWarning, match="took 'BLK'"):
         assert Tokens(symbols, log_probs=peaks(symbols, ["BLK", "A", "BLK"])).blank == 2
+    symbols = ["-", "YES", "NO"]
+    with pytest.warns(UserWarning, match="took '-'"):
+        assert Tokens(symbols, log_probs=peaks(symbols, ["NO", "NO", "NO", "-"])).blank == 0
 
 
 @pytest.mark.parametrize("scores", [(-1, -2), (-2, -1)])
