@@ -26,13 +26,14 @@ def first_call(kind: str) -> float:
         loss = k2grad.nn.functional.ctc_loss(values.transpose(0, 1), targets, [100] * 8, [10] * 8)
     else:
         k2 = k2grad.get_backend()
-        loss = k2grad.nn.functional.lfmmi_loss(values, k2.ctc_graph([[1, 2]] * 8), k2.ctc_topo(31))
+        graphs = k2.ctc_graph([[1, row + 2] for row in range(8)], modified=kind == "lfmmi-other")
+        loss = k2grad.nn.functional.lfmmi_loss(values, graphs, k2.ctc_topo(31))
     loss.backward()
     return time.perf_counter() - start
 
 
 def report_first_calls() -> None:
-    for kind in ("ctc", "lfmmi"):
+    for kind in ("ctc", "lfmmi", "lfmmi-other"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 seconds = measure.in_new_process("--first-call", kind, NUMBA_CACHE_DIR=cache)

@@ -6,7 +6,7 @@ from support import ROOT, run_python
 
 NAMES = "ctc-char ctc-speech hard-mixed wsj lfmmi hessian-wsj align index-add phantom-100 patch hlg"
 NAMES += " read learn-den patch-search rnnt-smoothed rnnt-pruning rnnt-pruned rnnt-joint swoosh"
-NAMES += " rnnt-search-lg online numerators wsj-one-row mmi-bpe"
+NAMES += " rnnt-search-lg online numerators wsj-one-row bigram mmi-bpe"
 NAMES += " device-ctc" + " host-ctc host-graphs host-copies" * bool(
     importlib.util.find_spec("triton")
 )

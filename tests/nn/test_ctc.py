@@ -230,6 +230,16 @@ def test_second_derivatives_beside_a_nan_row_and_a_short_one():
     close(together[:, 1:2], alone)
 
 
+def test_a_nan_direction_stays_in_its_row():
+    values = log_probs(6, 2, 5, dtype=torch.float64).detach()
+    values[2, 0] = NAN
+    targets = torch.tensor([[1, 2, 3], [1, 0, 0]])
+    loss = ctc_loss(values.requires_grad_(), targets, [6, 6], [3, 1], reduction="sum")
+    (slope,) = torch.autograd.grad(loss, values, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope.square().sum(), values)
+    assert curvature[:, 0].isnan().any() and curvature[:, 1].isfinite().all()
+
+
 def test_a_lazily_negated_input():
     values = torch.complex(torch.zeros(3, 1, 2), torch.randn(3, 1, 2)).conj().imag
     close(ctc_loss(values, [[0]], [3], [1], True), ctc_loss(values.clone(), [[0]], [3], [1], 1))

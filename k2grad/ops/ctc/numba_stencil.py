@@ -55,12 +55,9 @@ def lay_out_target(width: int, targets: Targets, segment: int, room: Room) -> Ta
             count += 1
         room.slots[u] = room.slot_of[token]
         room.can_skip[u] = u > 0 and room.slots[u] != room.slots[u - 1]
-    for i in range(width):
-        room.slots[length + i], room.can_skip[length + i], room.logs[count + i] = (
-            count,
-            0.0,
-            -np.inf,
-        )
+    for i in range(width):  # the padding, which the last target may have used
+        room.slots[length + i], room.can_skip[length + i] = count, 0.0
+        room.logs[count + i], room.slopes[count + i] = -np.inf, 0.0
     for slot in range(count):
         room.slot_of[room.columns[slot]] = 0
     return Target(length, span, count)

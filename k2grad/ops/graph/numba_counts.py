@@ -9,7 +9,7 @@ from k2grad.ops.graph.numba_sweeps import Lanes, Memory, Sizes, read_entries, re
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames
-from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
 
 # Arcs are counted over this many frames at once, so that their counts are seldom written.
 TILE = 8
@@ -36,6 +36,7 @@ def _fill_tile(
 
 @borrowing_kernel
 def count_arcs(
+    stop: Array,
     ring: Any,
     graph: Graph,
     sizes: Sizes,
@@ -53,6 +54,8 @@ def count_arcs(
     for first in firsts:
         is_one_sum &= first == firsts[0]
     for begin in range(0, num_frames, TILE):
+        if is_set(stop):
+            return
         kept = min(TILE, num_frames - begin)
         for i in range(kept):
             _fill_tile(ring, graph, sizes, memory, begin + i, i * sizes.nodes)

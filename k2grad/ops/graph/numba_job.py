@@ -13,7 +13,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.frames import MAX_SCRATCH_BYTES
 from k2grad.runtime.numba.frames import Frames, block_length
 from k2grad.runtime.numba.rings import Ring, Tropical
-from k2grad.runtime.numba.threads import end_if_called_off, scratch
+from k2grad.runtime.numba.threads import scratch, stoppably
 from k2grad.runtime.scores import EXTREME
 
 _BLOCK_WITHOUT_GRADIENT = 8
@@ -83,16 +83,17 @@ class Sweep:
         kind: Any = type(ring)
         self.weighing = ring if ring.dual else ring_of(kind, _VECTOR, 1, False)
         by_arc = ((len(self.job.scores) + 1) // self.weighing.items + 1) * self.weighing.size
-        sizes = (
-            by_arc,
-            max(int(graph.splits[-1]) * ring.for_weights.size, by_arc),
-            (kept + 1) * frame * ring.size,
-            (kept * step + states + 2) * ring.size,
-            ((nodes + 1) * counting.TILE if is_counted else nodes) * ring.size,
-            *(table, table * ring.items, table, table),
-            (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
-        )
-        starts = [0, *itertools.accumulate(size + -size % _VECTOR for size in sizes)]
+        sizes = {
+            "by_arc": by_arc,
+            "weights": max(int(graph.splits[-1]) * ring.for_weights.size, by_arc),
+            "history": (kept + 1) * frame * ring.size,
+            "later": (kept * step + states + 2) * ring.size,
+            "onward": ((nodes + 1) * counting.TILE if is_counted else nodes) * ring.size,
+            "by_slot": table * ring.items,
+            **dict.fromkeys(("emissions", "logs", "slopes"), table),
+            "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
+        }
+        starts = [0, *itertools.accumulate(size + -size % _VECTOR for size in sizes.values())]
         if 8 * starts[-1] > MAX_SCRATCH_BYTES:
             raise ValueError(
                 f"row {self.job.segments[0]}: a graph of {len(self.job.scores)} arcs over "
@@ -100,12 +101,9 @@ class Sweep:
                 f"limit is {MAX_SCRATCH_BYTES >> 30} GiB; split the audio, or use "
                 "intersect_dense_pruned"
             )
-        memory = scratch(starts[-1])
-        *parts, checkpoints = (
-            memory[at : at + size] for at, size in zip(starts, sizes, strict=False)
-        )
-        self.memory = sweeps.Memory(*parts)
-        self.checkpoints = checkpoints.reshape(-1, frame * ring.size)
+        memory, places = scratch(starts[-1]), zip(sizes.items(), starts, strict=False)
+        self.memory = sweeps.Memory(**{name: memory[at : at + size] for (name, size), at in places})
+        self.checkpoints = self.memory.checkpoints.reshape(-1, frame * ring.size)
 
     def run(self) -> Array:
         """Write the results, and return which rows have exact ones."""
@@ -120,10 +118,9 @@ class Sweep:
         return self.lanes.trusted
 
     def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
-        end_if_called_off()
-        sweeps.advance(
-            self.job.ring, self.job.graph, self.sizes, self.memory, self.problem.frames,
-            self.problem.along_frames, lanes, begin, end,
+        stoppably(
+            sweeps.advance, self.job.ring, self.job.graph, self.sizes, self.memory,
+            self.problem.frames, self.problem.along_frames, lanes, begin, end,
         )  # fmt: skip
 
     def _forward(self) -> None:
@@ -153,13 +150,15 @@ class Sweep:
                     (begin, end), sums.posteriors, sums.counts,
                 )  # fmt: skip
                 continue
-            sweeps.retreat(
-                ring, ring.plain, *shared, frames, lanes, begin, end, is_last, sums.posteriors
+            span = begin, end, is_last
+            stoppably(
+                sweeps.retreat, ring, ring.plain, *shared, frames, lanes, *span, sums.posteriors
             )
             if not lanes.trusted.any():
                 return
             if step:
-                counting.count_arcs(ring, *shared, lanes, len(scores), end - begin, sums.counts)
+                arcs, count = len(scores), end - begin
+                stoppably(counting.count_arcs, ring, *shared, lanes, arcs, count, sums.counts)
 
     def _write(self, shift: float) -> None:
         (_, graph, scores, segments, first_counts), sums = self.job, self.problem.sums

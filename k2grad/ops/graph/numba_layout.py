@@ -65,47 +65,55 @@ def _order(keys: Array) -> Array:
 
 
 @helper
+def _place_groups(groups: Array, read: Array, count: int) -> tuple[Array, Array]:
+    """Each group's place and size. `groups` and `read` have an entry for each member."""
+    sizes, least_read = _zeros(count), _zeros(count)
+    for member, group in enumerate(groups):
+        if not sizes[group] or read[member] < least_read[group]:
+            least_read[group] = read[member]
+        sizes[group] += 1
+    # Among groups of about one size, those that start alike tend to go on alike.
+    alike, classes, places = _order(least_read), _zeros(count), _zeros(count)
+    for i, group in enumerate(alike):
+        classes[i] = int(_CLASSES_AN_OCTAVE * (32 - np.log2(sizes[group] + 1.0)))
+    for place, i in enumerate(_order(classes)):
+        places[alike[i]] = place
+    return places, sizes
+
+
+@helper
 def _slice_up(
     groups: Array, read: Array, count: int, items: int, splits: Array, is_aligned: Array
 ) -> tuple[Array, Array]:
     """Go on from splits[0]. Returns each group's place, and the entry of each of its members."""
-    by_reading, sizes, keys = _order(read), _zeros(count), _zeros(count)
-    for member in by_reading[::-1]:
-        sizes[groups[member]] += 1
-        keys[groups[member]] = read[member]
-    # Among groups of about one size, those that start alike tend to go on alike.
-    alike, places, slices = _order(keys), _zeros(count), -(-count // items)
-    for i, group in enumerate(alike):
-        keys[i] = int(_CLASSES_AN_OCTAVE * (32 - np.log2(sizes[group] + 1.0)))
-    for place, i in enumerate(_order(keys)):
-        places[alike[i]] = place
-        splits[place // items + 1] = max(splits[place // items + 1], sizes[alike[i]])
-
-    entries, lengths, latest, rows = (
-        _zeros(len(groups)),
-        _zeros(slices),
-        _zeros(slices),
-        _zeros(count),
-    )
-    slice_of = keys
+    (places, sizes), slices = _place_groups(groups, read, count), -(-count // items)
+    slice_of, longest = _zeros(count), _zeros(slices)
     for group in range(count):
-        slice_of[group] = places[group] // items
-    for member in by_reading:
+        slice_of[group] = at = places[group] // items
+        longest[at] = max(longest[at], sizes[group])
+
+    # Aligned, a slice needs a new row for each new score, and for a group's second read of one.
+    lengths, last_read, last_row = _zeros(slices), _zeros(slices), _zeros(count)
+    aligned_rows = _zeros(len(groups))
+    for member in _order(read):
         group = groups[member]
         at = slice_of[group]
-        lengths[at] += (latest[at] != read[member]) | (rows[group] == lengths[at])
-        latest[at], rows[group], entries[member] = read[member], lengths[at], lengths[at] - 1
+        lengths[at] += (last_read[at] != read[member]) | (last_row[group] == lengths[at])
+        last_read[at], last_row[group] = read[member], lengths[at]
+        aligned_rows[member] = lengths[at] - 1
     for at in range(slices):
-        is_aligned[at] = lengths[at] <= _MAX_PADDING * splits[at + 1]
-        end = int64(splits[at]) + (lengths[at] if is_aligned[at] else splits[at + 1])
+        is_aligned[at] = lengths[at] <= _MAX_PADDING * longest[at]
+        end = int64(splits[at]) + (lengths[at] if is_aligned[at] else longest[at])
         if end * items >= 2**32:
             raise ValueError("a graph has too many arcs for the fused kernels")
         splits[at + 1] = end
-    for group in range(count):
-        sizes[group], rows[group] = splits[slice_of[group]] * items + places[group] % items, 0
+
+    entries, so_far = _zeros(len(groups)), _zeros(count)
     for member, group in enumerate(groups):
-        row = entries[member] if is_aligned[slice_of[group]] else rows[group]
-        entries[member], rows[group] = sizes[group] + row * items, rows[group] + 1
+        at = slice_of[group]
+        row = aligned_rows[member] if is_aligned[at] else so_far[group]
+        entries[member] = (int64(splits[at]) + int64(row) - int64(at)) * items + places[group]
+        so_far[group] += 1
     return places, entries
 
 

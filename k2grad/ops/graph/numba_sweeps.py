@@ -15,7 +15,7 @@ from k2grad.ops.graph.numba_layout import Graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, frame_start, read_score
-from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
 from k2grad.runtime.numba.rings import MIN_OVERLAP
 
 
@@ -34,14 +34,16 @@ class Sizes(NamedTuple):
 
 class Memory(NamedTuple):
     by_arc: Array  # the weights of the arcs, of padding and of one
-    weights: Array  # of the entries
+    weights: Array  # of the entries; until they are made, the arcs' scores and slopes
     history: Array
     later: Array  # the backward scores
     onward: Array  # those of the nodes, with their emissions
     emissions: Array  # of one frame, rescaled
     by_slot: Array
-    logs: Array  # plain numbers, for each slot and row
+    # Two plain numbers for each slot and row: forward, scores and slopes, and later any others.
+    logs: Array
     slopes: Array
+    checkpoints: Array
 
 
 class Lanes(NamedTuple):
@@ -135,6 +137,7 @@ def _read_row(
 
 @borrowing_kernel
 def advance(
+    stop: Array,
     ring: Any,
     graph: Graph,
     sizes: Sizes,
@@ -159,6 +162,8 @@ def advance(
         start = packs.ones_at(ring, graph.start % items * rows, rows)
         packs.store(start, history, graph.start // items)
     for time in range(begin, end):
+        if is_set(stop):
+            return
         old = (time - begin) * sizes.frame
         new = old + sizes.frame
         for row, segment in enumerate(lanes.segments):
@@ -196,6 +201,7 @@ def advance(
 
 @borrowing_kernel
 def retreat(
+    stop: Array,
     ring: Any,
     plain: Any,
     graph: Graph,
@@ -253,7 +259,7 @@ def retreat(
             if len(posteriors) and time < frames.segments[segment, 2]:
                 for slot in range(len(graph.columns)):
                     posteriors[segment, time, slot] = shares[np.uint64(slot * rows + row)]
-        if not is_any_trusted:
+        if is_set(stop) or not is_any_trusted:
             return
 
         total, before = packs.zero(ring), after - sizes.step
