@@ -12,16 +12,11 @@ from k2grad.ops.ctc import numba_stencil as stencil
 from k2grad.ops.ctc.numba_stencil import Room
 from k2grad.ops.ctc.targets import Targets
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.frames import Request
-from k2grad.runtime.fused import Tensors
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import Frames, frame_start, frames_of, tensors_like
+from k2grad.runtime.numba.frames import Frames, frame_start
 from k2grad.runtime.numba.jit import helper, is_set, kernel
-from k2grad.runtime.numba.rings import Tropical
-from k2grad.runtime.numba.threads import run_jobs, stoppably
 from k2grad.runtime.scores import EXTREME
 
-_RING = Tropical(4)
 _BLOCK = 1024
 
 
@@ -40,7 +35,7 @@ def _step_back(
 
 
 @kernel
-def _align(
+def best_path(
     stop: Array,
     ring: Any,
     frames: Frames,
@@ -98,16 +93,3 @@ def _align(
                 if abs(score) > EXTREME:
                     return np.nan if score > 0 else -np.inf
     return score
-
-
-def align(request: Request, targets: Targets) -> Tensors:
-    log_probs, segments, *_ = request
-    frames, (rows, num_frames, classes) = frames_of(log_probs, segments), log_probs.shape
-    labels, scores = np.full((rows, num_frames), -1, np.int64), np.empty(rows)
-
-    def run(row: int) -> None:
-        room = stencil.room_for(min(targets.lengths[row], num_frames), classes, _RING.width)
-        scores[row] = stoppably(_align, _RING, frames, targets, row, room, labels[row])
-
-    run_jobs(run, range(rows), int(segments[:, 2] @ (targets.lengths + 8)))
-    return tensors_like(log_probs, labels, scores)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from k2grad.ops.ctc import numba_stencil as stencil
-from k2grad.ops.ctc.numba_align import align
+from k2grad.ops.ctc.numba_align import best_path
 from k2grad.ops.ctc.numba_stencil import Room, Target
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.frames import Request
+from k2grad.runtime.fused import Tensors
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import (
     Frames,
@@ -21,13 +22,14 @@ from k2grad.runtime.numba.frames import (
     tensors_like,
 )
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
-from k2grad.runtime.numba.rings import Wide
+from k2grad.runtime.numba.rings import Tropical, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME
 
 __all__ = ["align", "spread", "sums"]
 
 _RINGS = {dual: Wide(8, dual) for dual in (False, True)}
+_BEST = Tropical(4)
 _BLOCK_WITHOUT_GRADIENT = 16
 
 
@@ -190,6 +192,25 @@ def _sweep(
             _retreat(ring, num_frames, target, room, per_total, memory, at, begin, end, own)
 
 
+def _room_for(length: int, num_classes: int, width: int) -> Room:
+    size = length + 2 * width
+    slot_of, columns = np.zeros(num_classes, np.int64), np.empty(size, np.int64)
+    return Room(slot_of, columns, np.empty(size, np.uint32), *np.zeros((4, size)))
+
+
+def align(request: Request, targets: Targets) -> Tensors:
+    log_probs, segments, *_ = request
+    frames, (rows, num_frames, classes) = frames_of(log_probs, segments), log_probs.shape
+    labels, scores = np.full((rows, num_frames), -1, np.int64), np.empty(rows)
+
+    def run(row: int) -> None:
+        room = _room_for(min(targets.lengths[row], num_frames), classes, _BEST.width)
+        scores[row] = stoppably(best_path, _BEST, frames, targets, row, room, labels[row])
+
+    run_jobs(run, range(rows), int(segments[:, 2] @ (targets.lengths + 8)))
+    return tensors_like(log_probs, labels, scores)
+
+
 def sums(request: Request, targets: Targets) -> CtcSums:
     log_probs, segments, num_frames, slots, wants_gradient, direction = request
     ring, frames, rows = (
@@ -211,7 +232,7 @@ def sums(request: Request, targets: Targets) -> CtcSums:
     size = (3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size
 
     def run(job: Array) -> None:
-        room = stencil.room_for(length, log_probs.shape[2], ring.width)
+        room = _room_for(length, log_probs.shape[2], ring.width)
         arguments = ring, frames, targets, job, room, block, slopes
         stoppably(_sweep, *arguments, scratch(size), *out)
 

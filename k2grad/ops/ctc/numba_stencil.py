@@ -38,12 +38,6 @@ class Room(NamedTuple):
     shares: Array  # its posteriors, by position
 
 
-def room_for(length: int, num_classes: int, width: int) -> Room:
-    size = length + 2 * width
-    slot_of, columns = np.zeros(num_classes, np.int64), np.empty(size, np.int64)
-    return Room(slot_of, columns, np.empty(size, np.uint32), *np.zeros((4, size)))
-
-
 @borrowing
 def lay_out_target(width: int, targets: Targets, segment: int, room: Room) -> Target:
     length, first, count = targets.lengths[segment], targets.starts[segment], 1

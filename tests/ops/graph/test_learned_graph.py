@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import k2grad
-from k2grad.ops.graph import counts, numba_job
+from k2grad.ops.graph import counts, numba_kernels
 from support import (
     INF,
     NAN,
@@ -92,7 +92,7 @@ def test_it_compiles(few_counts):
 @pytest.mark.parametrize("longest", [3, 300])
 def test_memory_does_not_grow_with_the_rows(longest, monkeypatch):
     # Each thread keeps its scratch memory, so chance would decide which call pays for it.
-    monkeypatch.setattr(numba_job, "scratch", lambda size: torch.empty(size).double().numpy())
+    monkeypatch.setattr(numba_kernels, "scratch", lambda size: torch.empty(size).double().numpy())
     graph, peaks = learned_topology(199), []
     for rows in (64, 64, 160):  # the first loads the kernels
         values = log_probs(1, longest + 3 * rows, 200).detach()
