@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from k2grad import fallback as k2
@@ -113,13 +113,17 @@ def test_bad_text_names_its_line(text, message):
 
 
 @given(st.lists(st.floats(width=32, allow_nan=False), min_size=1, max_size=5))
+@example([-INF])
+@example([-INF, INF])
+@example([INF, -INF])
 def test_scores_read_back_to_the_same_bits(scores):
     fsa = k2.linear_fsa([1] * (len(scores) - 1))
     fsa.scores = torch.tensor(scores)
     for openfst in (False, True):
+        read = k2.Fsa.from_str(k2.to_str(fsa, openfst), openfst=openfst)
+        has_no_final_state = openfst and scores[-1] == -INF
         assert torch.equal(
-            k2.Fsa.from_str(k2.to_str(fsa, openfst), openfst=openfst).arcs.values(),
-            fsa.arcs.values(),
+            read.arcs.values(), fsa.arcs.values()[: len(scores) - has_no_final_state]
         )
 
 
