@@ -14,7 +14,7 @@ from k2grad.runtime.checks import (
     check_tensor,
 )
 from k2grad.runtime.function import refuse_derivative, times
-from k2grad.runtime.versions import eager_on_old_torch
+from k2grad.runtime.versions import EagerBackward, eager_on_old_torch
 
 
 @eager_on_old_torch
@@ -100,8 +100,8 @@ class GradExpNormalize(torch.autograd.Function):
         ctx.reduction = reduction
         return log_probs
 
+    @EagerBackward
     @staticmethod
-    @eager_on_old_torch
     def backward(ctx: Any, grad: Tensor) -> Any:
         """Normalize the gradient. Autograd calls this.
 
@@ -205,8 +205,8 @@ class GradInsert(torch.autograd.Function):
         ctx.save_for_backward(input_tensor, jacobian, mask)
         return output_tensor.clone()
 
+    @EagerBackward
     @staticmethod
-    @eager_on_old_torch
     def backward(ctx: Any, weights: Tensor) -> Any:
         """Weigh the stored gradient. Autograd calls this.
 

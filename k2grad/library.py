@@ -11,7 +11,7 @@ from torch import Tensor
 
 from k2grad.runtime import nesting
 from k2grad.runtime.function import as_function, needs_autograd, refuse_derivative
-from k2grad.runtime.versions import eager, eager_on_old_torch
+from k2grad.runtime.versions import EagerBackward, eager, eager_on_old_torch
 
 __all__ = ["make_function", "supports_tensorlist"]
 
@@ -228,8 +228,8 @@ def _classic_function(cls: Any) -> _Callable:
         inputs = nesting.unflatten(call.inputs, leaves)
         return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
 
-    backward = eager_on_old_torch(functools.partial(_flat_backward, _backward_of(cls)))
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    backward = EagerBackward(functools.partial(_flat_backward, _backward_of(cls)))
+    members = {"forward": staticmethod(forward), "backward": backward}
     function: Any = type(cls.__name__, (torch.autograd.Function,), members)
     apply: _Callable = function.apply
     return apply

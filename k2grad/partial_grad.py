@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.grad_utils import checked_mask, scale_rows
 from k2grad.runtime.checks import as_int, check_floats
-from k2grad.runtime.versions import backward_hooks, eager, eager_on_old_torch
+from k2grad.runtime.versions import EagerBackward, backward_hooks, eager
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
 _NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"
@@ -102,8 +102,8 @@ class _Deferred(torch.autograd.Function):
         ctx.save_for_backward(*grads, *inputs)
         return torch.cat([chunk.loss for chunk in chunks])
 
+    @EagerBackward
     @staticmethod
-    @eager_on_old_torch
     def backward(ctx: Any, weights: Tensor) -> Any:
         chunks, saved = ctx.chunks, ctx.saved_tensors
         input_tensor, *parameters = saved[len(chunks) :]

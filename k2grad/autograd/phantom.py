@@ -12,7 +12,7 @@ from k2grad.ops.index.functions import check_index, gather, ragged_map, scatter
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
-from k2grad.runtime.versions import eager
+from k2grad.runtime.versions import EagerBackward, eager
 
 
 class Source(NamedTuple):
@@ -33,8 +33,8 @@ class _Phantom(torch.autograd.Function):
         ctx.sources = [(x.shape, x.dtype, arc_map, row_ids) for x, arc_map, row_ids in described]
         return scores.detach()
 
+    @EagerBackward
     @staticmethod
-    @eager
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None]
         for needed, source in zip(ctx.needs_input_grad[1:], ctx.sources, strict=True):

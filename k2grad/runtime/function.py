@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from k2grad.runtime.versions import (
-    HAS_SETUP_CONTEXT,
-    EagerBackward,
-    eager_on_old_torch,
-    is_transformed,
-)
+from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, is_transformed
 
 _T = TypeVar("_T")
 
@@ -27,7 +22,7 @@ def needs_autograd(tensor: Tensor) -> bool:
     )
 
 
-def as_function(spec: type, eager_backward: bool = False) -> Callable[..., Any]:
+def as_function(spec: type) -> Callable[..., Any]:
     """Turn a class of static forward, setup_context and backward methods into a callable.
 
     Unless the class has a vmap rule of its own, vmap runs it once an item. There is no
@@ -48,14 +43,13 @@ def as_function(spec: type, eager_backward: bool = False) -> Callable[..., Any]:
 
     # torch asks for the signature at every call, which is slow unless it is stored.
     forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    methods = {"forward": forward_with_context, "backward": eager_on_old_torch(members.backward)}
+    methods: dict[str, Any] = {"forward": forward_with_context}
     if HAS_SETUP_CONTEXT:
         methods.update(
             forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
         )
     namespace: dict[str, Any] = {name: staticmethod(method) for name, method in methods.items()}
-    if eager_backward:
-        namespace["backward"] = EagerBackward(members.backward)
+    namespace["backward"] = EagerBackward(members.backward)
     function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
     apply: Callable[..., Any] = function.apply
     return apply

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from k2grad.runtime.function import as_function, refuse_derivative
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
-from k2grad.runtime.versions import eager_on_old_torch, is_compiling, is_transformed
+from k2grad.runtime.versions import EagerBackward, is_compiling, is_transformed
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -218,7 +218,7 @@ class _FusedTotals(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         return call.reduction.loss(found[0]) if call.reduction else found[0].clone(), *aliases
 
-    backward = staticmethod(eager_on_old_torch(_backward))
+    backward = EagerBackward(_backward)
 
 
 class _TraceableTotals:

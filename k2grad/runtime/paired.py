@@ -173,7 +173,7 @@ class _Recomputed:
         return None, *_floats_among(saved, found)
 
 
-_forward, _backward = as_function(_Forward, eager_backward=True), as_function(_Backward)
+_forward, _backward = as_function(_Forward), as_function(_Backward)
 # (formula, *tensors) -> its results. It keeps only the tensors, at every order of derivative, and
 # unlike torch's checkpoint it works under torch.func.
 recomputed: Callable[..., Tensors] = as_function(_Recomputed)

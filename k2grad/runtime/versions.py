@@ -69,5 +69,5 @@ class EagerBackward:
 
 
 def eager_on_old_torch(function: _F) -> _F:
-    """`eager` on torch 2.0 to 2.3, for entry points and for backward passes. Otherwise free."""
+    """`eager` on torch 2.0 to 2.3, for entry points. Otherwise free."""
     return eager(function) if HAS_COMPILE and not HAS_OPERATORS else function

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import k2grad
 from k2grad.runtime.versions import HAS_OPERATORS
@@ -172,6 +173,17 @@ def test_a_call_gives_eagers_result(name, backend):
 def test_a_fused_call_gives_eagers_result(call, backend):
     with k2grad.patch(fuse=True):
         check(call, backend)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_checkpointed_backward_pass_within_a_compiled_function(name):
+    def loss(x):
+        return (CALLS[name](x.log_softmax(-1)) + 1).sin().sum()
+
+    torch._dynamo.reset()
+    x = log_probs(2, 6, 4)
+    slope = torch.compile(lambda total: torch.autograd.grad(total, x)[0], backend="eager")
+    close(slope(checkpoint(loss, x, use_reentrant=False)), torch.autograd.grad(loss(x), x)[0])
 
 
 @pytest.mark.parametrize("imports", ["k2grad, torch", "torch._dynamo, k2grad"])
