@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import k2grad
 from k2grad.ops.index import k2_kernels
 from k2grad.runtime import devices
-from support import route
+from support import interpreter, route
 
 HAS_GPU = torch.cuda.is_available()
 # Triton reads this once, at its import.
@@ -31,6 +32,11 @@ k2grad.get_backend()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "triton: needs Triton")
+    gc.set_threshold(50_000)  # collections take a tenth of Numba's time to compile
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaks
 
 
 def pytest_report_header():
@@ -40,6 +46,9 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
+    # The compilers leave millions of objects, which each later collection would walk again.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
@@ -47,6 +56,8 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI") and has_no_k2 and sys.platform == "linux":
             pytest.fail("CI must have Triton")
         pytest.skip("needs Triton")
+    if item.get_closest_marker("triton") and os.environ["TRITON_INTERPRET"] == "1":
+        interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)

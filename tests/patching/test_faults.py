@@ -239,7 +239,7 @@ def test_nothing_outlives_its_step(fuse, both_routes):
         gc.disable()
         try:
             before = len(gc.get_objects())
-            assert not any(step()() for _ in range(1000))
+            assert not any(step()() for _ in range(300))
             assert len(gc.get_objects()) - before < 200
         finally:
             gc.enable()

@@ -6,6 +6,7 @@ import k2grad
 from support import (
     INF,
     NAN,
+    backend_free,
     close,
     k2,
     log_probs,
@@ -66,6 +67,7 @@ def test_real_speech():
     close(scores.sum(1), [-14.65783, -11.29194])
 
 
+@backend_free
 @pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
     if route.is_slow:

@@ -1,6 +1,8 @@
 """The transducer losses beside a float64 recursion, on each set of kernels."""
 
 import math
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -14,19 +16,29 @@ from support.rnnt import RNNT_TYPES, batch, noise, on_device, random_boundaries,
 
 pytestmark = on_all_kernels
 rnnt_types = pytest.mark.parametrize("rnnt_type", RNNT_TYPES)
-kinds = pytest.mark.parametrize("kind", ["full", "pruned", "hat", "simple", "smoothed"])
+kinds = pytest.mark.parametrize(
+    "kind", ["full", "pruned", "hat", "simple", "smoothed"], indirect=True
+)
 recursion = on_device(k2grad.mutual_information_recursion)
 prune_ranges = on_device(k2grad.get_rnnt_prune_ranges)
 # Easy, no frames, no symbols, neither, more symbols than frames, and not starting at 0.
 MIXED = [(4, 6), (2, 0), (0, 3), (0, 0), (5, 2), (1, 2, 4, 6)]
 
 
+@pytest.fixture
+def kind(request, kernels):
+    if route.is_slow and request.param == "simple":
+        pytest.skip("slow, and the smoothed loss launches the same kernels")
+    return request.param
+
+
 def ranges_for(case, rnnt_type, width=3):
-    with torch.no_grad():
+    quicker = {"K2GRAD_KERNELS": "numba"} if route.is_slow else {}  # these are only an input
+    with torch.no_grad(), mock.patch.dict(os.environ, quicker):
         _, shares = on_device(k2grad.rnnt_loss_simple)(
             case.lm, case.am, case.symbols, 0, case.boundary, rnnt_type, return_grad=True
         )
-    return prune_ranges(*shares, case.boundary, width)
+        return prune_ranges(*shares, case.boundary, width)
 
 
 def both(kind, case, blank=0, rnnt_type="regular", delay_penalty=0.0, scales=(0.25, 0.15)):
