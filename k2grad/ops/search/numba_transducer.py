@@ -10,7 +10,7 @@ import numpy as np
 from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import borrowing, helper, inlined, int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, inlined, int64, is_set, kernel
 from k2grad.runtime.scores import LOWEST
 
 # The columns of a lattice's arc. The first four are an Fsa's. Scores are the bits of a float32.
@@ -159,23 +159,58 @@ def _expand(
     return count, cutoff
 
 
-@helper
-def _survivors(table: _Table, count: int, cutoff: float, limits: Limits) -> list[Any]:
-    """The best tokens within the beam, and of those the best contexts', in a frontier's order.
+@inlined
+def _precedes(table: _Table, one: int, other: int, by_score: bool) -> Any:
+    if by_score and table.scores[one] != table.scores[other]:
+        return table.scores[one] > table.scores[other]
+    if table.contexts[one] != table.contexts[other]:
+        return table.contexts[one] < table.contexts[other]
+    return table.states[one] < table.states[other]
 
-    Each is its context, its state and its place in the table, after a zero.
+
+@borrowing
+def _sort(table: _Table, tokens: Array, by_score: bool) -> None:
+    """Shell's sort. Numba's own allocates, which costs more than sorting a frame's few tokens."""
+    gap = len(tokens)
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 8 else 1
+        for i in range(gap, len(tokens)):
+            token, place = tokens[i], i
+            while place >= gap and _precedes(table, token, tokens[place - gap], by_score):
+                tokens[place], place = tokens[place - gap], place - gap
+            tokens[place] = token
+
+
+@borrowing
+def _survivors(table: _Table, count: int, cutoff: float, limits: Limits, work: Array) -> int:
+    """Count the best tokens within the beam, and of those the best contexts'.
+
+    They are left in the first row of `work`, in a frontier's order.
     """
-    cutoff = max(cutoff, _best(table.scores, int64(0), count) - limits.beam)
-    scores, contexts, states = table.scores, table.contexts, table.states
-    ranked = [(-scores[i], contexts[i], states[i], i) for i in range(count) if scores[i] >= cutoff]
-    ranked.sort()
-    kept, chosen = ranked[:0], set(contexts[:0])
-    for _, context, state, token in ranked[: limits.max_states]:
-        if len(chosen) < limits.max_contexts or context in chosen:
-            chosen.add(context)
-            kept.append((0.0, context, state, token))  # of the same type, so one sort is compiled
-    kept.sort()
-    return kept
+    cutoff, size = max(cutoff, _best(table.scores, int64(0), count) - limits.beam), 0
+    kept, leaders, ranked = work[0], work[1], work[2]
+    for token in range(count):
+        kept[size] = token
+        size += table.scores[token] >= cutoff
+    if size > limits.max_states:
+        _sort(table, kept[:size], np.bool_(True))
+        size = limits.max_states
+    _sort(table, kept[:size], np.bool_(False))
+    last = -1
+    for token in kept[:size]:  # a context ranks as its best token does
+        is_new = last < 0 or table.contexts[token] != table.contexts[leaders[last]]
+        last += is_new
+        if is_new or table.scores[token] > table.scores[leaders[last]]:
+            leaders[last] = ranked[last] = token
+    if last < limits.max_contexts:
+        return size
+    _sort(table, ranked[: last + 1], np.bool_(True))
+    worst, context, count = ranked[limits.max_contexts - 1], 0, 0
+    for token in kept[:size]:
+        context += table.contexts[token] != table.contexts[leaders[context]]
+        kept[count] = token
+        count += not _precedes(table, worst, leaders[context], np.bool_(True))
+    return count
 
 
 @inlined
@@ -281,7 +316,8 @@ def advance(
     most, size = _most_arcs(task, now), 2
     while size < 2 * most:
         size *= 2
-    keys, numbers = np.empty((3, most), np.int64), np.empty(most, np.int64)
+    keys, work = np.empty((3, most), np.int64), np.empty((3, most), np.int64)
+    kept, numbers = work[0], work[1]
     table = _Table(np.full(size, -1, np.int32), keys[0], keys[1], keys[2], np.empty(most))
     heap, found = np.empty(min(limits.max_states, most + 1)), np.empty((most, COLUMNS), np.int32)
     is_wanted = np.zeros(limits.classes, np.bool_)
@@ -292,15 +328,17 @@ def advance(
         if not is_valid or is_set(stop):
             return given_up
         count, cutoff = _expand(task, limits, now, stream, row, table, heap)
-        kept, end = _survivors(table, count, cutoff, limits), splits[stream]
-        splits[stream + 1] = size = end + len(kept)
-        contexts, states = with_room(contexts, size), with_room(states, size)
-        scores = with_room(scores, size)
+        end = splits[stream]
+        splits[stream + 1] = size = end + _survivors(table, count, cutoff, limits, work)
+        if size > len(scores):
+            contexts, states = with_room(contexts, size), with_room(states, size)
+            scores = with_room(scores, size)
         numbers[:count], is_wanted[:], is_wanted[0] = -1, False, True
-        for i, (_, context, state, token) in enumerate(kept):
-            contexts[end + i], states[end + i] = context, state
+        for i in range(size - end):
+            token = kept[i]
+            contexts[end + i], states[end + i] = table.contexts[token], table.states[token]
             scores[end + i], numbers[token] = table.scores[token], firsts[stream] + i
-            is_wanted[context % limits.classes] = True
+            is_wanted[table.contexts[token] % limits.classes] = True
         size = _link(task, limits, now, stream, row, table, numbers, is_wanted, found)
         out = with_room(out, num_arcs + size)
         for i in range(size):
