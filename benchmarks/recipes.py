@@ -74,7 +74,7 @@ def mmi_bpe(rows: int, scale: float) -> Workload:
     rng, tokens, frames = (
         np.random.default_rng(0),
         max(scaled(TOKENS, scale), 20),
-        scaled(145, scale),
+        max(scaled(145, scale), 32),
     )
     topology = k2.arc_sort(k2.ctc_topo(tokens - 1))
     den = k2.compose(topology, _bigram(tokens, rng), treat_epsilons_specially=False)

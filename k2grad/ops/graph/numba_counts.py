@@ -34,6 +34,17 @@ def _fill_tile(
         packs.store(packs.times(onward, per_overlap), memory.onward, pack)
 
 
+@inlined
+def _add_shares(
+    ring: Any, graph: Graph, entry: int, shares: Array, firsts: Array, num_arcs: int, counts: Array
+) -> None:
+    rows, items = packs.rows(ring), packs.items(ring)
+    for item in range(items):
+        arc = graph.arcs[np.uint64(entry * items + item)]
+        for row in range(len(firsts) * (arc < num_arcs)):
+            counts[np.uint64(firsts[row] + arc)] += shares[np.uint64(item * rows + row)]
+
+
 @borrowing_kernel
 def count_arcs(
     stop: Array,
@@ -47,12 +58,14 @@ def count_arcs(
     counts: Array,
 ) -> None:
     """Add the counts of the frames in memory. `onward` has room for TILE frames, and TILE packs."""
-    rows, items, firsts, is_one_sum = packs.rows(ring), packs.items(ring), lanes.first_counts, True
+    rows, firsts, pending = packs.rows(ring), lanes.first_counts, memory.pending
     shares, factors, tile, sources = memory.logs, memory.slopes, memory.onward, TILE * sizes.nodes
     for lane in range(packs.width(ring)):
         factors[lane] = lanes.weights[lane % rows] if lane % rows < len(firsts) else 0.0
-    for first in firsts:
-        is_one_sum &= first == firsts[0]
+    low, high = graph.splits[sizes.forward], graph.splits[sizes.forward + sizes.states]
+    is_one_sum = len(pending) == 0
+    for entry in range(0 if is_one_sum else high - low):
+        packs.store(packs.zero(ring), pending, entry)
     for begin in range(0, num_frames, TILE):
         if is_set(stop):
             return
@@ -77,12 +90,13 @@ def count_arcs(
                 through = packs.times(through, packs.load_weight(ring, memory.weights, entry))
                 if is_one_sum:
                     packs.weigh_shares(through, factors, shares)
-                else:
-                    packs.store_share(through, shares, 0)
-                for item in range(items):
-                    arc = graph.arcs[np.uint64(int64(entry) * items + item)]
-                    for row in range((1 if is_one_sum else len(firsts)) * (arc < num_arcs)):
-                        counts[np.uint64(firsts[row] + arc)] += shares[np.uint64(item * rows + row)]
+                    _add_shares(ring, graph, int64(entry), shares, firsts[:1], num_arcs, counts)
+                else:  # the rows' counts lie far apart, so they are written only once
+                    own = int64(entry) - low
+                    packs.store(packs.plus(packs.load(ring, pending, own), through), pending, own)
+    for own in range(0 if is_one_sum else high - low):
+        packs.store_share(packs.load(ring, pending, own), shares, 0)
+        _add_shares(ring, graph, low + own, shares, firsts, num_arcs, counts)
 
 
 @inlined

@@ -32,7 +32,7 @@ __all__ = ["spread", "sums", "weighted_counts"]
 _ALONE, _SHARED = (8, 1), (4, 8)
 # Fewer segments than this are faster one by one.
 _MIN_SHARED = 3
-# With twice the fields, the Wide ring would run out of registers.
+# With twice the fields, a Wide or a dual ring would run out of registers.
 _MAX_WIDE_ROWS = 4
 _BLOCK_WITHOUT_GRADIENT = 8
 _VECTOR = 8  # float64 values, which also fill a cache line
@@ -138,7 +138,8 @@ def _plan(request: GraphRequest, is_one_sum: bool = False) -> tuple[list[_Job], 
         first_counts = np.arange(len(durations)) * len(scores) * (not is_one_sum)
     kind, jobs, work = Scaled if request.log_semiring else Tropical, [], 0
     for team in teams:
-        ring = _ring_of(kind, *team.shape, request.frames.direction is not None)
+        (items, rows), is_dual = team.shape, request.frames.direction is not None
+        ring = _ring_of(kind, items, min(rows, _MAX_WIDE_ROWS) if is_dual else rows, is_dual)
         segments = np.array(sorted(team.segments, key=lambda segment: -durations[segment]))
         graph = graphs.layouts[team.original, ring.items]
         jobs += _fill_rows(_Job(ring, graph, team.scores, segments, first_counts[segments]))
@@ -253,12 +254,14 @@ class _Sweep:
         kind: Any = type(ring)
         self.weighing = ring if ring.dual else _ring_of(kind, _VECTOR, 1, False)
         by_arc = ((len(self.job.scores) + 1) // self.weighing.items + 1) * self.weighing.size
+        is_apart = is_counted and self.problem.weights is None
         sizes = {
             "by_arc": by_arc,
             "weights": max(int(graph.splits[-1]) * ring.for_weights.size, by_arc),
             "history": (kept + 1) * frame * ring.size,
             "later": (kept * step + states + 2) * ring.size,
             "onward": ((nodes + 1) * counting.TILE if is_counted else nodes) * ring.size,
+            "pending": int(graph.splits[-1] - graph.splits[forward]) * ring.size * is_apart,
             "by_slot": table * ring.items,
             **dict.fromkeys(("emissions", "logs", "slopes"), table),
             "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,

@@ -39,6 +39,7 @@ class Memory(NamedTuple):
     later: Array  # the backward scores
     onward: Array  # those of the nodes, with their emissions
     emissions: Array  # of one frame, rescaled
+    pending: Array  # each row's counts, by entry; empty where the rows add to one sum
     by_slot: Array
     # Two plain numbers for each slot and row: forward, scores and slopes, and later any others.
     logs: Array
