@@ -175,15 +175,27 @@ def test_a_fused_call_gives_eagers_result(call, backend):
         check(call, backend)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_a_checkpointed_backward_pass_within_a_compiled_function(name):
+def check_checkpointed(call):
     def loss(x):
-        return (CALLS[name](x.log_softmax(-1)) + 1).sin().sum()
+        return (call(x.log_softmax(-1)) + 1).sin().sum()
 
     torch._dynamo.reset()
     x = log_probs(2, 6, 4)
     slope = torch.compile(lambda total: torch.autograd.grad(total, x)[0], backend="eager")
     close(slope(checkpoint(loss, x, use_reentrant=False)), torch.autograd.grad(loss(x), x)[0])
+
+
+@pytest.fixture(scope="module")
+def torch_alone_can():
+    try:
+        check_checkpointed(torch.exp)
+    except RuntimeError:
+        pytest.skip("this torch fails at it without k2grad, as 2.1 and 2.3 do")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_checkpointed_backward_pass_within_a_compiled_function(name, torch_alone_can):
+    check_checkpointed(CALLS[name])
 
 
 @pytest.mark.parametrize("imports", ["k2grad, torch", "torch._dynamo, k2grad"])
