@@ -5,8 +5,10 @@ operation. The forward pass keeps the slopes, and backward only weighs them. A s
 is one more pass, which differentiates the slopes along a direction.
 """
 
+import functools
 import math
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from k2grad.runtime.function import as_function, refuse_derivative
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
-from k2grad.runtime.versions import EagerBackward, is_compiling, is_transformed
+from k2grad.runtime.versions import EagerBackward, eager_on_old_torch, is_compiling, is_transformed
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -213,12 +215,21 @@ class _FusedTotals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Any:
         call, rest = ctx.call, ctx.rest = hidden  # since autograd spends time on each argument
+        if "torch._dynamo" in sys.modules:
+            _hide_backward()
         found, aliases = call.operation.run(call.wanted, *inputs, *rest), [x.data for x in inputs]
         ctx.save_for_backward(*aliases, *found)
         ctx.set_materialize_grads(False)
         return call.reduction.loss(found[0]) if call.reduction else found[0].clone(), *aliases
 
-    backward = EagerBackward(_backward)
+    backward = staticmethod(eager_on_old_torch(_backward))
+
+
+@functools.cache
+def _hide_backward() -> None:
+    """What an `EagerBackward` does at each call, done once, as small batches feel every step."""
+    route: Any = _FusedTotals
+    route.backward = staticmethod(EagerBackward(_backward).__get__())
 
 
 class _TraceableTotals:

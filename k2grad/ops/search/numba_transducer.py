@@ -160,7 +160,7 @@ def _expand(
 
 
 @inlined
-def _precedes(table: _Table, one: int, other: int, by_score: bool) -> Any:
+def _precedes(table: _Table, one: int, other: int, by_score: np.bool_) -> Any:
     if by_score and table.scores[one] != table.scores[other]:
         return table.scores[one] > table.scores[other]
     if table.contexts[one] != table.contexts[other]:
@@ -169,7 +169,7 @@ def _precedes(table: _Table, one: int, other: int, by_score: bool) -> Any:
 
 
 @borrowing
-def _sort(table: _Table, tokens: Array, by_score: bool) -> None:
+def _sort(table: _Table, tokens: Array, by_score: np.bool_) -> None:
     """Shell's sort. Numba's own allocates, which costs more than sorting a frame's few tokens."""
     gap = len(tokens)
     while gap > 1:
