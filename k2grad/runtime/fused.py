@@ -227,7 +227,7 @@ class _FusedTotals(torch.autograd.Function):
 
 @functools.cache
 def _hide_backward() -> None:
-    """What an `EagerBackward` does at each call, done once, as small batches feel every step."""
+    """What an `EagerBackward` does at each call, done once, to keep its file off a call's path."""
     route: Any = _FusedTotals
     route.backward = staticmethod(EagerBackward(_backward).__get__())
 

@@ -240,7 +240,7 @@ def test_nothing_outlives_its_step(fuse, both_routes):
         try:
             before = len(gc.get_objects())
             assert not any(step()() for _ in range(300))
-            assert len(gc.get_objects()) - before < 200
+            assert len(gc.get_objects()) - before < 60
         finally:
             gc.enable()
 

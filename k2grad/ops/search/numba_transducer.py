@@ -317,7 +317,7 @@ def advance(
     while size < 2 * most:
         size *= 2
     keys, work = np.empty((3, most), np.int64), np.empty((3, most), np.int64)
-    kept, numbers = work[0], work[1]
+    kept, numbers = work[0], work[1]  # `_survivors` is done with row 1 before `numbers` is set
     table = _Table(np.full(size, -1, np.int32), keys[0], keys[1], keys[2], np.empty(most))
     heap, found = np.empty(min(limits.max_states, most + 1)), np.empty((most, COLUMNS), np.int32)
     is_wanted = np.zeros(limits.classes, np.bool_)
