@@ -39,21 +39,13 @@ class Wanted(NamedTuple):
     direction: Tensors | None = None
 
 
-class Reduction:
-    """Makes a loss of totals. An eager call does so within its Function, sparing autograd nodes.
+class Reduction(NamedTuple):
+    """Makes a loss of totals. An eager call does so within its Function, sparing autograd nodes."""
 
-    Args:
-        kind: "none", "sum" or "mean".
-        divisors: What each total is divided by, in a tensor like the totals. None stands for -1.
-        zero_infinity: Whether a row with no path counts as 0.
-        dtype: The loss's.
-    """
-
-    def __init__(
-        self, kind: str, divisors: Tensor | None, zero_infinity: bool, dtype: torch.dtype
-    ) -> None:
-        self.kind, self.divisors = kind, divisors
-        self.zero_infinity, self.dtype = zero_infinity, dtype
+    kind: str  # "none", "sum" or "mean"
+    dtype: torch.dtype  # the loss's
+    zero_infinity: bool = False  # whether a row with no path counts as 0
+    divisors: Tensor | None = None  # of the totals, in a tensor like them; None stands for -1
 
     def loss(self, totals: Tensor) -> Tensor:
         if self.zero_infinity:

@@ -195,7 +195,7 @@ def _sweep(
 def _room_for(length: int, num_classes: int, width: int) -> Room:
     size = length + 2 * width
     slot_of, columns = np.zeros(num_classes, np.int64), np.empty(size, np.int64)
-    return Room(slot_of, columns, np.empty(size, np.uint32), *np.zeros((4, size)))
+    return Room(slot_of, columns, np.empty(size, np.uint32), *map(np.zeros, [size] * 4))
 
 
 def align(request: Request, targets: Targets) -> Tensors:

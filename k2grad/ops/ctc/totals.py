@@ -82,8 +82,8 @@ def ctc_reduction(
 ) -> Reduction:
     """From totals to a loss `like` this tensor. "mean" counts an empty target as one token."""
     if reduction != "mean" or target_lengths is None or not target_lengths.numel():
-        return Reduction(reduction, None, zero_infinity, like.dtype)
+        return Reduction(reduction, like.dtype, zero_infinity)
     # The sign and the mean are in the divisors, as each operation on a GPU is a launch.
     device, rows = like.device, target_lengths.shape[0]
     divisors = target_lengths.clamp(min=1).type(widest_float(device)).mul_(-rows)
-    return Reduction("sum", move(divisors, device), zero_infinity, like.dtype)
+    return Reduction("sum", like.dtype, zero_infinity, move(divisors, device))

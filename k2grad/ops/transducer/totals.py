@@ -35,7 +35,7 @@ def _lattice(bands: Bands, rnnt_type: str, delay_penalty: float) -> tuple[Tensor
 
 def _reduction(kind: str, bands: Bands) -> Reduction:
     check_reduction(kind)
-    return Reduction(kind, None, False, bands.dtype)
+    return Reduction(kind, bands.dtype)
 
 
 def loss(bands: Bands, rnnt_type: str, delay_penalty: float, reduction: str) -> Tensor:

@@ -161,6 +161,10 @@ def run_jobs(
 
     `work` is their inner-loop steps in all. Kernels that return arrays need `spare_main`.
     """
+    if work < _MIN_PARALLEL_WORK and not spare_main:
+        for job in jobs:
+            run(job)
+        return
     queue = deque(jobs)
 
     def drain() -> None:
