@@ -64,7 +64,7 @@ _phantom: Callable[..., Tensor] = _Phantom.apply
 
 def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
     """Declare that `fsa.scores` is the sum of the sources."""
-    backend, scores = backend_of("fsa", fsa), fsa.scores
+    scores = (backend := backend_of("fsa", fsa)).read_scores(fsa)
     # A new tensor on the same memory, since the old one may be the caller's own.
     if isinstance(scores, torch.nn.Parameter):  # which a later `fsa.scores *= x` must not reach
         scores = scores.detach().clone()

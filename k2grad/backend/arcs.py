@@ -87,11 +87,11 @@ def graph_of_arcs(arcs: Arcs) -> Tensor:
 
 
 def score_column(values: Tensor) -> Tensor:
-    return values.view(torch.float32)[:, 3]
+    return values.view(torch.float32).select(1, 3)
 
 
 def score_address(values: Tensor) -> int:
-    return values.data_ptr() + 3 * values.element_size()
+    return values.data_ptr() + 12  # past three int32
 
 
 def shares_scores(values: Tensor, scores: Tensor) -> bool:

@@ -48,13 +48,19 @@ def _run_on_device(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Questi
 
 
 def _run_checked(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
+    if is_vouched_for():  # one of k2's algorithms is calling another, on graphs of its own making
+        return run()
     away = []
     for fsa in graphs:
-        if not on_host(fsa.scores):
+        if not on_host(fsa._tensor_attr["scores"]):
             away.append(fsa)
         elif IS_CHECKED not in vars(fsa):
             checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
-    result = _run_on_device(away, run, *along) if away else run()
+    if away:
+        result = _run_on_device(away, run, *along)
+    else:
+        with vouched_for():
+            result = run()
     for fsa in graphs:  # only now, since k2's own look at `arcs` takes the mark off
         if fsa._tensor_attr["scores"].numel() >= MIN_KEPT_ARCS:
             fsa.__dict__[IS_CHECKED] = True

@@ -196,7 +196,7 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
         raise IndexError(f"graph {i} is not among {stored.dim0()}")
     arcs, begin = stored.index(0, int(i))
     end = begin + arcs.num_elements()
-    scores = fsas.scores[begin:end]
+    scores = fsas._tensor_attr["scores"][begin:end]
     graph = imported_k2().Fsa(_copy_arcs(arcs, scores))
     for name, value in fsas.named_tensor_attr(include_scores=False):
         is_plain = isinstance(value, Tensor)

@@ -52,7 +52,7 @@ def is_vouched_for() -> bool:
 
 @contextmanager
 def vouched_for() -> Iterator[None]:
-    """For code whose inputs on a device are checked: the maps and graphs it makes need no look."""
+    """For code whose inputs are checked: the graphs it makes, and a device's maps, need no look."""
     before = _thread.is_vouched_for
     try:
         _thread.is_vouched_for = True

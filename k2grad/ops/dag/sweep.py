@@ -59,8 +59,9 @@ def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
                 f"graph {graph} has a cycle or self-loop, at or before state "
                 f"{stuck - state_splits[graph]}; scores need an acyclic graph, such as a lattice"
             )
-    empty = state_splits[1:] == state_splits[:-1]
-    starts, ends = (np.where(empty, -1, x) for x in (state_splits[:-1], state_splits[1:] - 1))
+    starts, ends = state_splits[:-1].copy(), state_splits[1:] - 1
+    empty = ends < starts
+    starts[empty] = ends[empty] = -1
     return Dag(order, source, dest, starts, ends, len(arc_splits) - 1)
 
 

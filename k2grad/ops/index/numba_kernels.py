@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import inlined, int64, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 
 
-@kernel
+@borrowing_kernel
 def _first_out_of_range(index: Array, size: int) -> int:
     """The position of the first entry outside -1 to size - 1, or -1."""
     low = high = index.dtype.type(-1)
@@ -33,7 +33,7 @@ def _is_row(entry: int, rows: int) -> Any:
     return np.uint64(int64(entry)) < np.uint64(rows)
 
 
-@kernel
+@borrowing_kernel
 def _add_rows(index: Array, values: Array, width: int, out: Array) -> None:
     """out[index[i]] += values[i], on flat arrays that hold `width` values a row."""
     rows, count = len(out) // width, min(len(index), len(values) // width)
@@ -49,7 +49,7 @@ def _add_rows(index: Array, values: Array, width: int, out: Array) -> None:
                 target[j] += source[j]
 
 
-@kernel
+@borrowing_kernel
 def _select_rows(index: Array, values: Array, width: int, default: Any, out: Array) -> None:
     """out[i] = values[index[i]], on flat arrays that hold `width` values a row."""
     rows = len(values) // width

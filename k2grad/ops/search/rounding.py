@@ -19,4 +19,5 @@ def largest_finite(scores: Array) -> float:
 def outgrows_float32(segment: Array, largest_arc_score: float, so_far: float = 0.0) -> bool:
     """Whether a path could, over these rows of a DenseFsaVec, from a sum of that size."""
     step = largest_finite(segment[:-1, 1:]) + largest_arc_score
-    return so_far + step * len(segment) + largest_finite(segment[-1, :1]) >= _LARGEST_SUM
+    final = float(segment[-1, 0])
+    return so_far + step * len(segment) + (0 if final == -np.inf else abs(final)) >= _LARGEST_SUM
