@@ -20,6 +20,7 @@ from k2grad.ops.search.segments import (
     search_segments,
 )
 from k2grad.runtime.arrays import Array
+from k2grad.runtime.numba.threads import run_jobs
 
 
 def load_graphs(graphs: Arcs, scores: Tensor) -> HostGraphs:
@@ -58,8 +59,12 @@ def search_with_beam(graphs: HostGraphs, dense: Dense, search: BeamSearch) -> La
 
 def _assemble(graphs: HostGraphs, dense: Dense, segments: Tensor, found: list[Found]) -> Lattice:
     first_rows, columns = dense.row_splits.numpy()[segments.numpy()], dense.scores.shape[1]
-    for (rows, *_), first in zip(found, first_rows.tolist(), strict=True):
-        rows[:, 4] = (rows[:, 4] + first) * columns + rows[:, 2] + 1
+
+    def point_at_scores(index: int) -> None:
+        rows = found[index].rows
+        rows[:, 4] = (rows[:, 4] + int(first_rows[index])) * columns + rows[:, 2] + 1
+
+    run_jobs(point_at_scores, range(len(found)), sum(len(each.rows) for each in found))
     arcs, map_a, map_b = flat.stack_results(*zip(*(each[:2] for each in found), strict=True))
     labels, sources = arcs.values.numpy()[:, 2], map_a.numpy()
     emissions = dense.scores.view(-1).index_select(0, map_b.to(dense.scores.device)).cpu().numpy()

@@ -171,6 +171,43 @@ def _score_backward(
         _show(tokens, time + 1, backward, later, False)
 
 
+@inlined
+def _count_leaving(task: Task, tokens: Tokens, time: int, numbers: Array) -> int:
+    count = 0
+    for token in _frame(tokens.splits, time):
+        state = tokens.states[token]
+        count += (task.arc_splits[state + 1] - task.arc_splits[state]) * (numbers[token] >= 0)
+    return count
+
+
+@borrowing
+def _write_arcs(
+    task: Task,
+    tokens: Tokens,
+    time: int,
+    floor: Any,
+    later: Array,
+    numbers: Array,
+    number_of: Array,
+    out: Array,
+    num_arcs: int,
+) -> int:
+    """Append a frame's arcs to the first `num_arcs` rows, and return the new count."""
+    ends_anyway = tokens.is_partial and time == len(task.frames) - 1
+    for token in _frame(tokens.splits, time):
+        source, forward = numbers[token], tokens.forward[token]
+        if source < 0:
+            continue
+        for arc in leaving(task, tokens.states[token]):
+            dest, label, score = _step(task, time, arc, ends_anyway)
+            if score + later[dest] + forward >= floor:
+                row = np.uint64(num_arcs)
+                out[row, 0], out[row, 1] = source, number_of[dest]
+                out[row, 2], out[row, 3], out[row, 4] = label, arc, time
+                num_arcs += 1
+    return num_arcs
+
+
 @kernel
 def extract(
     stop: Array,
@@ -186,7 +223,7 @@ def extract(
     `numbers` has the lattice's state for each token of the first frame, and -1 for those that are
     pruned or later. It is filled in from `num_states` on. `later` is the search's `arrivals`.
     """
-    num_frames, splits, number = len(task.frames), tokens.splits, tokens.forward.dtype.type
+    splits, number = tokens.splits, tokens.forward.dtype.type
     out = np.empty((1024, 5), np.int32)
     backward = np.zeros(splits[-1], tokens.forward.dtype)
     has_final = splits[-1] > splits[-2]
@@ -211,24 +248,12 @@ def extract(
                 if backward[token] > -np.inf:
                     numbers[token] = number_of[tokens.states[token]] = num_states
                     num_states += 1
+            most = _count_leaving(task, tokens, time, numbers)
+            out, considered = with_room(out, num_arcs + most), considered + most
             _show(tokens, time + 1, backward, later, True)
-            ends_anyway = tokens.is_partial and time == num_frames - 1
-            for token in _frame(splits, time):
-                if numbers[token] < 0:
-                    continue
-                first, after = (
-                    task.arc_splits[tokens.states[token]],
-                    task.arc_splits[tokens.states[token] + 1],
-                )
-                considered += after - first
-                if num_arcs + after - first > len(out):
-                    out = with_room(out, num_arcs + after - first)
-                for arc in range(first, after):
-                    dest, label, score = _step(task, time, arc, ends_anyway)
-                    if score + later[dest] + tokens.forward[token] >= floor:
-                        out[num_arcs, 0], out[num_arcs, 1] = numbers[token], number_of[dest]
-                        out[num_arcs, 2], out[num_arcs, 3], out[num_arcs, 4] = label, arc, time
-                        num_arcs += 1
+            num_arcs = _write_arcs(
+                task, tokens, time, floor, later, numbers, number_of, out, num_arcs
+            )
             _show(tokens, time + 1, backward, later, False)
         begin = end
     return out[:num_arcs], num_states + (not has_final), considered
