@@ -48,7 +48,9 @@ def _run_on_device(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Questi
 
 
 def _run_checked(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
-    if is_vouched_for():  # one of k2's algorithms is calling another, on graphs of its own making
+    # When one of k2's algorithms calls another, it is on graphs of its own making. With no graphs
+    # nothing is vouched for, since the arguments may be generators, which run the caller's code.
+    if is_vouched_for() or not graphs:
         return run()
     away = []
     for fsa in graphs:
@@ -97,16 +99,30 @@ def with_checked_indexes(original: _Function) -> _Function:
 
 def vector_of_any(original: _Function) -> _Function:
     """k2's create_fsa_vec crashes on an empty list."""
+    checked = with_checked_arcs(original)
 
     @functools.wraps(original)
     def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
         if graphs := list(fsas):
-            return original(graphs)
+            return checked(graphs)
         return backend_of("fsas", imported_k2().linear_fsa([])).make_fsa(
             stateless_graphs(0), single=False
         )
 
-    return with_checked_arcs(create_fsa_vec)
+    return create_fsa_vec
+
+
+def cat_of_some(original: _Function) -> _Function:
+    """k2's crashes on an empty list, and so on a generator, which it reads twice."""
+    checked = with_checked_arcs(original)
+
+    @functools.wraps(original)
+    def cat(srcs: Sequence[Fsa]) -> Fsa:
+        if not (graphs := list(srcs)):
+            raise ValueError("srcs must hold at least one FsaVec")
+        return checked(graphs)
+
+    return cat
 
 
 def _graph_counts(*values: Any) -> list[int]:

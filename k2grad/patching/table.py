@@ -48,7 +48,7 @@ _FUSED: dict[str, Any] = {
 }
 
 _TRUSTS_ARCS = """
-    Fsa.as_dict Fsa.invert add_epsilon_self_loops arc_sort cat expand_ragged_attributes
+    Fsa.as_dict Fsa.invert add_epsilon_self_loops arc_sort expand_ragged_attributes
     get_aux_labels invert is_rand_equivalent prune_on_arc_post random_paths
     remove_epsilon_and_add_self_loops remove_epsilon_self_loops replace_fsa reverse to_tensor
     top_sort
@@ -104,6 +104,7 @@ def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
         "RaggedTensor.logsumexp": partial(mends.if_recorded, mends.ragged_logsumexp),
         "RaggedTensor.normalize": partial(mends.if_recorded, mends.ragged_normalize),
         "create_fsa_vec": guards.vector_of_any,
+        "cat": guards.cat_of_some,
         "determinize": guards.determinize_any,
         "closure": guards.closure_of_any,
         **{name: wrap for name, wrap in _IF_PRESENT.items() if find(library, name) is not ABSENT},

@@ -73,6 +73,18 @@ def test_k2s_own_caches_follow_edits():
     assert k2.random_paths(graph, True, 1).tolist() == [[[1, 2]]]
 
 
+@pytest.mark.parametrize("name", ["create_fsa_vec", "cat"])
+def test_code_in_a_generator_sees_edits(name):
+    graph = k2.Fsa.from_str(FORK) if name == "create_fsa_vec" else fork()
+    graph.scores.add_(5)
+    close(total(getattr(k2, name)(k2.arc_sort(each) for each in [graph])), [11])
+
+
+def test_cat_of_nothing():
+    with pytest.raises(ValueError, match="at least one"):
+        k2.cat([])
+
+
 def test_new_scores_before_backward():
     graph = fork().requires_grad_(True)
     old, result = graph.scores, total(graph, True)

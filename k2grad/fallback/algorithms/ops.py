@@ -55,13 +55,11 @@ def cat(srcs: Sequence[Fsa]) -> Fsa:
         ValueError: If the list is empty, the devices differ, or an attribute is ragged in only some
             inputs.
     """
+    if not (srcs := list(srcs)):
+        raise ValueError("srcs must hold at least one FsaVec")
     for i, src in enumerate(srcs):
         arcs_of(f"graph {i}", src)
-    common = (
-        set.intersection(*({name for name, _ in src.named_tensor_attr()} for src in srcs))
-        if srcs
-        else set()
-    )
+    common = set.intersection(*({name for name, _ in src.named_tensor_attr()} for src in srcs))
     bare = [copy.copy(src) for src in srcs]
     for graphs in bare:
         for name in {*dict(graphs.named_tensor_attr()), *plain_attributes(graphs)} - common:
