@@ -192,7 +192,7 @@ def _write_arcs(
     out: Array,
     num_arcs: int,
 ) -> int:
-    """Append a frame's arcs to the first `num_arcs` rows, and return the new count."""
+    """Append those of a frame's arcs that fit to `num_arcs` rows. Returns the rows needed."""
     ends_anyway = tokens.is_partial and time == len(task.frames) - 1
     for token in _frame(tokens.splits, time):
         source, forward = numbers[token], tokens.forward[token]
@@ -201,9 +201,10 @@ def _write_arcs(
         for arc in leaving(task, tokens.states[token]):
             dest, label, score = _step(task, time, arc, ends_anyway)
             if score + later[dest] + forward >= floor:
-                row = np.uint64(num_arcs)
-                out[row, 0], out[row, 1] = source, number_of[dest]
-                out[row, 2], out[row, 3], out[row, 4] = label, arc, time
+                if num_arcs < len(out):
+                    row = np.uint64(num_arcs)
+                    out[row, 0], out[row, 1] = source, number_of[dest]
+                    out[row, 2], out[row, 3], out[row, 4] = label, arc, time
                 num_arcs += 1
     return num_arcs
 
@@ -248,12 +249,16 @@ def extract(
                 if backward[token] > -np.inf:
                     numbers[token] = number_of[tokens.states[token]] = num_states
                     num_states += 1
-            most = _count_leaving(task, tokens, time, numbers)
-            out, considered = with_room(out, num_arcs + most), considered + most
+            considered += _count_leaving(task, tokens, time, numbers)
             _show(tokens, time + 1, backward, later, True)
-            num_arcs = _write_arcs(
-                task, tokens, time, floor, later, numbers, number_of, out, num_arcs
-            )
+            while True:
+                count = _write_arcs(
+                    task, tokens, time, floor, later, numbers, number_of, out, num_arcs
+                )
+                if count <= len(out):
+                    break
+                out = with_room(out, count)
+            num_arcs = count
             _show(tokens, time + 1, backward, later, False)
         begin = end
     return out[:num_arcs], num_states + (not has_final), considered
