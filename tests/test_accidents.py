@@ -1,16 +1,12 @@
 """Accidents that could end the process, and so happen in a child: Ctrl-C, edits, forks, caches."""
 
-import sys
-
 import pytest
 import torch
 
 from k2grad.runtime.devices import on_host
-from support import ROOT, backend_free, run_python
+from support import ROOT, backend_free, needs_linux, run_python
 from support.edits import CALLS, EDITS
 from support.interrupts import OPERATIONS
-
-needs_posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and signals")
 
 
 def run_support(name, *arguments):
@@ -18,13 +14,13 @@ def run_support(name, *arguments):
 
 
 @backend_free
-@needs_posix
+@needs_linux
 def test_ctrl_c_stops_each_kernel_and_leaves_it_usable():
     assert [line.split()[0] for line in run_support("interrupts")] == list(OPERATIONS)
 
 
 @backend_free
-@needs_posix
+@needs_linux
 def test_ctrl_c_while_a_kernel_compiles(tmp_path):
     code = """if True:
         import signal, threading, torch, k2grad
@@ -53,7 +49,7 @@ def test_no_call_trusts_an_edited_index():
     assert run_support("edits") == [*large, *expected, *["dense row splits: refused"] * 9]
 
 
-@needs_posix
+@needs_linux
 def test_a_forked_child_searches_and_connects_after_its_parent_did():
     code = """if True:
         import os, signal, torch, k2grad

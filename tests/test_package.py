@@ -48,7 +48,7 @@ def test_a_call_passes_through_few_files(operation):
 def names_in_kernels(nodes):
     for node in nodes:
         decorators = set(map(ast.unparse, getattr(node, "decorator_list", [])))
-        for statement in node.body if decorators & {"kernel", "helper", "inlined"} else []:
+        for statement in node.body if decorators & set(vars(jit)) else []:
             yield from (each.id for each in ast.walk(statement) if isinstance(each, ast.Name))
 
 

@@ -13,7 +13,7 @@ import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
 from k2grad.ops.index import k2_kernels
-from support import backend_free, run_python
+from support import backend_free, needs_posix, run_python
 
 BOTH_CHOICES = """
 import os, warnings, k2grad
@@ -42,7 +42,7 @@ def check_both_choices(folder, cause):
     [
         ("raise ImportError('built for another torch')", "another torch"),
         ("import sys; sys.modules['_k2'] = sys; sys.exit('no licence')", "no licence"),
-        ("import ctypes; ctypes.string_at(0)", "SIGSEGV"),
+        pytest.param("import ctypes; ctypes.string_at(0)", "SIGSEGV", marks=needs_posix),
     ],
 )
 def test_a_broken_k2(tmp_path, code, cause):

@@ -8,7 +8,7 @@ import torch
 
 import k2grad
 from k2grad.cli import self_check
-from support import backend_free, k2
+from support import backend_free, k2, needs_posix
 
 
 def doctor(folder, **variables):
@@ -47,6 +47,7 @@ def test_a_k2_with_no_native_module(tmp_path, backend, expected):
     assert report["backend"].startswith("none" if expected else "k2grad.fallback")
 
 
+@needs_posix
 def test_a_torch_that_crashes(tmp_path):
     (tmp_path / "torch.py").write_text("import ctypes; print('noise'); ctypes.string_at(0)")
     status, report = doctor(tmp_path, K2GRAD_BACKEND="auto")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import k2grad
-from support import backend_free, k2
+from support import backend_free, k2, needs_linux, needs_posix
 
 COMMAND = [sys.executable, "-m", "k2grad"]
 # Where k2 plays no part, this spares the trial of its import.
@@ -80,8 +80,8 @@ def test_the_script_sees_what_python_shows_it(call, write, flags, words):
         ("def f(:", 1),
         ("import os; os._exit(3)", 3),
         ("import atexit; atexit.register(print, 'last')", 0),
-        ("raise KeyboardInterrupt", -signal.SIGINT),
-        ("import os; os.kill(os.getpid(), 9)", -9),
+        pytest.param("raise KeyboardInterrupt", -signal.SIGINT, marks=needs_posix),
+        pytest.param("import os; os.kill(os.getpid(), 9)", -9, marks=needs_posix),
     ],
 )
 def test_it_ends_as_python_does(call, write, code, status):
@@ -91,6 +91,7 @@ def test_it_ends_as_python_does(call, write, code, status):
     assert call(*COMMAND, "run", "script.py", **NO_TRIAL) == expected
 
 
+@needs_posix
 def test_a_signal_reaches_the_script(tmp_path, write):
     write(
         "script.py",
@@ -141,6 +142,7 @@ if __name__ == "__main__":
 """
 
 
+@needs_linux
 def test_workers_are_patched_and_fused(call, write):
     write("script.py", WORKERS)
     status, out, err = call(*COMMAND, "run", "--fuse", "script.py", "fork", "spawn", "forkserver")
@@ -155,6 +157,7 @@ def test_a_subprocess_is_patched_and_not_fused_unasked(call, write):
 
 
 @backend_free
+@needs_posix
 def test_a_crashing_k2_gives_the_fallback_and_one_warning(call, write):
     write("script.py", WORKERS)
     write("k2/__init__.py", "import os; os.abort()")
@@ -181,6 +184,7 @@ def test_a_script_that_asks_first_and_uses_get_backend(call, write):
     assert (status, out) == (0, f"k2grad.fallback {k2grad.__file__} SourceFileLoader\n"), err
 
 
+@needs_posix
 def test_another_installation_s_python_is_left_alone(call, write):
     assert call(sys.executable, "-m", "venv", "--without-pip", "other")[0] == 0
     write("script.py", "import os; os.execv('other/bin/python', ['other/bin/python', 'inner.py'])")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import k2grad
-from support import RELEASE, ROOT, k2, log_probs, run_python
+from support import RELEASE, ROOT, k2, log_probs, needs_posix, run_python
 
 LETTERS = ["<blk>", "|", "A", "B"]
 UNIGRAMS = {"</s>": (-0.9, 0), "<s>": (-99, -0.3), "a": (-0.5, -0.4), "ab": (-0.8, -0.2)}
@@ -199,6 +199,7 @@ decode.main(sys.argv[3:])
 @pytest.mark.parametrize(
     ("renamed", "expected"), [("HLG.pt", (0, "x AB A\n")), ("HLG.words.txt", (2, ""))]
 )
+@needs_posix
 def test_a_killed_save_leaves_the_old_pair_or_is_refused(run, old_pair, renamed, expected):
     save = (*old_pair, "--words", "list.txt", "--save-hlg", "HLG.pt")
     command = [sys.executable, "-c", KILLED_AT_RENAME, ROOT / "examples", renamed, *save[1:]]
@@ -321,6 +322,7 @@ def test_an_old_output_outlives_a_failed_run(run, noisy, write):
     assert (np.load("noisy.npy") == noisy).all()
 
 
+@needs_posix
 def test_a_stream_is_written_and_not_replaced(run, peaked, write):
     saved = peaked(LETTERS, x="AB")
     assert run("decode", saved, "-o", "-")[:2] == (0, "x AB\n")

@@ -1,17 +1,18 @@
 """Seeded chains of k2's calls, plain and patched. docs/testing.md has the long form."""
 
 import collections
-import sys
 
 import pytest
 
-from support import ROOT
+pytest.importorskip("resource")
+
+from support import ROOT, needs_linux
 from support.chains.allowances import ALLOWANCES
 from support.chains.compare import HAS_K2, check, report
 from support.chains.runner import chain_runner
 from support.chains.steps import Step
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+pytestmark = needs_linux
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Threads, forks and the compilation cache."""
 
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import k2grad
-from support import backend_free, grads, k2, log_probs, run_python
+from support import backend_free, grads, k2, log_probs, needs_linux, run_python
 
 
 def results(seed):
@@ -47,7 +46,7 @@ def test_several_callers_at_once():
         assert all(map(same_bits, pool.map(results, range(6)), expected))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@needs_linux
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_forked_workers():
     expected = [results(seed) for seed in range(2)]

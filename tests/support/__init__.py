@@ -32,6 +32,8 @@ semirings = pytest.mark.parametrize("log_semiring", [True, False])
 needs_torch_2 = pytest.mark.skipif(
     not hasattr(torch.library, "register_fake"), reason="needs torch 2.4 or newer"
 )
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and device files")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork that is safe")
 backend_free = pytest.mark.skipif(
     os.environ.get("K2GRAD_BACKEND") == "k2", reason="slow, and real k2 plays no part"
 )
