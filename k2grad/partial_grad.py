@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from k2grad.grad_utils import checked_mask, scale_rows
+from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_int, check_floats
 from k2grad.runtime.versions import EagerBackward, backward_hooks, eager
 
@@ -181,7 +182,7 @@ def _split(arguments: tuple[Any, ...], rows: slice, count: int) -> tuple[Any, ..
         _rows_of(target_lengths, rows, count, "target_lengths"),
     )
     if isinstance(targets, Tensor) and targets.dim() == 1 and target_lengths is not None:
-        ends = [0, *torch.as_tensor(target_lengths).cumsum(0).tolist()]
+        ends = splits_of(torch.as_tensor(target_lengths).tolist()).tolist()
         if ends[-1] == len(targets):  # concatenated
             return targets[ends[rows.start] : ends[rows.stop]], *lengths
     return _rows_of(targets, rows, count, "targets"), *lengths
@@ -243,6 +244,7 @@ class PartialGrad(torch.nn.Module):
         Raises:
             TypeError: `func` does not return a loss and a mask.
             ValueError: Those do not fit each other, or an argument cannot be split into chunks.
+            NotImplementedError: The input has a forward-mode tangent.
         """
         check_floats("input_tensor", input_tensor)
         if input_tensor.dim() == 0:

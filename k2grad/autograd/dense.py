@@ -9,6 +9,7 @@ from torch import Tensor
 from k2grad.backend.arcs import splits_from_sizes
 from k2grad.backend.interface import Dense
 from k2grad.ops.index.functions import gather
+from k2grad.runtime.arrays import ranges_of
 from k2grad.runtime.checks import as_int, check_floats, segments_of, spans_of
 from k2grad.runtime.devices import on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec
@@ -32,9 +33,7 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     segments_of("supervision_segments", torch.from_numpy(spans), log_probs.shape)
 
     sizes = spans[:, 2] + 1
-    ends = sizes.cumsum()
-    frames = np.repeat(spans[:, 0] * num_frames + spans[:, 1] - ends + sizes, sizes)
-    frames += np.arange(len(frames))
+    ends, frames = sizes.cumsum(), ranges_of(sizes, spans[:, 0] * num_frames + spans[:, 1])
     frames[ends - 1] = -1
     index = upload(frames, log_probs.device)
     values = gather(log_probs.reshape(rows * num_frames, classes).float(), index, -math.inf)

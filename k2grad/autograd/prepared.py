@@ -12,7 +12,7 @@ from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.ctc.graphs import targets_of
 from k2grad.ops.graph.topology import topology_of
-from k2grad.runtime.arrays import Array
+from k2grad.runtime.arrays import Array, row_of
 from k2grad.runtime.checks import MAX_CLASSES, check_floats, check_score_count
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager, eager_on_old_torch
@@ -28,7 +28,7 @@ def sizes_of(state_splits: Array, arc_splits: Array) -> Array:
 def _most_labels(values: Array, sizes: Array) -> int:
     """The most distinct labels in one graph, not counting the final one."""
     if (label := values[:, 2].max(initial=0)) >= MAX_CLASSES:
-        graph = np.count_nonzero(sizes[:, 1].cumsum() <= values[:, 2].argmax())
+        graph = row_of(values[:, 2].argmax(), sizes[:, 1])
         raise ValueError(f"graph {graph} has label {label}, and the limit is {MAX_CLASSES - 1}")
     keys = np.repeat(np.arange(len(sizes)) * MAX_CLASSES, sizes[:, 1]) + values[:, 2]
     return int(np.bincount(np.unique(keys[values[:, 2] >= 0]) // MAX_CLASSES).max(initial=0))

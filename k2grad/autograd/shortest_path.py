@@ -8,6 +8,7 @@ from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.dag.sweep import best_paths, make_dag
+from k2grad.runtime.arrays import ranges_of
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
@@ -40,7 +41,7 @@ def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
     arrays = checked_arrays(graphs)
     path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)
     sizes, moved = np.diff(splits), arrays[0][path]
-    moved[:, 0] = np.arange(len(path)) - np.repeat(splits[:-1], sizes)
+    moved[:, 0] = ranges_of(sizes)
     moved[:, 1] = moved[:, 0] + 1
     arcs = arcs_from_sizes(moved, sizes + (sizes > 0), sizes)
     return derive(fsa, arcs, torch.from_numpy(path), single)

@@ -9,6 +9,7 @@ from k2grad.autograd.attributes import derive, join
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
+from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
@@ -41,7 +42,7 @@ def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
         return derive(vector, *found, single=True)
     values, state_splits, arc_splits = checked_arrays(graphs)
     sizes, arc_counts = np.maximum(np.diff(state_splits) - 1, 0), np.diff(arc_splits[state_splits])
-    starts, final = sizes.cumsum() - sizes + 1, sizes.sum() + 1
+    starts, final = splits_of(sizes)[:-1] + 1, sizes.sum() + 1
 
     # Arcs that leave a final state are on no path.
     kept = np.flatnonzero(values[:, 0] < np.repeat(sizes, arc_counts))

@@ -10,7 +10,7 @@ from torch import Tensor
 from k2grad.backend.interface import Arcs, Dense
 from k2grad.backend.questions import survey
 from k2grad.ops.graph.topology import label_error
-from k2grad.runtime.arrays import Array
+from k2grad.runtime.arrays import Array, row_of
 from k2grad.runtime.checks import check_tensor
 from k2grad.runtime.devices import has_numba, on_host, to_host
 
@@ -70,7 +70,7 @@ def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes:
     if not is_bad.any():
         return
     arc = int(is_bad.argmax())
-    graph = int(np.count_nonzero(arc_counts.cumsum() <= arc))
+    graph = row_of(arc, arc_counts)
     fault = f"graph {graph} has an arc from state {sources[arc]} to {dests[arc]}"
     if is_astray[arc]:
         raise ValueError(

@@ -18,7 +18,7 @@ from k2grad.decoding.spelling import Speller
 from k2grad.decoding.vocabulary import spell_words
 from k2grad.ops.beam.ngrams import follow_each, parents_of
 from k2grad.ops.beam.tree import Tree, grow_tree
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, ranges_of
 
 MOST_ARCS = 50_000_000
 _MOST_PAIRED = 32  # a state with more tokens into it gets no arc for each pair of tokens
@@ -55,10 +55,9 @@ def _check_size(arcs: int | np.integer[Any]) -> None:
 
 def _ranges(starts: Array, ends: Array) -> tuple[Array, Array]:
     """For every place in each range: which range, and the place."""
-    splits = splits_of(ends - starts)
-    _check_size(int(splits[-1]))
-    owners = np.repeat(np.arange(len(starts)), ends - starts)
-    return owners, np.arange(splits[-1]) + (starts - splits[:-1])[owners]
+    sizes = ends - starts
+    _check_size(int(sizes.sum(dtype=np.int64)))
+    return np.repeat(np.arange(len(sizes)), sizes), ranges_of(sizes, starts)
 
 
 def _distinct(keys: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import k2grad
+from k2grad.runtime.arrays import ranges_of
 
 k2 = k2grad.get_backend()
 
@@ -36,7 +37,7 @@ def word_sequences(lattice: Any) -> Iterator[Sequence]:
             yield Sequence(prefix[:-1], *totals[0].tolist())
             continue
         sizes = splits[states + 1] - splits[states]
-        arcs = np.arange(sizes.sum()) + np.repeat(splits[states] - sizes.cumsum() + sizes, sizes)
+        arcs = ranges_of(sizes, splits[states])
         totals = np.repeat(totals, sizes, axis=0) + gains[arcs]
         order = np.argsort(-totals[:, 0], kind="stable")
         arcs, totals = arcs[order], totals[order]

@@ -12,7 +12,7 @@ from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import unflatten
-from k2grad.runtime.arrays import Array
+from k2grad.runtime.arrays import Array, ranges_of, splits_of
 from k2grad.runtime.checks import as_int
 
 _Device = torch.device | str | None
@@ -38,8 +38,7 @@ def ended_lists(name: str, lists: Any) -> tuple[Array, Array, Array]:
     if (labels < 0).any():
         raise ValueError(f"{name} cannot be negative, but one is {labels.min()}")
     sizes = np.diff(splits).astype(np.int64) + 1
-    positions = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return np.insert(labels, splits[1:], -1), positions, sizes
+    return np.insert(labels, splits[1:], -1), ranges_of(sizes), sizes
 
 
 def place(fsa: Fsa, source: Any, device: _Device) -> Fsa:
@@ -55,7 +54,7 @@ def from_candidates(
     """
     positions, kinds = np.nonzero(candidates[:, 4].T)
     columns = [candidates[kinds, field, positions] for field in range(4)]
-    arc_counts = np.diff(np.searchsorted(positions, np.r_[0, sizes.cumsum()]))
+    arc_counts = np.diff(np.searchsorted(positions, splits_of(sizes)))
     return _build(columns, state_counts, arc_counts, single=False), torch.from_numpy(kinds)
 
 

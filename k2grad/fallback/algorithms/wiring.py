@@ -9,19 +9,17 @@ from k2grad.autograd.attributes import derive
 from k2grad.backend.arcs import MAX_INT32, arcs_from_sizes
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.fallback.tensors.ragged_arc import flatten
 from k2grad.ops.dag.numba_kernels import global_ends
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, ranges_of, splits_of
 from k2grad.runtime.checks import check_score_count
 
 _ARC_LIMIT, _ARC_LIMIT_PER_ARC = 30_000_000, 20
 
 
 def arcs_of(name: str, fsa: Fsa) -> Arcs:
-    if not isinstance(fsa, Fsa):
-        kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
-        raise TypeError(f"{name} must be an Fsa of the fallback, not {kind}")
+    check_fsa(name, fsa)
     check_score_count(fsa.scores, fsa.num_arcs)
     return flatten(fsa._arcs)
 
@@ -33,8 +31,7 @@ def arc_limit(input_arcs: int) -> int:
 
 def expand(sizes: Array) -> tuple[Array, Array]:
     """For rows of these sizes, each entry's row and its position in it."""
-    rows = np.repeat(np.arange(len(sizes)), sizes)
-    return rows, np.arange(len(rows)) - splits_of(sizes)[rows]
+    return np.repeat(np.arange(len(sizes)), sizes), ranges_of(sizes)
 
 
 def assemble(source: Array, dest: Array, labels: Array, state_splits: Array) -> tuple[Arcs, Array]:

@@ -374,6 +374,9 @@ class Fsa(FsaBase):
 
         Returns:
             The FsaVec.
+
+        Raises:
+            TypeError: If one of them is not a single graph.
         """
         return create_fsa_vec(fsas)
 
@@ -392,6 +395,12 @@ class Fsa(FsaBase):
 
     def __str__(self) -> str:
         return self.to_str()
+
+
+def check_fsa(name: str, fsa: object) -> None:
+    if not isinstance(fsa, Fsa):
+        kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
+        raise TypeError(f"{name} must be an Fsa of k2grad's fallback, not {kind}")
 
 
 def adopt(arcs: RaggedArc) -> Fsa:

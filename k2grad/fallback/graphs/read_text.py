@@ -13,7 +13,7 @@ from k2grad.fallback.kernels.tokens import CLOSE, INTEGER, OPEN, OTHER, tokenize
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import MAX_UNUSED_STATES
 from k2grad.fallback.tensors.shape import shape_from_splits
-from k2grad.runtime.arrays import Array
+from k2grad.runtime.arrays import Array, ranges_of
 from k2grad.runtime.numba.threads import off_main
 from k2grad.text import unix_lines
 
@@ -103,7 +103,7 @@ class _Text:
             self._kinds[tokens] == OPEN, tokens, "a ragged label must be a list, as in [ 1 2 ]"
         )
         sizes = self._closes[np.searchsorted(self._closes, tokens)] - tokens - 1
-        members = np.repeat(tokens + 1 - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
+        members = ranges_of(sizes, tokens + 1)
         shape = shape_from_splits([flat.splits_from_sizes(torch.from_numpy(sizes))])
         return RaggedTensor(shape, torch.from_numpy(self.integers(members, "a ragged label")))
 

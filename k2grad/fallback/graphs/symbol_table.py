@@ -188,6 +188,7 @@ class SymbolTable(PartOfK2):
     __getitem__ = get
 
     def __contains__(self, item: Any) -> bool:
+        """Tell whether the table has an id, for an int, or else a symbol."""
         return item in (self._id2sym if isinstance(item, int) else self._sym2id)
 
     def __len__(self) -> int:

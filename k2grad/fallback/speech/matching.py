@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.runtime.arrays import Array
+from k2grad.runtime.arrays import Array, ranges_of
 from k2grad.runtime.checks import as_int, check_tensor
 
 
@@ -122,7 +122,7 @@ def get_best_matching_stats(
     found = np.zeros((4, len(words)))
     for begin, end in itertools.pairwise(splits[outer[0]] if outer else (0, len(words))):
         found[:, begin:end] = _stats(words[begin:end], values[begin:end], weights[begin:end], eos)
-    so_far = np.arange(len(words)) - np.repeat(splits[:-1], np.diff(splits)) + 1
+    so_far = ranges_of(np.diff(splits), 1)
     highest = as_int("max_order", max_order)
     found[3] = np.where(found[3] >= so_far, highest, np.minimum(found[3], highest))
     mean, variance, number, order = torch.from_numpy(found).to(tokens.device)

@@ -8,16 +8,14 @@ from torch import Tensor
 
 from k2grad.autograd.phantom import Source
 from k2grad.autograd.readings import Reading
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.ops.search.segments import HostGraphs
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.function import needs_autograd
 
 
 def check_one_graph(name: str, fsa: Fsa) -> None:
-    if not isinstance(fsa, Fsa):
-        kind = f"{type(fsa).__module__}.{type(fsa).__name__}"
-        raise TypeError(f"{name} must be an Fsa of k2grad's fallback, not {kind}")
+    check_fsa(name, fsa)
     if len(fsa.shape) == 3 and fsa.shape[0] != 1:
         raise ValueError(f"{name} must be one graph, but is a vector of {fsa.shape[0]}")
 

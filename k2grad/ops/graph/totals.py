@@ -9,6 +9,7 @@ from torch import Tensor
 
 from k2grad.ops.graph.counts import count_limit, ordered_sum, weigh_rows
 from k2grad.ops.graph.topology import GraphRequest, GraphSums, label_error, topology_of
+from k2grad.runtime.arrays import row_of
 from k2grad.runtime.checks import check_score_count, kernel_input, segments_of
 from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
@@ -46,8 +47,7 @@ def checked_request(wanted: Wanted, *arguments: Any) -> GraphRequest:
     graphs, (_, num_frames, num_classes) = topology_of(arcs, sizes), log_probs.shape
     if graphs.max_label >= num_classes:
         arc = int(np.argmax(graphs.arcs[:, 2] >= num_classes))
-        graph = np.count_nonzero(graphs.sizes[:, 1].cumsum() <= arc)
-        raise label_error(int(graph), graphs.arcs[arc, 2], num_classes)
+        raise label_error(row_of(arc, graphs.sizes[:, 1]), graphs.arcs[arc, 2], num_classes)
     along_frames, along_arcs = wanted.direction or (None, None)
     if along_frames is not None:
         _, num_frames, slots = along_frames.shape

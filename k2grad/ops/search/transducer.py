@@ -11,7 +11,7 @@ from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_task import Task
 from k2grad.ops.search.numba_transducer import NUM_ARCS, Frontier, Limits
 from k2grad.ops.search.segments import HostGraphs, memory_of
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, ranges_of, splits_of
 from k2grad.runtime.numba.threads import off_main, run_jobs, stoppably
 
 # In inner-loop steps: the sorting and hashing that a token costs, whatever its arcs.
@@ -93,9 +93,6 @@ class Search:
         results = []
         for stream, frontier in enumerate(x for team in self._frontiers for x in _apart(team)):
             own = slice(stream, None, self._num_streams)
-            splits = splits_of(facts[own, NUM_ARCS])
-            rows = np.repeat(begins[own] - splits[:-1], facts[own, NUM_ARCS]) + np.arange(
-                splits[-1]
-            )
+            rows = ranges_of(facts[own, NUM_ARCS], begins[own])
             results.append((frontier, Frames(arcs.take(rows, axis=0), facts[own].copy())))
         return results

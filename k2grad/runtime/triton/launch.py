@@ -40,7 +40,7 @@ class Kernel:
     """Declares a kernel whose parameters are tensors, then int64 sizes, then constants.
 
     It compiles once for its dtypes and constants, whatever the sizes and addresses. So a launch
-    can skip Triton's own look-up, which takes as long as a CTC sweep. The interpreter ignores the
+    can skip Triton's own look-up, which can outlast the kernel. The interpreter ignores the
     sizes' type, so a kernel casts one factor of a product of sizes that can pass 32 bits.
     """
 
