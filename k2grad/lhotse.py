@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -33,7 +33,8 @@ __all__ = [
     "with_alignments",
 ]
 
-_Batch = Mapping[str, Any]
+Batch: TypeAlias = Mapping[str, Any]
+"""What lhotse's `K2SpeechRecognitionDataset` returns."""
 # The keys of a start and a duration, and the time axis of the inputs that go with them.
 _UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1))
 _DIGITS = 8  # lhotse rounds its times to this many
@@ -47,7 +48,7 @@ class Symbols(Protocol):
 
 @eager_on_old_torch
 def supervision_segments(
-    batch: _Batch, subsampling_factor: float, output_lengths: Integers, *, allow_truncate: int = 3
+    batch: Batch, subsampling_factor: float, output_lengths: Integers, *, allow_truncate: int = 3
 ) -> Tensor:
     """A batch of B rows and S supervisions -> (S, 3) segments of the model's output frames.
 
@@ -115,7 +116,7 @@ def _as_factor(value: float) -> Fraction:
     return Fraction(float(value)).limit_denominator(10**6)
 
 
-def _supervisions(batch: _Batch) -> _Batch:
+def _supervisions(batch: Batch) -> Batch:
     found = batch.get("supervisions") if isinstance(batch, Mapping) else None
     if not isinstance(found, Mapping) or "sequence_idx" not in found:
         raise TypeError(
@@ -125,7 +126,7 @@ def _supervisions(batch: _Batch) -> _Batch:
     return found
 
 
-def _intervals(batch: _Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+def _intervals(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
     """Each supervision's row, start and duration, in the inputs' units; and their time axis."""
     supervisions = _supervisions(batch)
     for start, duration, time_axis in _UNITS:
@@ -144,7 +145,7 @@ def _intervals(batch: _Batch) -> tuple[Tensor, Tensor, Tensor, int]:
     )
 
 
-def _checked_lengths(batch: _Batch, output_lengths: Integers, rows: Tensor) -> Tensor:
+def _checked_lengths(batch: Batch, output_lengths: Integers, rows: Tensor) -> Tensor:
     lengths, inputs = as_integers("output_lengths", output_lengths), batch.get("inputs")
     count = len(inputs) if isinstance(inputs, Tensor) else lengths.numel()
     lengths = one_per_row("output_lengths", lengths, count).long()
@@ -157,14 +158,14 @@ def _checked_lengths(batch: _Batch, output_lengths: Integers, rows: Tensor) -> T
     return lengths
 
 
-def _places_in_cuts(batch: _Batch) -> list[int]:
+def _places_in_cuts(batch: Batch) -> list[int]:
     """Which of its cut's supervisions each of the batch's is."""
     rows = as_integers("sequence_idx", _supervisions(batch)["sequence_idx"]).tolist()
     firsts: dict[int, int] = {}
     return [i - firsts.setdefault(row, i) for i, row in enumerate(rows)]
 
 
-def _describe(batch: _Batch, i: int) -> str:
+def _describe(batch: Batch, i: int) -> str:
     supervisions = _supervisions(batch)
     if "cut" in supervisions:
         cut = supervisions["cut"][i]
@@ -361,7 +362,7 @@ def recording_supervisions(cut: Cut) -> list[SupervisionSegment]:
 
 @eager_on_old_torch
 def with_alignments(
-    batch: _Batch,
+    batch: Batch,
     segments: Tensor,
     items: Sequence[Sequence[AlignmentItem]],
     frame_shift: float,

@@ -171,6 +171,7 @@ def make_function(
 
     Raises:
         TypeError: `name` is no string, or one of the functions is not callable.
+        RuntimeError: In the backward pass, if there is no `backward`.
 
     Examples:
         >>> import torch, k2grad

@@ -1,5 +1,6 @@
 """The docstrings of the public callables: they are whole, and their examples run."""
 
+import dataclasses
 import doctest
 import importlib
 import inspect
@@ -8,6 +9,9 @@ import re
 import pytest
 
 import k2grad
+from k2grad.decoding.decoder import Stream
+from k2grad.decoding.results import Alignment, Hypothesis, Word
+from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from support.release import MODULES, is_ours
 
 
@@ -31,6 +35,8 @@ def public():
     modules = {
         path: importlib.import_module(path) for path in [*MODULES.split(), "k2grad.decoding"]
     }
+    # What public calls return, and no module exports.
+    modules |= {each.__name__: each for each in (Stream, Hypothesis, Alignment, Word, RaggedArc)}
     found = {value: path for each in modules.items() for path, value in walk(*each)}
     return {path: value for value, path in found.items()}
 
@@ -44,7 +50,7 @@ def faults(value):
     if not text:
         yield "no docstring"
     function = value.__init__ if inspect.isclass(value) else value
-    if not is_ours(function) or value is k2grad.PreparedGraphs:  # whose constructor is private
+    if not is_ours(function) or value in (k2grad.PreparedGraphs, Stream):  # not made by users
         return
     signature = inspect.signature(function)
     names = list(signature.parameters)
@@ -55,6 +61,10 @@ def faults(value):
         yield f"Args has {listed}, not {names}"
     if names and signature.return_annotation not in (None, "None") and "\nReturns:" not in text:
         yield "no Returns"
+    source = "" if dataclasses.is_dataclass(value) else inspect.getsource(function)
+    raised = set(re.findall(r"\braise (\w+Error)\b", source))
+    if missing := raised - set(re.findall(r"(\w+):", text.partition("\nRaises:\n")[2])):
+        yield f"Raises lacks {sorted(missing)}"
 
 
 def test_every_public_callable_is_documented():

@@ -131,6 +131,9 @@ class Decoder:
 
         Returns:
             For each row, the best first. There are fewer than `n` if the beam holds fewer.
+
+        Raises:
+            ValueError: `n` is out of range, or as for `decode`.
         """
         if not 1 <= as_int("n", n) <= MOST_HYPOTHESES:
             raise ValueError(f"n must be from 1 to {MOST_HYPOTHESES}, not {n}")

@@ -44,6 +44,7 @@ class Tokens:
 
     Raises:
         ValueError: The blank or the boundary is not among the symbols, or nothing tells the blank.
+        TypeError: A symbol is no string.
 
     Examples:
         >>> from k2grad.decoding import Tokens
@@ -125,6 +126,9 @@ class Tokens:
 
         Returns:
             The words, in the tokens' own letters.
+
+        Raises:
+            IndexError: A label is past the last token.
         """
         path = as_integers("labels", labels).cpu().numpy().reshape(-1).astype(np.int64)
         said = path[(np.diff(path, prepend=-1) != 0) & (path >= 0)].tolist()

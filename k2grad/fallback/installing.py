@@ -61,7 +61,7 @@ def allow_loading_without_k2() -> None:
         allow_loading()
 
 
-class _Uninstaller:
+class Uninstaller:
     def __init__(self, was_installed: bool) -> None:
         self._was_installed = was_installed
 
@@ -81,7 +81,7 @@ def _forget_failed_import() -> None:
             del sys.modules[name]
 
 
-def install() -> _Uninstaller:
+def install() -> Uninstaller:
     """Make `import k2` and `import _k2` give the fallback, until `uninstall`.
 
     While it is installed, graphs, ragged tensors and symbol tables are pickled under k2's names. A
@@ -94,7 +94,7 @@ def install() -> _Uninstaller:
     Raises:
         RuntimeError: If real k2 is already imported.
     """
-    undo = _Uninstaller(bool(_installed))
+    undo = Uninstaller(bool(_installed))
     if _installed:
         return undo
     _forget_failed_import()

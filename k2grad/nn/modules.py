@@ -49,6 +49,10 @@ class CTCLoss(torch.nn.Module):
 
         Returns:
             (N,) losses with the reduction "none", else one.
+
+        Raises:
+            ValueError: A shape, a length or a label does not fit `log_probs`.
+            TypeError: `log_probs` does not hold floats, or a length or target is no integer.
         """
         options = (self.blank, self.reduction, self.zero_infinity)
         return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
@@ -124,6 +128,10 @@ class LFMMILoss(torch.nn.Module):
 
         Returns:
             A loss for each row or segment with the reduction "none", else one.
+
+        Raises:
+            ValueError: A graph has a label past the classes, or the graphs or lengths do not fit
+                the rows.
         """
         return lfmmi_loss(
             log_probs,
@@ -175,6 +183,10 @@ class RNNTLoss(torch.nn.Module):
 
         Returns:
             (N,) losses with the reduction "none", else one.
+
+        Raises:
+            ValueError: A shape, a length or a target does not fit `logits`.
+            TypeError: `logits` does not hold floats, or a length or target is no integer.
         """
         options = (self.blank, self.clamp, self.reduction, self.fused_log_softmax)
         return rnnt_loss(logits, targets, logit_lengths, target_lengths, *options)

@@ -13,20 +13,20 @@ _originals: list[tuple[Any, str, Any]] = []
 _fuse: bool | None = None  # None while nothing is patched
 
 
-class _Restorer:
+class Restorer:
     """What `patch` returns: leaving its `with` brings back the state before that call."""
 
     def __init__(self, fuse: bool | None) -> None:
         self._fuse = fuse
 
-    def __enter__(self) -> "_Restorer":
+    def __enter__(self) -> "Restorer":
         return self
 
     def __exit__(self, *_: object) -> None:
         _switch(self._fuse)
 
 
-def patch(fuse: bool = False) -> _Restorer:
+def patch(fuse: bool = False) -> Restorer:
     """Route the library that `get_backend` returns through k2grad, until `unpatch`.
 
     k2 code then runs unchanged, with true gradients, and with errors in place of crashes.
@@ -52,7 +52,7 @@ def patch(fuse: bool = False) -> _Restorer:
         [0.6931, 0.2877]
     """
     with _lock:
-        restorer = _Restorer(_fuse)
+        restorer = Restorer(_fuse)
         _switch(bool(fuse))
         return restorer
 

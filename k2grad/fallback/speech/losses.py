@@ -129,6 +129,9 @@ class MWERLoss(torch.nn.Module):
 
         Returns:
             A scalar tensor, or for "none" a ragged tensor with axes `[utterance][path]`.
+
+        Raises:
+            ValueError: If `num_paths` is below 1, or a lattice has a cycle.
         """
         nbest = Nbest.from_lattice(lattice, num_paths, self.use_double_scores, nbest_scale)
         references = levenshtein_graph(ref_texts, device=lattice.device)

@@ -126,6 +126,7 @@ class RnntDecodingStreams(PartOfK2):
     Raises:
         ValueError: If there is no stream, one is given twice, the graphs are on several devices, or
             one has a label beyond the vocabulary.
+        TypeError: If a stream or the config is of another type.
 
     Examples:
         >>> import torch

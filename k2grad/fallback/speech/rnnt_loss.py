@@ -223,5 +223,8 @@ def get_rnnt_prune_ranges_deprecated(
 
     Returns:
         (B, T, R) int64 positions.
+
+    Raises:
+        ValueError: If a shape or a boundary does not fit, or `s_range` is below 1.
     """
     return ranges_by(_most_occupied, px_grad, py_grad, boundary, s_range)

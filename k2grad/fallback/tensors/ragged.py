@@ -256,6 +256,9 @@ class RaggedTensor(RaggedBase):
 
         Returns:
             The joined ragged tensor.
+
+        Raises:
+            ValueError: If there is no tensor, or the tensors do not fit each other or the axis.
         """
         return cat(srcs, axis)
 
@@ -314,6 +317,10 @@ class RaggedTensor(RaggedBase):
         Returns:
             For a number, that row, which is a plain tensor if there are 2 axes. Otherwise, a ragged
                 tensor of the rows.
+
+        Raises:
+            IndexError: If a row does not exist.
+            ValueError: If a slice has another step.
         """
         if isinstance(key, Tensor) and key.dim():
             return self.index(key)[0]

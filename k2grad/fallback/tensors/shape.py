@@ -66,6 +66,9 @@ class RaggedShape(PartOfK2):
         Returns:
             The shape's own int32 tensor, of length `tot_size(axis - 1) + 1`. Row i holds the items
                 from entry i up to entry i + 1. Do not edit it.
+
+        Raises:
+            IndexError: If the axis is out of range.
         """
         check_axis(axis, 1, self.num_axes)
         return self._splits[axis - 1]

@@ -96,32 +96,42 @@ def swoosh_l(x: Tensor, dropout_prob: float = 0.0) -> Tensor:
 
     Returns:
         A tensor of that shape: float64 for float64 input, else float32.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
+        ValueError: `dropout_prob` is not from 0 to 1.
     """
     return _swoosh(x, _LEFT, dropout_prob)
 
 
 @eager_on_old_torch
 def swoosh_l_forward(x: Tensor) -> Tensor:
-    """`swoosh_l` with no dropout.
+    """Any shape -> `swoosh_l` with no dropout.
 
     Args:
         x: The input.
 
     Returns:
-        The values.
+        The values, in that shape.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
     """
     return _swoosh(x, _LEFT)
 
 
 @eager_on_old_torch
 def swoosh_l_forward_and_deriv(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`swoosh_l` with no dropout, and its derivative.
+    """Any shape -> `swoosh_l` with no dropout, and its derivative.
 
     Args:
         x: The input.
 
     Returns:
-        The values, and the derivative at each entry.
+        The values and the derivative at each entry, both in that shape.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
     """
     return _swoosh(x, _LEFT), _slopes(x, *_LEFT)[0]
 
@@ -136,31 +146,41 @@ def swoosh_r(x: Tensor, dropout_prob: float = 0.0) -> Tensor:
 
     Returns:
         A tensor of that shape: float64 for float64 input, else float32.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
+        ValueError: `dropout_prob` is not from 0 to 1.
     """
     return _swoosh(x, _RIGHT, dropout_prob)
 
 
 @eager_on_old_torch
 def swoosh_r_forward(x: Tensor) -> Tensor:
-    """`swoosh_r` with no dropout.
+    """Any shape -> `swoosh_r` with no dropout.
 
     Args:
         x: The input.
 
     Returns:
-        The values.
+        The values, in that shape.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
     """
     return _swoosh(x, _RIGHT)
 
 
 @eager_on_old_torch
 def swoosh_r_forward_and_deriv(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`swoosh_r` with no dropout, and its derivative.
+    """Any shape -> `swoosh_r` with no dropout, and its derivative.
 
     Args:
         x: The input.
 
     Returns:
-        The values, and the derivative at each entry.
+        The values and the derivative at each entry, both in that shape.
+
+    Raises:
+        TypeError: `x` is not a tensor of real numbers.
     """
     return _swoosh(x, _RIGHT), _slopes(x, *_RIGHT)[0]

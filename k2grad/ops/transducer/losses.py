@@ -134,6 +134,7 @@ def rnnt_loss_pruned(
 
     Raises:
         ValueError: A shape, a boundary, a range or a symbol does not fit, or an option is unknown.
+        TypeError: `logits` does not hold floats, or `symbols`, `ranges` or `boundary` no integers.
 
     Examples:
         >>> import torch, k2grad
