@@ -73,12 +73,12 @@ def test_a_forked_child_searches_and_connects_after_its_parent_did():
 
 
 @backend_free
-@pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
-def test_a_damaged_cache_is_compiled_again(suffix, tmp_path):
+def test_a_damaged_cache_is_compiled_again(tmp_path):
     code = "import torch, k2grad; print(k2grad.index_select(torch.ones(1), torch.tensor([0])))"
     run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path))
-    files = list(tmp_path.rglob(f"*{suffix}"))
-    for keep, path in zip([0, 40], files, strict=True):
-        path.write_bytes(path.read_bytes()[:keep])
-    assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "tensor([1.])\n"
-    assert all(path.stat().st_size > 40 for path in files)
+    for suffix in (".nbi", ".nbc"):
+        files = list(tmp_path.rglob(f"*{suffix}"))
+        for keep, path in zip([0, 40], files, strict=True):
+            path.write_bytes(path.read_bytes()[:keep])
+        assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "tensor([1.])\n"
+        assert all(path.stat().st_size > 40 for path in files)

@@ -9,6 +9,7 @@ permissions:
   contents: read
 
 env:
+  K2GRAD_TEST_GPUS: sm_80 gfx942
   PYTHONUTF8: "1"
 
 defaults:

@@ -70,7 +70,9 @@ def make_step(kind):
 def test_compiles_whole_and_once(kind, backend):
     torch.compiler.reset()
     step, parameters = make_step(kind)
-    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    # Vector headers only make inductor's own kernels slower to compile.
+    options = {"cpp.simdlen": 1} if backend == "inductor" else None
+    compiled = torch.compile(step, fullgraph=True, backend=backend, options=options)
     for i, frames in enumerate([7, 9, 12, 20]):
         inputs = torch.randn(2, frames, 5), torch.tensor([frames, frames - 2])
         with torch.compiler.set_stance("fail_on_recompile" if i > 1 else "default"):

@@ -131,7 +131,7 @@ def test_the_ctc_sweep_of_a_triton_with_no_gather(monkeypatch):
 @pytest.mark.triton
 @pytest.mark.parametrize("which", ["installed", "oldest"])
 def test_every_kernel_compiles(tmp_path, which):
-    gpus, variables = os.environ.get("K2GRAD_TEST_GPUS", "sm_80 gfx942").split(), {}
+    gpus, variables = os.environ.get("K2GRAD_TEST_GPUS", "sm_80").split(), {}
     if which == "oldest":
         if not os.path.isdir(folder := os.environ.get("K2GRAD_TEST_OLD_TRITON", "")):
             assert not (folder and os.environ.get("CI")), "CI must have the oldest Triton"

@@ -248,7 +248,7 @@ def _serve():
 def chain_runner():
     """Gives `run(side, chain, alone)`, which returns records. Alone, a chain gets a new child."""
     variables = {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)]),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "PYTHONHASHSEED": "0",  # k2 walks sets of attribute names
         "PYTHONFAULTHANDLER": "",
         "OMP_NUM_THREADS": "1",
@@ -258,7 +258,8 @@ def chain_runner():
     }
     command = [sys.executable, "-m", "support.chains.runner"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env={**os.environ, **variables}, **pipes) as server:
+    folder = ROOT / "tests"  # from the root, `-m` would find the source and not the installed wheel
+    with subprocess.Popen(command, cwd=folder, env={**os.environ, **variables}, **pipes) as server:
 
         def run(side, chain, alone=False):
             pickle.dump((side, [tuple(step) for step in chain], alone), server.stdin)
