@@ -4,14 +4,17 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import warnings
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.function import untransformed
+from k2grad.runtime.isolation import run_isolated
+from k2grad.runtime.versions import eager
 
 _Kernels = TypeVar("_Kernels")
 # CUDA queues a copy of up to this size from any memory; a larger one waits unless it is pinned.
@@ -19,6 +22,17 @@ _MAX_UNPINNED_BYTES = 1 << 16
 _OLDEST_TRITON = 3  # which torch 2.4 brings
 # For tests: CPU tensors take the routes of CUDA ones. K2GRAD_KERNELS still chooses fused kernels.
 _as_device = os.environ.get("_K2GRAD_AS_DEVICE") == "1"
+
+
+class _Thread(threading.local):
+    is_checking = False
+
+
+_thread, _one_check = _Thread(), threading.Lock()
+
+
+def _asked() -> str:
+    return os.environ.get("K2GRAD_KERNELS") or "auto"
 
 
 @functools.cache
@@ -93,11 +107,15 @@ class KernelChoice(Generic[_Kernels]):
     self_check, whose `check(device)` raises unless the Triton ones work. Each loads when it is
     first needed, so that no set of kernels needs another's library. A set that is slower than it
     could be says why in its `CAVEAT`.
+
+    A check runs in a thread of its own, where this object gives the Triton kernels. It must draw
+    from no generator but its own.
     """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._chosen: dict[tuple[str, torch.device], tuple[_Kernels, str, str]] = {}
+        self._verdicts: dict[tuple[Hashable, ...], tuple[str, str]] = {}
 
     def __call__(self, device: torch.device) -> _Kernels:
         return self._choice(device)[0]
@@ -111,36 +129,73 @@ class KernelChoice(Generic[_Kernels]):
         module, _, reason = self._choice(device)
         return ", ".join(filter(None, [reason, getattr(module, "CAVEAT", None)]))
 
+    def passes(self, device: torch.device, *form: Hashable) -> bool:
+        """Whether the Triton kernels may run in one of the forms that they compile in.
+
+        The first call for a form runs the folder's `check_form(device, *form)`. So every form in
+        use is checked, and no other is compiled.
+        """
+        if verdict := self._verdicts.get((device, *form)):
+            return verdict[0] == "triton" or _asked() == "triton"
+        return _asked() == "triton" or self._verdict(device, *form)[0] == "triton"
+
     def _choice(self, device: torch.device) -> tuple[_Kernels, str, str]:
-        key = os.environ.get("K2GRAD_KERNELS") or "auto", device
-        if (choice := self._chosen.get(key)) is None:
-            name, reason = self._choose(*key)
-            choice = self._chosen[key] = self._load(f"{name}_kernels"), name, reason
-        return choice
+        return self._chosen.get(key := (_asked(), device)) or self._choose(*key)
 
     def _load(self, name: str) -> Any:
         return importlib.import_module(f"{self._folder}.{name}")
 
-    def _choose(self, asked: str, device: torch.device) -> tuple[str, str]:
+    @eager
+    def _choose(self, asked: str, device: torch.device) -> tuple[_Kernels, str, str]:
+        is_settled = True
         if asked != "auto":
             _check_forced(asked, device)
-            return asked, "K2GRAD_KERNELS names them"
-        if device.type == "cpu":
-            return _best_for_the_cpu()
-        if device.type != "cuda":
-            return "torch", "no others run there"
-        return _without_triton() or self._guarded_triton(device)
+            name, reason = asked, "K2GRAD_KERNELS names them"
+        elif device.type == "cpu":
+            name, reason = _best_for_the_cpu()
+        elif device.type != "cuda":
+            name, reason = "torch", "no others run there"
+        elif absent := _without_triton():
+            name, reason = absent
+        else:
+            name, reason = self._verdict(device)
+            is_settled = (device,) in self._verdicts
+        choice = self._load(f"{name}_kernels"), name, reason
+        if is_settled:
+            self._chosen[asked, device] = choice
+        return choice
 
-    def _guarded_triton(self, device: torch.device) -> tuple[str, str]:
+    @eager
+    def _verdict(self, device: torch.device, *form: Hashable) -> tuple[str, str]:
+        if _thread.is_checking:
+            return "triton", "they are being checked"
+        key = (device, *form)
+        with _one_check:
+            if key not in self._verdicts:
+                if torch.cuda.is_current_stream_capturing():  # a wait in any thread would end it
+                    return _fall_back(
+                        f"the Triton kernels of {self._folder} cannot be checked while a CUDA "
+                        "graph is captured; make the same call once before the capture"
+                    )
+                self._verdicts[key] = self._guarded_triton(device, *form)
+            return self._verdicts[key]
+
+    def _guarded_triton(self, device: torch.device, *form: Hashable) -> tuple[str, str]:
         """Triton compiles for the GPU at hand, which these kernels may never have met."""
+
+        def check() -> None:
+            _thread.is_checking = True
+            checks = self._load("self_check")
+            (checks.check_form if form else checks.check)(device, *form)
+
         try:
-            untransformed(lambda: self._load("self_check").check(device))
+            run_isolated(check, device)
         except torch.cuda.OutOfMemoryError:
             raise  # says nothing of the kernels, so the next call checks again
         except Exception as failure:
             return _fall_back(
-                f"the Triton kernels of {self._folder} failed their check on {device} "
-                f"({_described(failure)})"
+                f"the Triton kernels of {self._folder} failed their check on {device}"
+                f"{f' in the form {form}' if form else ''} ({_described(failure)})"
             )
         return "triton", f"they passed their check on Triton {sys.modules['triton'].__version__}"
 

@@ -10,6 +10,7 @@ from k2grad.ops.ctc import torch_kernels
 from k2grad.ops.ctc import triton_sweeps as kernels
 from k2grad.ops.ctc.graphs import as_graphs, without_counts
 from k2grad.ops.ctc.targets import CtcSums, Targets
+from k2grad.ops.ctc.totals import kernels as choice
 from k2grad.ops.graph import totals as any_graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.blocks import sweep_in_blocks
@@ -31,6 +32,14 @@ _MIN_SPAN = 32
 _MAX_WARPS = 16
 
 
+def _compiled_span(positions: int) -> int:
+    return power_of_2(max(positions, _MIN_SPAN))
+
+
+def _is_sound(log_probs: Tensor, positions: int, log_semiring: bool) -> bool:
+    return choice.passes(log_probs.device, log_probs.dtype, _compiled_span(positions), log_semiring)
+
+
 class _Stencil:
     def __init__(self, log_probs: Tensor, segments: Array, targets: Targets, slots: int) -> None:
         self.log_probs, self.count, self.slots = log_probs, len(segments), slots
@@ -48,7 +57,7 @@ class _Stencil:
         )  # fmt: skip
 
     def _sweep(self, arguments: tuple[Any, ...], is_log: bool, positions: int, tasks: int) -> None:
-        span = power_of_2(max(positions, _MIN_SPAN))
+        span = _compiled_span(positions)
         warps = min(span // 32, _MAX_WARPS)
         exchange = None if HAS_GATHER else self.totals.new_empty(self.count * tasks * 2 * span)
         kernels.sweep(
@@ -99,7 +108,8 @@ class _BestPaths(_Stencil):
 def sums(request: Request, targets: Targets) -> CtcSums:
     if request.direction is not None:
         return torch_kernels.sums(request, targets)
-    if max(targets.lengths.tolist(), default=MAX_SPAN) >= MAX_SPAN:
+    span = max(targets.lengths.tolist(), default=MAX_SPAN) + 1
+    if span > MAX_SPAN or not _is_sound(request.log_probs, span, True):
         graph_kernels = any_graph.kernels(request.log_probs.device)
         return without_counts(graph_kernels.sums(as_graphs(request, targets)))
     found = _Sums(request, targets)
@@ -112,7 +122,9 @@ def sums(request: Request, targets: Targets) -> CtcSums:
 
 def align(request: Request, targets: Targets) -> Tensors:
     log_probs, segments, *_ = request
-    if not len(segments):
+    if not (
+        len(segments) and _is_sound(log_probs, min(int(targets.lengths.max()) + 1, WINDOW), False)
+    ):
         return torch_kernels.align(request, targets)
     paths = _BestPaths(log_probs, segments, targets, 0)
     paths.labels = paths.plan.new_full(log_probs.shape[:2], -1)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from k2grad.ops.graph.counts import count_limit, weigh_rows
 from k2grad.ops.graph.device_layout import Layout, lay_out
-from k2grad.ops.graph.topology import GraphRequest, GraphSums
+from k2grad.ops.graph.topology import GraphRequest, GraphSums, Topology
 from k2grad.runtime.blocks import sweep_in_blocks
 from k2grad.runtime.devices import upload, widest_float
 from k2grad.runtime.scores import EXTREME, LOWEST
@@ -42,6 +42,10 @@ def _upload_tables(layout: Layout, device: torch.device) -> _Tables:
     return _Tables(*(upload(array, device) for array in arrays))
 
 
+def layout_of(graphs: Topology) -> Layout:
+    return graphs.layout("device", lambda: lay_out(graphs))
+
+
 class GraphPass(ABC):
     """A subclass's sweeps fill `totals`, and `posteriors` and `counts` or else `path`."""
 
@@ -54,7 +58,7 @@ class GraphPass(ABC):
         self.request, self._graphs = request, graphs
         self.device = request.log_probs.device
         self.dtype = widest_float(self.device)
-        self.layout = graphs.layout("device", lambda: lay_out(graphs))
+        self.layout = layout_of(graphs)
         self.tables = self.kept(_upload_tables)
         self.count, self.slots = len(request.segments), self.layout.columns.shape[1]
         self.is_shared = len(self.layout.finals) == 1

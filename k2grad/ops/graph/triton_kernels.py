@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.graph import torch_kernels
 from k2grad.ops.graph import triton_sweeps as kernels
 from k2grad.ops.graph.device_layout import Groups, Layout, starts_of
-from k2grad.ops.graph.device_pass import GraphPass
+from k2grad.ops.graph.device_pass import GraphPass, layout_of
 from k2grad.ops.graph.topology import GraphRequest, GraphSums
+from k2grad.ops.graph.torch_kernels import TorchPass
+from k2grad.ops.graph.totals import kernels as choice
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.devices import upload
 from k2grad.runtime.triton.launch import POISON, ZERO
@@ -84,6 +85,10 @@ def _make_arrivals(layout: Layout, device: torch.device) -> list[Tensor]:
     return _upload_all([splits, arcs, layout.sources, layout.arc_slots], device)
 
 
+def _is_large(layout: Layout) -> bool:
+    return bool(layout.num_arcs.max(initial=0) >= _MANY_ARCS)
+
+
 class TritonPass(GraphPass):
     zero, poison = ZERO.value, POISON.value
 
@@ -104,7 +109,7 @@ class TritonPass(GraphPass):
     def run(self, history: Tensor, begin: int, end: int) -> None:
         plan, layout = self._plan, self.layout
         self._emissions = self.emissions(begin, end)
-        *shape, warps = _LARGE_PROGRAM if layout.num_arcs.max() >= _MANY_ARCS else _SMALL_PROGRAM
+        *shape, warps = _LARGE_PROGRAM if _is_large(layout) else _SMALL_PROGRAM
         kernels.sweep(
             self.count, history, self.totals, self._onward, self._emissions, self.segments,
             self.tables.finals, plan.node_slots, plan.node_states,
@@ -151,9 +156,17 @@ class TritonPass(GraphPass):
         )  # fmt: skip
 
 
+def _pass_for(request: GraphRequest) -> type[GraphPass]:
+    """Second derivatives take the torch kernels, and so does a form that fails its check."""
+    log_probs, layout = request.frames.log_probs, layout_of(request.graphs)
+    form = log_probs.dtype, request.log_semiring, _is_large(layout), layout.by_state is not None
+    is_served = request.direction is None and choice.passes(log_probs.device, *form)
+    return TritonPass if is_served else TorchPass
+
+
 def sums(request: GraphRequest) -> GraphSums:
-    """Second derivatives take the torch kernels."""
-    return TritonPass(request).sums() if request.direction is None else torch_kernels.sums(request)
+    return _pass_for(request)(request).sums()
 
 
-weighted_counts = TritonPass.weighted_counts
+def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:
+    return _pass_for(request).weighted_counts(request, weights)
