@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -30,27 +31,28 @@ def helper(function: Callable[..., Any]) -> Any:
 
 
 @functools.cache
-def _native_warps(device: int, warps: int) -> int:
-    """The current GPU's warps for as many threads. AMD's may have 64 lanes."""
+def _options(device: int, warps: int) -> dict[str, Any]:
+    """A warp of AMD's may have 64 lanes. Whether to fuse multiply-adds depends on the Triton."""
     lanes: int = triton.runtime.driver.active.get_current_target().warp_size
-    return max(warps * 32 // lanes, 1)
+    return {"num_warps": max(warps * 32 // lanes, 1), "enable_fp_fusion": True}
 
 
 class Kernel:
     """Declares a kernel whose parameters are tensors, then int64 sizes, then constants.
 
-    It compiles once for its dtypes and constants, whatever the sizes and addresses. So a launch
-    can skip Triton's own look-up, which can outlast the kernel. The interpreter ignores the
-    sizes' type, so a kernel casts one factor of a product of sizes that can pass 32 bits.
+    It compiles once for its constants, its dtypes, and which tensors start on 16 bytes, as vector
+    loads need. Sizes play no part, so a launch can skip Triton's own look-up, which can outlast the
+    kernel. The interpreter ignores the sizes' type, so a kernel casts one factor of a product of
+    sizes that can pass 32 bits.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
-        names = [name for name, kind in kinds.items() if kind is not tl.constexpr]
-        options = {"do_not_specialize_on_alignment": names} if _CAN_LAUNCH_COMPILED else {}
-        self._jit = triton.jit(function, do_not_specialize=names, **options)
+        sizes = [name for name, kind in kinds.items() if kind is tl.int64]
+        options = {"do_not_specialize_on_alignment": sizes} if _CAN_LAUNCH_COMPILED else {}
+        self._jit = triton.jit(function, do_not_specialize=sizes, **options)
         self._num_tensors = sum(kind is tl.tensor for kind in kinds.values())
-        self._first_constant = len(names)
+        self._first_constant = self._num_tensors + len(sizes)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, programs: int, *args: Any, tasks: int = 1, warps: int = 4) -> None:
@@ -65,15 +67,27 @@ class Kernel:
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, *args, tasks=tasks, warps=warps)
-        warps = _native_warps(device, warps)
         if not _CAN_LAUNCH_COMPILED:
-            self._jit[grid](*args, num_warps=warps)
+            self._jit[grid](*args, **_options(device, warps))
             return
-        dtypes = [getattr(tensor, "dtype", None) for tensor in args[: self._num_tensors]]
-        key = (device, warps, *dtypes, *args[self._first_constant :])
+        kinds = [
+            x if x is None else (x.dtype, not x.data_ptr() & 15) for x in args[: self._num_tensors]
+        ]
+        key = (device, warps, *kinds, *args[self._first_constant :])
         if (compiled := self._compiled.get(key)) is None:
-            compiled = self._compiled[key] = self._jit.warmup(*args, grid=grid, num_warps=warps)
+            compiled = self._jit.warmup(*args, grid=grid, **_options(device, warps))
+            self._compiled[key] = compiled
         compiled[grid](*args)
+
+
+def bits_of(number: float) -> int:
+    """A float64 as a kernel's int64 argument, since Triton would round it to float32."""
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+
+
+@helper
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
 
 
 def power_of_2(size: int) -> int:
