@@ -1,9 +1,7 @@
 """Accidents that could end the process, and so happen in a child: Ctrl-C, edits, forks, caches."""
 
 import pytest
-import torch
 
-from k2grad.runtime.devices import on_host
 from support import ROOT, backend_free, needs_linux, run_python
 from support.edits import CALLS, EDITS
 from support.interrupts import OPERATIONS
@@ -45,7 +43,7 @@ def test_ctrl_c_while_a_kernel_compiles(tmp_path):
 @pytest.mark.usefixtures("both_routes")
 def test_no_call_trusts_an_edited_index():
     expected = [f"{edit}, {call}: refused" for edit in EDITS for call in CALLS]
-    large = ["a large graph: refused"] * (4 if on_host(torch.ones(1)) else 0)
+    large = ["a large graph: refused"] * 10
     assert run_support("edits") == [*large, *expected, *["dense row splits: refused"] * 9]
 
 

@@ -2,22 +2,20 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.backend.arcs import shares_scores
-from k2grad.backend.checks import host_arrays
+from k2grad.backend.edits import Record
 from k2grad.backend.interface import Arcs
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.waits import Question
 
 # Smaller graphs cost little to read whole, and are often of one size without being copies.
 MIN_ARCS_EACH = 1 << 12
-# The layouts of the last single graphs, such as a denominator, newest first. They are found by
-# comparing every arc, so they cannot go stale, and they hold no scores.
-_recent: list[PreparedGraphs] = []
+# The layouts of the last single graphs, such as a denominator, newest first. They hold no scores.
+_recent: list[Record[PreparedGraphs]] = []
 _MAX_RECENT, _MAX_RECENT_ARCS = 2, 1 << 21
 
 
@@ -53,13 +51,6 @@ def first_of_copies(
     return first, Question(bool, torch.stack([_repeats(x, count) for x in tensors]).all())
 
 
-def _has_arcs(graphs: PreparedGraphs, arcs: Arcs) -> bool:
-    known, given = [part.numpy() for part in graphs._arcs], host_arrays(arcs)
-    if not all(map(np.array_equal, known[1:], given[1:])) or len(known[0]) != len(given[0]):
-        return False
-    return all(np.array_equal(known[0][:, i], given[0][:, i]) for i in range(3))
-
-
 def laid_out_once(
     arcs: Arcs, scores: Tensor, num_classes: int, by_numba: bool = False
 ) -> PreparedGraphs:
@@ -67,8 +58,9 @@ def laid_out_once(
     if arcs.num_graphs != 1 or len(arcs.values) > _MAX_RECENT_ARCS:
         return PreparedGraphs(arcs, scores, num_classes, by_numba)
     recent = list(_recent)
-    found = next((x for x in recent if x._slots == num_classes and _has_arcs(x, arcs)), None)
-    if found is None:
-        found = PreparedGraphs(arcs, torch.empty(0), num_classes, by_numba)
+    same = (x for x in recent if x.kept._slots == num_classes and x.describes(arcs).answer)
+    if (found := next(same, None)) is None:
+        graphs = PreparedGraphs(arcs, torch.empty(0), num_classes, by_numba)
+        found = Record(graphs._arcs, graphs)
     _recent[:] = [found, *(x for x in recent if x is not found)][:_MAX_RECENT]
-    return found.with_scores(scores)
+    return found.kept.with_scores(scores)

@@ -42,6 +42,13 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     return Dense(scores, splits_from_sizes(torch.from_numpy(sizes)))
 
 
+def has_poison(scores: Tensor) -> bool:
+    """Whether there is a NaN or +inf."""
+    # On the CPU, torch would wake threads that then spin against those of k2's search.
+    values = scores.numpy() if scores.is_cpu else scores
+    return bool(scores.numel()) and not float(values.max()) < math.inf
+
+
 def with_borders(dense: Dense) -> Dense:
     """Without history, and with the -inf that keeps the final label to each segment's last row.
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.dense import as_segments, with_borders
+from k2grad.autograd.dense import as_segments, has_poison, with_borders
 from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.autograd.readings import Reading, forget, has_poison, kept_reading
 from k2grad.autograd.requests import (
     Request,
     beam_search,
@@ -23,10 +22,9 @@ from k2grad.autograd.requests import (
 )
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend import arcs as flat
-from k2grad.backend.interface import Dense, ExactSearch, Lattice
+from k2grad.backend.interface import Dense, ExactSearch, Lattice, Reading
 from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.runtime.devices import upload
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
@@ -71,13 +69,13 @@ def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
         return Lattice(nothing, no_arcs, no_arcs)
     reading, dense = request.reading, with_borders(request.dense)
-    size = request.magnitude
-    if not (reading.has_poison or (size.has_poison if size else has_poison(dense.scores))):
+    is_poisoned = size.has_poison if (size := request.magnitude) else has_poison(dense.scores)
+    if not (is_poisoned or reading.magnitude.has_poison):
         return search(reading, dense)
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
-    if reading.has_poison:
-        reading = reading.with_scores(_tame(reading.scores, poisoned.any()))
+    if reading.magnitude.has_poison:
+        reading = reading._replace(scores=_tame(reading.scores, poisoned.any()))
     lattice = search(reading, dense._replace(scores=_tame(dense.scores, frames[:, None])))
     _poison(lattice, poisoned)
     return lattice
@@ -258,22 +256,14 @@ def intersect_dense_pruned(
         >>> k2grad.intersect_dense_pruned(k2.ctc_topo(2), dense, 20, 1, 1, 100).labels.tolist()
         [1, 2, -1]
     """
-    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
+    request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     check_graph_count(request)
     limits = beam_search(
         search_beam, output_beam, min_active_states, max_active_states, allow_partial
     )
 
     def search(reading: Reading, dense: Dense) -> Lattice:
-        return request.backend.intersect_dense_pruned(
-            reading.loaded, dense, request.bounded(limits)
-        )
+        return request.backend.intersect_dense_pruned(reading, dense, request.bounded(limits))
 
-    segments = torch.arange(request.num_segments)
-    try:
-        lattice = _search(request, segments, search)
-    except StaleGraphs:
-        forget(a_fsas)
-        request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, kept_reading)
-        lattice = _search(request, segments, search)
+    lattice = _search(request, torch.arange(request.num_segments), search)
     return _as_fsa(request, lattice, limits.allow_partial)

@@ -7,11 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from k2grad.autograd.readings import Reading, new_reading
 from k2grad.backend import arcs as flat
-from k2grad.backend.interface import Arcs, Backend, BeamSearch, Bounds, Dense, ExactSearch
+from k2grad.backend.edits import read_graphs
+from k2grad.backend.interface import (
+    Arcs,
+    Backend,
+    BeamSearch,
+    Bounds,
+    Dense,
+    ExactSearch,
+    Magnitude,
+    Reading,
+)
 from k2grad.backend.lookup import backend_of
-from k2grad.backend.questions import Magnitude, magnitude
+from k2grad.backend.questions import magnitude
 from k2grad.runtime.checks import as_int, as_integers, check_same_device
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
@@ -70,7 +79,7 @@ class Request(NamedTuple):
     def bounded(self, search: _Search) -> _Search:
         """The search, with what the checks have learned of these inputs."""
         graphs, size = self.reading.survey, self.reading.magnitude
-        if not (graphs and size and self.magnitude):
+        if not (graphs and self.magnitude):
             return search
         step = size.largest + self.magnitude.largest
         return search._replace(bounds=Bounds(graphs.most_states, graphs.most_arcs, step))
@@ -90,7 +99,7 @@ def make_request(
     b_fsas: DenseFsaVec,
     seqframe_idx_name: str | None,
     frame_idx_name: str | None,
-    read: Callable[..., Reading] = new_reading,
+    read: Callable[..., Reading] = read_graphs,
     integers: Any = None,
 ) -> Request:
     """`integers` is any other argument that the caller must look at, if there is one."""
@@ -99,7 +108,7 @@ def make_request(
     if on_host(scores := backend.read_scores(a_fsas)):
         dense = backend.read_dense(b_fsas)
         _check_fit(a_fsas, scores, dense.scores, *names)
-        reading = read(backend, a_fsas, dense.scores.shape[1] - 1)
+        reading = read(backend.read_arcs(a_fsas), scores, dense.scores.shape[1] - 1)
         return Request(backend, a_fsas, reading, dense, *names, integers, None)
     rows = backend.ask_dense(b_fsas)
     _check_fit(a_fsas, scores, b_fsas.scores, *names)
@@ -107,7 +116,9 @@ def make_request(
     others = (
         Question(torch.clone, integers) if torch.is_tensor(integers) else Question(lambda: integers)
     )
-    reading = read(backend, a_fsas, b_fsas.scores.shape[1] - 1, [rows, size, others])
+    reading = read(
+        backend.read_arcs(a_fsas), scores, b_fsas.scores.shape[1] - 1, [rows, size, others]
+    )
     return Request(backend, a_fsas, reading, rows.answer, *names, others.answer, size.answer)
 
 

@@ -90,13 +90,9 @@ def score_column(values: Tensor) -> Tensor:
     return values.view(torch.float32).select(1, 3)
 
 
-def score_address(values: Tensor) -> int:
-    return values.data_ptr() + 12  # past three int32
-
-
 def shares_scores(values: Tensor, scores: Tensor) -> bool:
     """Whether these scores are the very memory of the arcs' score bits."""
-    return scores.data_ptr() == score_address(values) and scores.stride() == (4,)
+    return scores.data_ptr() == values.data_ptr() + 12 and scores.stride() == (4,)  # past 3 int32
 
 
 def holds_scores(values: Tensor, scores: Tensor) -> bool:

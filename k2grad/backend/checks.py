@@ -1,13 +1,14 @@
 """Users can edit arcs, row splits and scores in place, and the kernels check no bounds."""
 
 import functools
-from collections.abc import Callable
+import math
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Arcs, Dense
+from k2grad.backend.interface import Arcs, Dense, Magnitude
 from k2grad.backend.questions import survey
 from k2grad.ops.graph.topology import label_error
 from k2grad.runtime.arrays import Array, row_of
@@ -19,10 +20,10 @@ _ANY_LABELS = -1
 
 
 @functools.cache
-def _quick_check() -> Callable[[Array, Array, Array, int], bool]:
-    from k2grad.backend.numba_checks import are_valid  # late, as the CUDA path needs no Numba
+def _kernels() -> ModuleType:
+    from k2grad.backend import numba_checks  # late, as the CUDA path needs no Numba
 
-    return are_valid
+    return numba_checks
 
 
 def host_arrays(arcs: Arcs) -> tuple[Array, Array, Array]:
@@ -39,9 +40,23 @@ def checked_arrays(
 ) -> tuple[Array, Array, Array]:
     """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
     arrays = host_arrays(arcs)
-    if not (by_numba and has_numba() and _quick_check()(*arrays, num_classes)):
+    if not (by_numba and has_numba()) or _largest_bits(arrays, num_classes) < 0:
         _explain(*arrays, num_classes)
     return arrays
+
+
+def _largest_bits(arrays: tuple[Array, Array, Array], num_classes: int) -> int:
+    return int(_kernels().largest_bits(arrays[0].reshape(-1), *arrays[1:], num_classes))
+
+
+def checked_magnitude(arcs: Arcs, num_classes: int) -> Magnitude | None:
+    """`checked_arrays`. The same pass tells of the arcs' score bits, if all are tame."""
+    arrays = host_arrays(arcs)
+    if not has_numba() or (bits := _largest_bits(arrays, num_classes)) < 0:
+        _explain(*arrays, num_classes)
+        return None
+    largest = float(np.int32(bits).view(np.float32))
+    return Magnitude(largest, largest) if largest < math.inf else None
 
 
 def _check_splits(splits: Array, total: int, what: str) -> None:

@@ -4,6 +4,7 @@ Beyond it, the layer uses only what both libraries' objects have: an Fsa's `scor
 attributes and their fillers, and a ragged tensor's `shape`, `values` and `index`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,9 +16,6 @@ from k2grad.ops.dag.k2_kernels import DeviceDag
 from k2grad.runtime.checks import check_score_count
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 from k2grad.runtime.waits import Question
-
-# A smaller graph is read anew at each call, which costs less than the call's other work.
-MIN_KEPT_ARCS = 1 << 14
 
 
 class Arcs(NamedTuple):
@@ -47,6 +45,39 @@ class Arcs(NamedTuple):
 
 
 Derived: TypeAlias = tuple[Arcs, Tensor]  # new arcs, and their arc map
+
+
+class Survey(NamedTuple):
+    """The other fields mean nothing unless the graphs are valid."""
+
+    is_valid: bool  # every index is in range
+    is_sorted: bool  # every arc leads to a later state
+    most_states: int  # in one graph
+    most_arcs: int  # from one state
+    top_label: float = math.inf  # infinite where the labels are wrong, or were not asked about
+    leaves_a_final: bool = False  # whether an arc does
+
+    def fits(self, num_classes: int) -> bool:
+        return self.is_valid and self.top_label < num_classes
+
+
+class Magnitude(NamedTuple):
+    top: float  # no score is higher; NaN if one is
+    largest: float  # the size of the largest finite score
+
+    @property
+    def has_poison(self) -> bool:
+        """Whether there is a NaN or +inf."""
+        return not self.top < math.inf
+
+
+class Reading(NamedTuple):
+    """Graphs that one call has checked: their arcs are valid, and their labels are classes."""
+
+    arcs: Arcs
+    scores: Tensor  # the arcs' own score bits may be out of date
+    magnitude: Magnitude
+    survey: Survey | None = None  # on a device
 
 
 class Dense(NamedTuple):
@@ -112,10 +143,6 @@ class Backend(ABC):
     def _read_arcs(self, fsa: Fsa) -> Arcs: ...
 
     @abstractmethod
-    def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
-        """Objects, one of which an edit replaces or gives a new version. None if it might not."""
-
-    @abstractmethod
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
 
@@ -170,9 +197,5 @@ class Backend(ABC):
         """Intersect graph i with segment a_to_b_map[i]. No score is NaN or +inf."""
 
     @abstractmethod
-    def load_graphs(self, graphs: Arcs, scores: Tensor) -> Any:
-        """The graphs with these scores, in a form that any number of beam searches can use."""
-
-    @abstractmethod
-    def intersect_dense_pruned(self, loaded: Any, dense: Dense, search: BeamSearch) -> Lattice:
+    def intersect_dense_pruned(self, graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
         """Intersect one graph for all segments, or one for each. No score is NaN or +inf."""

@@ -1,30 +1,15 @@
 """What the checks ask of graphs and scores that stay on their device."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from k2grad.backend.arcs import shares_scores
-from k2grad.backend.interface import Arcs
+from k2grad.backend.interface import Arcs, Magnitude, Survey
 from k2grad.runtime.waits import Question
 
 _MASK = -999.0  # a score below this is taken to be a mask
-
-
-class Survey(NamedTuple):
-    """The other fields mean nothing unless the graphs are valid."""
-
-    is_valid: bool  # every index is in range
-    is_sorted: bool  # every arc leads to a later state
-    most_states: int  # in one graph
-    most_arcs: int  # from one state
-    top_label: float = math.inf  # infinite where the labels are wrong, or were not asked about
-    leaves_a_final: bool = False  # whether an arc does
-
-    def fits(self, num_classes: int) -> bool:
-        return self.is_valid and self.top_label < num_classes
 
 
 def _row_ids(splits: Tensor, total: int) -> Tensor:
@@ -105,29 +90,11 @@ def starts_have_arcs(arcs: Arcs) -> Question[bool]:
     return Question(bool, (has_arcs | (starts == ends)).all())
 
 
-def same_ends(old: Arcs, new: Arcs) -> Question[bool]:
-    """Whether the graphs are the same, but for their labels and scores."""
-    pairs = list(zip((old.values[:, :2], *old[1:]), (new.values[:, :2], *new[1:]), strict=True))
-    if any(x.shape != y.shape or x.device != y.device for x, y in pairs):
-        return Question(lambda: False)
-    return Question(bool, torch.stack([(x == y).all() for x, y in pairs]).all())
-
-
 def same_scores(values: Tensor, scores: Tensor) -> Question[bool]:
     """`holds_scores`."""
     if shares_scores(values, scores):
         return Question(lambda: True)
     return Question(bool, (scores.detach().view(torch.int32) == values[:, 3]).all())
-
-
-class Magnitude(NamedTuple):
-    top: float  # the highest score, or NaN
-    largest: float  # the size of the largest finite score
-
-    @property
-    def has_poison(self) -> bool:
-        """Whether there is a NaN or +inf."""
-        return not self.top < math.inf
 
 
 def magnitude(scores: Tensor) -> Question[Magnitude]:

@@ -1,10 +1,8 @@
 """Real k2 as a backend. It arranges each call so that k2's C++ can take it."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,10 +19,10 @@ from k2grad.backend.arcs import (
     shares_scores,
     with_scores,
 )
-from k2grad.backend.checks import check_arcs, check_dense_scores, checked_dense
+from k2grad.backend.checks import check_dense_scores, checked_dense
+from k2grad.backend.edits import Record, record
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import (
-    MIN_KEPT_ARCS,
     Arcs,
     Backend,
     BeamSearch,
@@ -33,11 +31,12 @@ from k2grad.backend.interface import (
     Derived,
     ExactSearch,
     Lattice,
+    Reading,
 )
-from k2grad.backend.questions import same_ends, split_masks, starts_have_arcs, survey
+from k2grad.backend.questions import magnitude, split_masks, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.rounding import largest_finite, outgrows_float32
+from k2grad.ops.search.rounding import outgrows_float32
 from k2grad.runtime.devices import has_numba, move, on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 from k2grad.runtime.waits import Question, ask
@@ -48,42 +47,9 @@ _NO_BEAM = 1e20
 # k2 sizes a table by 4 x segments x max_active_states in int32, and rounds that up.
 _MAX_ACTIVE_IN_ALL = 2**28
 _ROOMY_TABLE = 2**20
-_LAST_SWEPT = "k2grad_batches"  # in an Fsa's cache: a copy of its arcs, and their batches
-
-
-class _Properties(int):
-    """Unlike a small int, it is never the object that k2 computes after an edit."""
-
-
-@dataclass
-class Loaded:
-    """Graphs for beam searches, by k2's C++ or by k2grad's own kernel."""
-
-    arcs: Arcs
-    scores: Tensor
-    wrap: Callable[[Arcs], Any]
-
-    @property
-    def is_large(self) -> bool:
-        return self.scores.numel() >= MIN_KEPT_ARCS
-
-    @functools.cached_property
-    def native(self) -> Any:
-        return self.wrap(with_scores(self.arcs, self.scores))
-
-    @functools.cached_property
-    def _host(self) -> Any:
-        from k2grad.backend.search import load_graphs  # late, as the CUDA path needs no Numba
-
-        return load_graphs(self.arcs, self.scores)
-
-    def search_without_k2(self, dense: Dense, search: BeamSearch) -> Lattice:
-        from k2grad.backend.search import search_with_beam
-
-        host = self._host
-        if not on_host(self.scores):  # then it has a copy, which an edit of `.data` would miss
-            host = host._replace(scores=self.scores.cpu().numpy())
-        return search_with_beam(host, dense, search)
+# From this size k2grad's own search is the faster one on the CPU, and needs no copy of the arcs.
+_MANY_ARCS = 1 << 14
+_LAST_SWEPT = "k2grad_batches"  # in an Fsa's cache: the record of its batches
 
 
 def active_limits(lowest: int, highest: int, states: int, segments: int) -> tuple[int, int] | None:
@@ -119,21 +85,6 @@ class RealK2(Backend):
     def _read_arcs(self, fsa: Fsa) -> Arcs:
         return self._unwrap(stored_arcs(fsa))
 
-    def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
-        scores, fields = self.read_scores(fsa), fsa.__dict__
-        # Our search on the CPU reads the graph's own memory. Any other needs the scores' version.
-        sees_edits = has_numba() if on_host(scores) else not scores.is_inference()
-        if not sees_edits:
-            return None
-        # k2 drops the properties when labels are assigned, and so do pipelines that edit arcs.
-        if type(fields["_properties"]) is not _Properties:
-            fields["_properties"] = _Properties(fields["_properties"] or self._properties(fsa))
-        return scores, fsa._tensor_attr["labels"], fields["arcs"], fields["_properties"]
-
-    def _properties(self, fsa: Fsa) -> int:
-        check_arcs(self._read_arcs(fsa), MAX_INT32)
-        return int(fsa.properties)
-
     def surely_has_paths(self, fsa: Fsa) -> bool:
         needed = self._k2.fsa_properties.ACCESSIBLE | self._k2.fsa_properties.NONEMPTY
         return bool(fsa.properties & needed == needed)
@@ -161,19 +112,19 @@ class RealK2(Backend):
         made = {} if is_private else self._batches_so_far(fsa, arcs, scores)
         if made is None:
             return None
-        if not (is_private and shares_scores(arcs.values, scores)):
-            arcs = Arcs(rescored(arcs, scores).values, *(splits.clone() for splits in arcs[1:]))
-        fsa._cache[_LAST_SWEPT] = arcs, made
-        return DeviceDag(Batches(self._native, self._wrap(arcs), made))
+        is_own = is_private and shares_scores(arcs.values, scores)
+        swept = Record(arcs, made) if is_own else record(arcs, scores, made)
+        fsa._cache[_LAST_SWEPT] = swept
+        return DeviceDag(Batches(self._native, self._wrap(swept.arcs), made))
 
     def _batches_so_far(self, fsa: Fsa, arcs: Arcs, scores: Tensor) -> dict[Any, Any] | None:
-        """Those of the last sweep, if every arc has the ends it had. None if k2 cannot sweep."""
+        """Those of the last sweep, if the arcs are as they were. None if k2 cannot sweep."""
         top = Question(float, scores.detach().max())
-        old, made = fsa._cache.get(_LAST_SWEPT, (None, None))
-        if old is not None:
-            ask(top, is_same := same_ends(old, arcs))
+        swept: Record[dict[Any, Any]] | None = fsa._cache.get(_LAST_SWEPT)
+        if swept is not None:
+            ask(top, is_same := swept.describes(arcs))
             if is_same.answer:
-                return made if top.answer < MAX_SCORE else None
+                return swept.kept if top.answer < MAX_SCORE else None
         ask(top, graphs := survey(arcs, with_labels=False))
         is_sorted = graphs.answer.is_valid and graphs.answer.is_sorted
         return {} if is_sorted and top.answer < MAX_SCORE else None
@@ -209,9 +160,10 @@ class RealK2(Backend):
         most_states = bounds.most_states if bounds else np.diff(graphs.state_splits.numpy()).max()
         if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
             wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False, bounds)
-            loaded = self.load_graphs(graphs, score_column(graphs.values))
+            scores = score_column(graphs.values)
+            reading = Reading(graphs, scores, magnitude(scores).answer)
             paired, rows = _select_segments(dense, a_to_b_map)
-            return _restore_rows(self.intersect_dense_pruned(loaded, paired, wide), rows, dense)
+            return _restore_rows(self.intersect_dense_pruned(reading, paired, wide), rows, dense)
         if (sizes[1:] <= sizes[:-1]).all() and (paired_with[1:] >= paired_with[:-1]).all():
             return self._intersect_sorted(graphs, dense, a_to_b_map, search)
 
@@ -227,48 +179,48 @@ class RealK2(Backend):
             Lattice(arcs, arc_map_a, gather(lattice.arc_map_b, moved)), rows, dense
         )
 
-    def load_graphs(self, graphs: Arcs, scores: Tensor) -> Loaded:
-        return Loaded(graphs, scores, self._wrap)
-
-    def _might_crash_k2(self, loaded: Loaded, dense: Dense, bounds: Bounds | None) -> bool:
+    def _might_crash_k2(self, graphs: Reading, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
         if bounds:  # on a device
             is_huge = outgrows_float32(np.zeros((_longest(dense), 1)), bounds.largest_step)
             return (is_forked() and self._has_searched) or (is_huge and has_numba())
         if not has_numba():
             return False
-        # A large graph may have been edited since its check. Our search checks each arc it meets.
-        if loaded.is_large or is_forked():
+        if is_forked():
             return True
-        rows, largest = dense.scores.numpy(), largest_finite(loaded.scores.numpy())
+        rows, largest = dense.scores.numpy(), graphs.magnitude.largest
         spans = itertools.pairwise(dense.row_splits.tolist())
         return any(outgrows_float32(rows[begin:end], largest) for begin, end in spans)
 
-    def intersect_dense_pruned(self, loaded: Loaded, dense: Dense, search: BeamSearch) -> Lattice:
+    def intersect_dense_pruned(self, graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
         if search.allow_partial and not self._has_allow_partial:
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
-        counts = loaded.arcs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
-        if limits := active_limits(search.min_active_states, search.max_active_states, *counts):
+        counts = graphs.arcs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
+        limits = active_limits(search.min_active_states, search.max_active_states, *counts)
+        is_large = on_host(graphs.scores) and len(graphs.scores) >= _MANY_ARCS and has_numba()
+        if limits and not is_large:
             fitted = search._replace(min_active_states=limits[0], max_active_states=limits[1])
-            if not self._might_crash_k2(loaded, dense, search.bounds):
-                return self._beam_search(loaded.native, dense, fitted)
-            if found := self._search_around_masks(loaded, dense, fitted):
+            if not self._might_crash_k2(graphs, dense, search.bounds):
+                return self._beam_search(with_scores(graphs.arcs, graphs.scores), dense, fitted)
+            if found := self._search_around_masks(graphs, dense, fitted):
                 return found
-        return loaded.search_without_k2(dense, search)
+        from k2grad.backend.search import search_with_beam  # late, as the CUDA path needs no Numba
 
-    def _beam_search(self, graphs: Any, dense: Dense, search: BeamSearch) -> Lattice:
+        return search_with_beam(graphs, dense, search)
+
+    def _beam_search(self, graphs: Arcs, dense: Dense, search: BeamSearch) -> Lattice:
         options = search._asdict()
         del options["bounds"]
         if not self._has_allow_partial:
             del options["allow_partial"]
         self._has_searched |= not is_forked()
         native, map_a, map_b = self._native.intersect_dense_pruned(
-            a_fsas=graphs, b_fsas=self._wrap_dense(dense), **options
+            a_fsas=self._wrap(graphs), b_fsas=self._wrap_dense(dense), **options
         )
         return Lattice(self._unwrap(native), map_a, map_b, native)
 
     def _search_around_masks(
-        self, loaded: Loaded, dense: Dense, search: BeamSearch
+        self, graphs: Reading, dense: Dense, search: BeamSearch
     ) -> Lattice | None:
         """Keeps a search on its device, where k2 can take -inf but not a mask such as -1e9.
 
@@ -276,15 +228,15 @@ class RealK2(Backend):
         """
         if search.bounds is None:
             return None
-        arc_scores, arcs, arc_masks = split_masks(loaded.scores)
+        arc_scores, arcs, arc_masks = split_masks(graphs.scores)
         frame_scores, frames, frame_masks = split_masks(dense.scores)
         ask(arcs, arc_masks, frames, frame_masks)
         step = arcs.answer.largest + frames.answer.largest
-        if self._might_crash_k2(loaded, dense, search.bounds._replace(largest_step=step)):
+        if self._might_crash_k2(graphs, dense, search.bounds._replace(largest_step=step)):
             return None
         has_masks = arc_masks.answer.top > -math.inf
-        graphs = self._wrap(rescored(loaded.arcs, arc_scores)) if has_masks else loaded.native
-        lattice = self._beam_search(graphs, dense._replace(scores=frame_scores), search)
+        tame = rescored(graphs.arcs, arc_scores) if has_masks else with_scores(*graphs[:2])
+        lattice = self._beam_search(tame, dense._replace(scores=frame_scores), search)
         if not len(lattice.arcs.values):
             return None
         gain = max(arcs.answer.top, 0) + max(frames.answer.top, 0)

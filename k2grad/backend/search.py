@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
-from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Arcs, BeamSearch, Dense, ExactSearch, Lattice
+from k2grad.backend.checks import host_arrays
+from k2grad.backend.interface import Arcs, BeamSearch, Dense, ExactSearch, Lattice, Reading
 from k2grad.ops.search import numba_kernels as lattice
 from k2grad.ops.search.rounding import largest_finite
 from k2grad.ops.search.segments import (
@@ -23,9 +23,9 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import run_jobs
 
 
-def load_graphs(graphs: Arcs, scores: Tensor) -> HostGraphs:
-    array = scores.detach().cpu().numpy()
-    return HostGraphs(*checked_arrays(graphs), array, largest_finite(array))
+def host_graphs(graphs: Reading) -> HostGraphs:
+    scores = graphs.scores.cpu().numpy()
+    return HostGraphs(*host_arrays(graphs.arcs), scores, graphs.magnitude.largest)
 
 
 def segments_in(dense: Dense) -> list[Array]:
@@ -33,7 +33,9 @@ def segments_in(dense: Dense) -> list[Array]:
 
 
 def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch) -> Lattice:
-    host = load_graphs(graphs, flat.score_column(graphs.values))
+    arrays = host_arrays(graphs)
+    scores = arrays[0].view(np.float32)[:, 3]
+    host = HostGraphs(*arrays, scores, largest_finite(scores))
     everything, segments = lattice.Beam(math.inf, 0, 0), segments_in(dense)
     paired = [segments[segment] for segment in a_to_b_map.tolist()]
     while True:
@@ -49,8 +51,8 @@ def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: Exact
         search = search.narrowed(excess)
 
 
-def search_with_beam(graphs: HostGraphs, dense: Dense, search: BeamSearch) -> Lattice:
-    segments = segments_in(dense)
+def search_with_beam(reading: Reading, dense: Dense, search: BeamSearch) -> Lattice:
+    graphs, segments = host_graphs(reading), segments_in(dense)
     beam = lattice.Beam(search.search_beam, search.min_active_states, search.max_active_states)
     prune = partial(prune_in_windows, search.output_beam, max(map(len, segments)))
     found = search_segments(graphs, segments, beam, search.allow_partial, prune)

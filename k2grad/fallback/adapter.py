@@ -1,7 +1,6 @@
 """The fallback as a backend of the gradient layer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from k2grad.backend import search
 from k2grad.backend.interface import Arcs, Backend, Dense
@@ -17,18 +16,10 @@ class Fallback(Backend):
     fsa_type, dense_type = Fsa, DenseFsaVec
 
     intersect_dense = staticmethod(search.search_exactly)
-    load_graphs = staticmethod(search.load_graphs)
-    intersect_dense_pruned = staticmethod(search.search_with_beam)  # type: ignore[assignment]
+    intersect_dense_pruned = staticmethod(search.search_with_beam)
 
     def _read_arcs(self, fsa: Fsa) -> Arcs:
         return flatten(fsa._arcs)
-
-    def editable_parts(self, fsa: Fsa) -> tuple[Any, ...] | None:
-        # On the CPU the search reads these tensors' own memory, and so needs no version.
-        scores = self.read_scores(fsa)
-        if scores.is_inference() and not scores.is_cpu:
-            return None
-        return scores, fsa._arcs.values(), *fsa._arcs.shape()._splits
 
     def surely_has_paths(self, fsa: Fsa) -> bool:
         values, state_splits, arc_splits = (part.cpu().numpy() for part in self._read_arcs(fsa))

@@ -1,35 +1,22 @@
 """k2's streaming decoders, whose C++ goes on using the arcs that it was first given.
 
-Patched, a graph gets other arcs when its scores change. So each decoder keeps the arcs that it
-points to, and catches up with its graph before it searches.
+Patched, a graph gets other arcs when its scores change. So each decoder holds the arcs that it
+points to. Before each search, it checks its graph and catches up with it.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from k2grad.autograd.readings import Stamp, kept_reading
 from k2grad.autograd.requests import read_dense
+from k2grad.backend.checks import check_arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
-from k2grad.patching.mends import OUTGROWN, outgrown_arcs, present_arcs
+from k2grad.patching.mends import first_arcs, present_arcs
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 
 _Function = Callable[..., Any]
-
-
-def _write_through(graph: Fsa, held: Iterable[Any]) -> None:
-    """Bring arcs that the graph once had up to date, as k2's own assignments would have."""
-    present = present_arcs(graph)
-    for arcs in held:
-        if arcs is not present:
-            arcs.values().copy_(present.values())
-
-
-def _has_no_version(graph: Fsa) -> bool:
-    """Then an edit of its scores in place leaves no trace, and k2's C++ reads only the arcs."""
-    return bool(graph.scores.is_inference())
 
 
 def _count_states(name: str, graph: Fsa) -> int:
@@ -39,8 +26,25 @@ def _count_states(name: str, graph: Fsa) -> int:
     return len(arcs.arc_splits) - 1
 
 
-def holding_intersecter(original: _Function) -> _Function:
-    """OnlineDenseIntersecter.__init__."""
+def _checked_arcs(graph: Fsa, num_classes: int) -> Any:
+    check_arcs(backend_of("graph", graph).read_arcs(graph), num_classes)
+    return present_arcs(graph)
+
+
+def _held_arcs(decoder: Any, graph: Fsa) -> Any:
+    """One that left no record was made before the graph first got other arcs."""
+    if not hasattr(decoder, "_k2grad_arcs"):
+        decoder._k2grad_arcs = first_arcs.get(graph, stored_arcs(graph))
+    return decoder._k2grad_arcs
+
+
+def _write_through(present: Any, held: Any) -> None:
+    """Bring arcs that a graph once had up to date, as k2's own assignments would have."""
+    if held is not present:
+        held.values().copy_(present.values())
+
+
+def _holding_intersecter(original: _Function) -> _Function:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -63,54 +67,55 @@ def holding_intersecter(original: _Function) -> _Function:
     return init
 
 
-def decoding_present_graph(original: _Function) -> _Function:
-    """OnlineDenseIntersecter.decode."""
-
+def _decoding_present_graph(original: _Function) -> _Function:
     @functools.wraps(original)
     def decode(self: Any, dense_fsas: DenseFsaVec, *args: Any, **kwargs: Any) -> Any:
         graph = self.decoding_graph
-        backend = backend_of("decoding_graph", graph)
-        classes = read_dense(backend, "dense_fsas", dense_fsas).scores.shape[1] - 1
-        reading = kept_reading(backend, graph, classes)
-        if _has_no_version(graph) or reading is not getattr(self, "_k2grad_reading", None):
-            if not hasattr(self, "_k2grad_arcs"):  # made before the patch
-                _write_through(graph, outgrown_arcs(self, graph))
-            elif (arcs := present_arcs(graph)) is not self._k2grad_arcs:
-                self._k2grad_init(self, decoding_graph=graph)  # the streams' states are outside it
-                self._k2grad_arcs = arcs
-            self._k2grad_reading = reading
+        dense = read_dense(backend_of("decoding_graph", graph), "dense_fsas", dense_fsas)
+        held = _held_arcs(self, graph)
+        present = _checked_arcs(graph, dense.scores.shape[1] - 1)
+        if not hasattr(self, "_k2grad_init"):  # made before the patch, with unknown options
+            _write_through(present, held)
+        elif present is not held:
+            self._k2grad_init(self, decoding_graph=graph)  # the streams' states are outside it
+            self._k2grad_arcs = present
         return original(self, dense_fsas, *args, **kwargs)
 
     return decode
 
 
-def holding_stream(original: _Function) -> _Function:
-    """RnntDecodingStream.__init__."""
-
+def _holding_stream(original: _Function) -> _Function:
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _count_states("fsa", self.fsa)
         self._k2grad_arcs = stored_arcs(self.fsa)
-        self._k2grad_stamp = Stamp(backend_of("fsa", self.fsa), self.fsa)
+        _count_states("fsa", self.fsa)
 
     return init
 
 
-def advancing_present_graphs(original: _Function) -> _Function:
-    """RnntDecodingStreams.advance. A stream's state is inside it, so it cannot be made anew."""
+def _advancing_present_graphs(original: _Function) -> _Function:
+    """A stream's state is inside it, so it cannot be made anew."""
 
     @functools.wraps(original)
-    def advance(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stamps: dict[tuple[int, ...], Stamp] = {}  # most streams share a graph
+    def advance(self: Any, logprobs: Any) -> Any:
+        # Most streams share a graph, and its arcs.
+        held: dict[Fsa, dict[int, Any]] = {}
         for stream in self.src_streams:
-            graph, held = stream.fsa, getattr(stream, "_k2grad_arcs", None)
-            if (key := (id(graph), id(held), id(vars(stream).get(OUTGROWN)))) not in stamps:
-                stamps[key] = Stamp(backend_of("fsa", graph), graph)
-                old = getattr(stream, "_k2grad_stamp", None)
-                if _has_no_version(graph) or not stamps[key].matches(old):
-                    _write_through(graph, outgrown_arcs(stream, graph) if held is None else [held])
-            stream._k2grad_stamp = stamps[key]
-        return original(self, *args, **kwargs)
+            arcs = _held_arcs(stream, stream.fsa)
+            held.setdefault(stream.fsa, {})[id(arcs)] = arcs
+        for graph, each in held.items():
+            present = _checked_arcs(graph, logprobs.shape[-1])
+            for arcs in each.values():
+                _write_through(present, arcs)
+        return original(self, logprobs)
 
     return advance
+
+
+REPLACEMENTS: dict[str, Callable[[Any], Any]] = {
+    "OnlineDenseIntersecter.__init__": _holding_intersecter,
+    "OnlineDenseIntersecter.decode": _decoding_present_graph,
+    "RnntDecodingStream.__init__": _holding_stream,
+    "RnntDecodingStreams.advance": _advancing_present_graphs,
+}

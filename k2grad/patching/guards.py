@@ -13,65 +13,67 @@ from torch import Tensor
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join, with_final_arcs
 from k2grad.backend.arcs import arcs_from_sizes, join_graphs, stateless_graphs
 from k2grad.backend.checks import checked_arrays
+from k2grad.backend.edits import forget
 from k2grad.backend.forking import is_forked
-from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.questions import all_have_arcs, same_scores, survey
 from k2grad.ops.index.functions import check_index
 from k2grad.ops.index.routes import checked_copy, range_question
-from k2grad.patching.mends import IS_CHECKED, imported_k2, renew_arcs
+from k2grad.patching.mends import imported_k2, renew_arcs
 from k2grad.runtime.devices import has_numba, on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.waits import Question, ask, is_vouched_for, vouched_for
 
 _Function = Callable[..., Any]
 
+# These skip their work, or take a short cut, where a graph's properties allow it.
+_READ_PROPERTIES = """
+    arc_sort compose connect determinize intersect intersect_device remove_epsilon
+    remove_epsilon_and_add_self_loops
+""".split()
 
-def _run_on_device(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
-    """Check the graphs and bring their arcs up to date, in one wait. Then k2's code needs none."""
-    if is_vouched_for():
-        return run()
-    parts = {id(fsa): (fsa, backend_of("fsa", fsa).read_arcs(fsa)) for fsa in graphs}.values()
-    doubted = [arcs for fsa, arcs in parts if IS_CHECKED not in vars(fsa)]
-    joined = [join_graphs(doubted)] if len(doubted) > 1 else doubted
-    surveys = [survey(arcs, with_labels=False) for arcs in joined]
-    are_current = [same_scores(arcs.values, fsa.scores) for fsa, arcs in parts]
-    ask(*surveys, *are_current, *along)
-    if not all(each.answer.is_valid for each in surveys):
-        for arcs in doubted:
+
+def _check(graphs: Sequence[Fsa], *along: Question[Any]) -> None:
+    """On a device, one wait also brings their arcs up to date, so that k2's code needs none."""
+    away = []
+    for fsa in {id(fsa): fsa for fsa in graphs}.values():
+        arcs = backend_of("fsa", fsa).read_arcs(fsa)
+        if on_host(arcs.values):
+            checked_arrays(arcs)
+        else:
+            away.append((fsa, arcs, same_scores(arcs.values, fsa.scores)))
+    if not away:
+        return
+    parts = [arcs for _, arcs, _ in away]
+    found = survey(join_graphs(parts) if len(parts) > 1 else parts[0], with_labels=False)
+    ask(found, *(is_current for _, _, is_current in away), *along)
+    for fsa, arcs, is_current in away:
+        if not found.answer.is_valid:
             checked_arrays(arcs, by_numba=False)  # fetches them, to name the fault
-    for (fsa, _), is_current in zip(parts, are_current, strict=True):
         if not is_current.answer:
             renew_arcs(fsa)
-    with vouched_for():
-        return run()
 
 
-def _run_checked(graphs: Sequence[Fsa], run: Callable[[], Any], *along: Question[Any]) -> Any:
+def _run_checked(
+    graphs: Sequence[Fsa],
+    run: Callable[[], Any],
+    *along: Question[Any],
+    reads_properties: bool = False,
+) -> Any:
     # When one of k2's algorithms calls another, it is on graphs of its own making. With no graphs
     # nothing is vouched for, since the arguments may be generators, which run the caller's code.
     if is_vouched_for() or not graphs:
         return run()
-    away = []
-    for fsa in graphs:
-        if not on_host(fsa._tensor_attr["scores"]):
-            away.append(fsa)
-        elif IS_CHECKED not in vars(fsa):
-            checked_arrays(backend_of("fsa", fsa).read_arcs(fsa))
-    if away:
-        result = _run_on_device(away, run, *along)
-    else:
-        with vouched_for():
-            result = run()
-    for fsa in graphs:  # only now, since k2's own look at `arcs` takes the mark off
-        if fsa._tensor_attr["scores"].numel() >= MIN_KEPT_ARCS:
-            fsa.__dict__[IS_CHECKED] = True
-    return result
+    _check(graphs, *along)
+    with vouched_for():
+        for fsa in graphs:
+            forget(fsa, reads_properties)
+        return run()
 
 
 def with_checked_arcs(original: _Function) -> _Function:
-    """Refuse graphs whose arcs an edit has made to point outside them."""
-    fsa_type = imported_k2().Fsa
+    """Refuse graphs that an edit has broken, and let k2 trust nothing that it knew of them."""
+    fsa_type, reads_properties = imported_k2().Fsa, original.__name__ in _READ_PROPERTIES
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,7 +83,8 @@ def with_checked_arcs(original: _Function) -> _Function:
             for fsa in (value if isinstance(value, list | tuple) else (value,))
             if isinstance(fsa, fsa_type)
         ]
-        return _run_checked(graphs, functools.partial(original, *args, **kwargs))
+        run = functools.partial(original, *args, **kwargs)
+        return _run_checked(graphs, run, reads_properties=reads_properties)
 
     return call
 
@@ -182,9 +185,9 @@ def with_short_paths(original: _Function) -> _Function:
         (given,) = signature.bind(*args, **kwargs).args
         backend = backend_of("fsas", given)
         if on_host(backend.read_scores(given)):
-            return run(with_final_arcs(given))
+            return _run_checked([given], lambda: run(with_final_arcs(given)))
         are_whole = all_have_arcs(backend.read_arcs(given))
-        return _run_on_device(
+        return _run_checked(
             [given], lambda: run(given if are_whole.answer else with_final_arcs(given)), are_whole
         )
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +15,12 @@ from k2grad.autograd.attributes import derive
 from k2grad.autograd.copies import first_of_copies
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
-from k2grad.autograd.readings import Reading, reading_of
-from k2grad.backend.interface import Arcs, Backend, ExactSearch
+from k2grad.backend.edits import Record, read_graphs, record
+from k2grad.backend.interface import Arcs, ExactSearch, Reading
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import backward_hooks, eager
 from k2grad.runtime.waits import Question
-
-
-class _AsBuilt(NamedTuple):
-    """What shows whether a lattice has been edited since."""
-
-    scores: Tensor
-    grad_fn: Any
-    requires_grad: bool
-    score_bits: Tensor
-    arcs: Tensor
 
 
 @dataclass
@@ -37,31 +28,22 @@ class _Plan:
     request: requests.Request  # on copies of the caller's graphs and scores
     segments: Tensor
     limits: ExactSearch
-    built: _AsBuilt | None = None
+    built: Record[tuple[object, ...]] | None = None  # the lattice, and its scores' history
 
 
-def _snapshot(plan: _Plan, lattice: Fsa) -> _AsBuilt:
-    values = lattice.scores
-    arcs = plan.request.backend.read_arcs(lattice).values[:, :3]
-    return _AsBuilt(
-        values, values.grad_fn, values.requires_grad, values.detach().view(torch.int32), arcs
-    )
+def _history(weights: Tensor) -> tuple[object, ...]:
+    return weights, weights.grad_fn, weights.requires_grad
 
 
 def _is_edited(plan: _Plan, lattice: Fsa) -> bool:
     if plan.built is None:
         return False
-    then, now = plan.built, _snapshot(plan, lattice)
-    return not (
-        now.scores is then.scores
-        and now.grad_fn is then.grad_fn
-        and now.requires_grad == then.requires_grad
-        # These two ask for a gradient through the lattice.
-        and not now.scores.retains_grad
-        and backward_hooks(now.scores) == {}
-        and torch.equal(now.score_bits, then.score_bits)
-        and torch.equal(now.arcs, then.arcs)
-    )
+    weights = lattice.scores
+    if weights.retains_grad or backward_hooks(weights) != {}:  # these want a gradient through it
+        return True
+    if any(map(operator.is_not, _history(weights), plan.built.kept)):
+        return True
+    return not plan.built.describes(plan.request.backend.read_arcs(lattice), weights).answer
 
 
 def _build(plan: _Plan, lattice: Fsa) -> None:
@@ -69,8 +51,7 @@ def _build(plan: _Plan, lattice: Fsa) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         real = intersect.exact_lattice(plan.request, plan.segments, plan.limits)
     lattice.__dict__.update(vars(real))
-    now = _snapshot(plan, lattice)
-    plan.built = now._replace(score_bits=now.score_bits.clone(), arcs=now.arcs.clone())
+    plan.built = record(plan.request.backend.read_arcs(real), real.scores, _history(real.scores))
 
 
 @functools.cache
@@ -99,20 +80,19 @@ def _lazy_type(base: Any) -> type:
 
 
 def _read_once(
-    backend: Backend, fsa: Fsa, num_classes: int, along: Sequence[Question[Any]] = ()
+    fsa: Fsa, arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[Any]] = ()
 ) -> Reading:
     """Of copies of one graph, only the first."""
-    arcs, scores = backend.read_arcs(fsa), backend.read_scores(fsa)
     attributes = (value for _, value in fsa.named_tensor_attr(include_scores=False))
     if copies := first_of_copies(arcs, scores, attributes):
         first, are_copies = copies
         # Unless they are copies, these arcs need not even be a graph.
         with contextlib.suppress(ValueError):
-            own = scores[: len(first.values)].detach()
-            reading = reading_of(backend, first, own, num_classes, [*along, are_copies])
+            own = scores[: len(first.values)]
+            reading = read_graphs(first, own, num_classes, [*along, are_copies])
             if are_copies.answer:
                 return reading
-    return reading_of(backend, arcs, scores.detach(), num_classes, along)
+    return read_graphs(arcs, scores, num_classes, along)
 
 
 def _copy_of_graphs(request: requests.Request) -> Fsa:
@@ -136,8 +116,9 @@ def intersect_dense(
     frame_idx_name: str | None = None,
 ) -> Fsa:
     """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
+    read = functools.partial(_read_once, a_fsas)
     request = requests.make_request(
-        a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, _read_once, a_to_b_map
+        a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, read, a_to_b_map
     )
     limits = requests.exact_search(output_beam, max_states, max_arcs)
     segments = requests.paired_segments(request, request.integers)
@@ -146,7 +127,7 @@ def intersect_dense(
     graphs = _copy_of_graphs(request)
     dense = request.dense._replace(scores=request.dense.scores.clone())
     arcs = request.backend.read_arcs(graphs)
-    reading = replace(request.reading, arcs=arcs, scores=graphs.scores.detach())
+    reading = request.reading._replace(arcs=arcs, scores=graphs.scores.detach())
     request = request._replace(a_fsas=graphs, reading=reading, dense=dense)
     lattice: Fsa = object.__new__(_lazy_type(request.backend.fsa_type))
     lattice.__dict__["_plan"] = _Plan(request, segments, limits)

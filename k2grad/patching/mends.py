@@ -6,9 +6,9 @@ are swapped for a copy that agrees.
 """
 
 import functools
-import gc
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +18,8 @@ from torch import Tensor
 from k2grad.autograd.attributes import copyable_state, plain_attributes
 from k2grad.autograd.dense import make_dense, remake_arguments
 from k2grad.autograd.phantom import Source, attach
-from k2grad.autograd.readings import forget
-from k2grad.backend.arcs import holds_scores, score_address, score_column, shares_scores
+from k2grad.backend.arcs import holds_scores, score_column, shares_scores
 from k2grad.backend.checks import check_dense_scores
-from k2grad.backend.interface import MIN_KEPT_ARCS
 from k2grad.backend.lookup import backend_of_dense
 from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.index.rows import Rows
@@ -32,21 +30,8 @@ from k2grad.runtime.waits import is_vouched_for, vouched_for
 
 _Function = Callable[..., Any]
 
-# Fields that the patch adds to an Fsa.
-IS_CHECKED = "_k2grad_is_checked"  # its arcs are valid, and nobody has fetched them since
-OUTGROWN = "_k2grad_outgrown"  # arcs that it had while k2 was not patched: a decoder may hold them
-_ARCS_MADE_UNDER = "_k2grad_patch"
-
-# Past this many outgrown arcs, it pays to look for the decoders. A small graph counts as large.
-_MAX_OUTGROWN_ARCS = 64 * MIN_KEPT_ARCS
-_DECODERS_GRAPHS = {"OnlineDenseIntersecter": "decoding_graph", "RnntDecodingStream": "fsa"}
-
-_this_patch = object()
-
-
-def begin_patch() -> None:
-    global _this_patch
-    _this_patch = object()
+# The arcs that each such graph had first. A decoder from before the patch may point to them.
+first_arcs: weakref.WeakKeyDictionary[Fsa, Any] = weakref.WeakKeyDictionary()
 
 
 def imported_k2() -> Any:
@@ -59,60 +44,27 @@ def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
     return copy
 
 
-def _keep_for_decoders(fsa: Fsa, arcs: Any) -> None:
-    """A decoder that was made while k2 was not patched left no record, and may point to `arcs`."""
-    kept = fsa.__dict__[OUTGROWN] = (*vars(fsa).get(OUTGROWN, ()), arcs)
-    if len(kept) <= 2 or len(kept) * max(arcs.num_elements(), MIN_KEPT_ARCS) < _MAX_OUTGROWN_ARCS:
-        return
-    k2 = imported_k2()
-    kinds = tuple(getattr(k2, name) for name in _DECODERS_GRAPHS if hasattr(k2, name))
-    for decoder in filter(lambda each: issubclass(type(each), kinds), gc.get_objects()):
-        if any(vars(decoder).get(name) is fsa for name in _DECODERS_GRAPHS.values()):
-            vars(decoder).setdefault(OUTGROWN, kept)
-    fsa.__dict__[OUTGROWN] = kept[:1]
-
-
-def outgrown_arcs(decoder: Any, graph: Fsa) -> tuple[Any, ...]:
-    """The arcs that a decoder which was made while k2 was not patched may point to."""
-    return tuple(vars(decoder).get(OUTGROWN) or vars(graph).get(OUTGROWN, ()))
-
-
 def present_arcs(fsa: Fsa) -> Any:
-    tensors, fields = fsa._tensor_attr, fsa.__dict__
-    arcs, scores = fields["arcs"], tensors.get("scores")
-    if "labels" not in tensors or scores.data_ptr() == fields.get("_score_address"):
+    tensors, arcs = fsa._tensor_attr, fsa.__dict__["arcs"]
+    if "labels" not in tensors:  # it is being made
         return arcs
-    values = arcs.values()
-    fields["_score_address"] = score_address(values)
-    if (is_vouched_for() and not on_host(scores)) or holds_scores(values, scores):
+    scores = tensors["scores"]
+    # The labels are a view of the arcs, and quicker to reach. A score follows its label.
+    if scores.data_ptr() == tensors["labels"].data_ptr() + 4 and scores.stride() == (4,):
+        return arcs
+    if (is_vouched_for() and not on_host(scores)) or holds_scores(arcs.values(), scores):
         return arcs
     return renew_arcs(fsa)
 
 
 def renew_arcs(fsa: Fsa) -> Any:
     """Give it a copy of its arcs that has its present scores."""
-    tensors, fields = fsa._tensor_attr, fsa.__dict__
-    arcs, scores = fields["arcs"], tensors["scores"]
-    if tensors["labels"]._version != getattr(fsa, "labels_version", 0):
-        fields["_properties"] = None
-    if fields.get(_ARCS_MADE_UNDER) is not _this_patch:
-        _keep_for_decoders(fsa, arcs)
-        fields[_ARCS_MADE_UNDER] = _this_patch
-    fields["arcs"] = arcs = _copy_arcs(arcs, scores)
-    fields.pop("_score_address", None)
-    tensors["labels"] = call_outside_inference_mode(lambda: arcs.values()[:, 2])
-    for holder in (fields, fsa._non_tensor_attr):
-        if "labels_version" in holder:
-            holder["labels_version"] = tensors["labels"]._version
+    first_arcs.setdefault(fsa, old := stored_arcs(fsa))
+    fsa.__dict__["arcs"] = arcs = _copy_arcs(old, fsa.scores)
+    # The same tensor, which the user may hold, so that it stays the graph's own.
+    fsa._tensor_attr["labels"].data = call_outside_inference_mode(lambda: arcs.values()[:, 2])
     fsa._invalidate_cache_()
     return arcs
-
-
-def _hand_out_arcs(fsa: Fsa) -> Any:
-    """The caller may edit them, which leaves no trace."""
-    forget(fsa)
-    fsa.__dict__.pop(IS_CHECKED, None)
-    return present_arcs(fsa)
 
 
 def _shape(fsa: Fsa) -> tuple[int | None, ...]:
@@ -121,27 +73,9 @@ def _shape(fsa: Fsa) -> tuple[int | None, ...]:
 
 
 # Every algorithm gets its input from `arcs`. The other two skip its look at the scores.
-arcs = property(_hand_out_arcs)
+arcs = property(present_arcs)
 shape = property(_shape)
 num_arcs = property(lambda fsa: stored_arcs(fsa).num_elements())
-
-
-def with_checked_cache(original: _Function) -> _Function:
-    @functools.wraps(original)
-    def call(fsa: Fsa, *args: Any, **kwargs: Any) -> Any:
-        values = fsa.arcs.values()
-        if not on_host(values):  # where a look would be a wait
-            fsa._invalidate_cache_()
-            with vouched_for():
-                return original(fsa, *args, **kwargs)
-        # k2 drops every key with "score" in it whenever it clears the others.
-        cached_for = fsa._cache.get("k2grad_scores")
-        if cached_for is None or not holds_scores(values, cached_for):
-            fsa._invalidate_cache_()
-            fsa._cache["k2grad_scores"] = fsa.scores.detach().clone()
-        return original(fsa, *args, **kwargs)
-
-    return call
 
 
 def with_copy_on_write(original: _Function) -> _Function:
@@ -182,7 +116,6 @@ def init_in_any_mode(original: _Function) -> _Function:
     @functools.wraps(original)
     def init(fsa: Fsa, *args: Any, **kwargs: Any) -> None:
         call_outside_inference_mode(original, fsa, *args, **kwargs)
-        fsa.__dict__[_ARCS_MADE_UNDER] = _this_patch
 
     return init
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from typing import Any
 
-from k2grad.patching import mends, table
+from k2grad.patching import table
 from k2grad.patching.table import ABSENT, find
 from k2grad.selection import get_backend
 
@@ -58,7 +58,10 @@ def patch(fuse: bool = False) -> Restorer:
 
 
 def unpatch() -> None:
-    """Put back every object that `patch` replaced. With nothing patched, it does nothing."""
+    """Put back the objects that `patch` replaced. With nothing patched, it does nothing.
+
+    k2's streaming decoders stay mended if a graph that got new scores under the patch still exists.
+    """
     _switch(None)
 
 
@@ -67,8 +70,10 @@ def _switch(fuse: bool | None) -> None:
     with _lock:
         if fuse == _fuse:
             return
-        library, rows = None, {}
-        if fuse is not None:
+        if fuse is None:
+            library = sys.modules.get("k2")
+            rows = table.left_in_place(library)
+        else:
             library = get_backend()
             rows = table.replacements(library, fuse)
             missing = [
@@ -95,7 +100,6 @@ def _switch(fuse: bool | None) -> None:
             for owner, name in _holders(library, modules, path, original):
                 _originals.append((owner, name, vars(owner).get(name, ABSENT)))
                 setattr(owner, name, replacement)
-        mends.begin_patch()
         _fuse = fuse
 
 

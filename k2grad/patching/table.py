@@ -61,10 +61,7 @@ _IF_PRESENT: dict[str, Replace] = {
     "linear_fsa_with_self_loops": guards.with_short_paths,
     "linear_fst_with_self_loops": guards.with_short_paths,
     "intersect_device": guards.intersect_any_on_device,
-    "OnlineDenseIntersecter.__init__": decoders.holding_intersecter,
-    "OnlineDenseIntersecter.decode": decoders.decoding_present_graph,
-    "RnntDecodingStream.__init__": decoders.holding_stream,
-    "RnntDecodingStreams.advance": decoders.advancing_present_graphs,
+    **decoders.REPLACEMENTS,
     **transducers.REPLACEMENTS,
 }
 # The names that k2 does not have to have.
@@ -90,13 +87,19 @@ def _by(function: Any) -> Replace:
     return lambda original: function
 
 
+def left_in_place(library: Any) -> dict[str, Replace]:
+    """After `unpatch`: while a graph has left its first arcs, its decoders must still follow it."""
+    names = decoders.REPLACEMENTS.items() if mends.first_arcs else ()
+    return {name: wrap for name, wrap in names if find(library, name) is not ABSENT}
+
+
 def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
     fused = {name: _by(function) for name, function in _FUSED.items() if fuse}
     if library.__name__ == "k2grad.fallback":  # which has no faults
         return fused
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
-        **dict.fromkeys(_CACHES_SCORES.split(), mends.with_checked_cache),
+        **dict.fromkeys(_CACHES_SCORES.split(), guards.with_checked_arcs),
         "Fsa.__init__": mends.init_in_any_mode,
         "Fsa.__setattr__": mends.with_copy_on_write,
         "index_fsa": guards.with_checked_indexes,

@@ -20,11 +20,6 @@ is_transformed: Callable[[], bool] = getattr(
 )
 
 
-def edit_mark(tensor: torch.Tensor) -> object:
-    """Differs after an edit in place. On a torch that cannot say, it differs every time."""
-    return tensor._version if hasattr(tensor, "_version") else object()
-
-
 def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
     """The table of the hooks on a tensor's gradient, or None on a torch that does not show it."""
     return (tensor._backward_hooks or {}) if hasattr(tensor, "_backward_hooks") else None

@@ -136,10 +136,9 @@ def test_a_call_on_lattices_waits_once(name):
 def test_a_beam_search_waits_once(tokens):
     graph, values = k2.create_fsa_vec([k2.ctc_topo(tokens)]), log_probs(3, 60, tokens + 1)
     graph.scores = graph.scores - 1
-    for _ in range(2):  # a large graph is read only the first time
-        with Traffic() as traffic:
-            k2.intersect_dense_pruned(graph, dense_of(values), 4, 2, 1, 20, frame_idx_name="time")
-        assert_traffic(traffic, waits=1)
+    with Traffic() as traffic:
+        k2.intersect_dense_pruned(graph, dense_of(values), 4, 2, 1, 20, frame_idx_name="time")
+    assert_traffic(traffic, waits=1)
 
 
 def searched(graph, values, lengths=LENGTHS):
@@ -179,7 +178,7 @@ def test_a_path_through_a_mask_counts_where_it_is_the_best(first, second, best):
     close(lattices.get_tot_scores(True, False), [best, 0])
 
 
-def test_a_kept_graph_follows_an_edit_of_its_scores_data():
+def test_a_large_graph_follows_an_edit_of_its_scores_data():
     graph, values = k2.ctc_topo(130), log_probs(1, 3, 131)  # whose scores are its arcs' memory
     masked = values.detach() - 1e6  # so that the search is the host's, on a copy of the graph
     is_final = graph.labels == -1

@@ -1,13 +1,9 @@
 """Degenerate inputs, through k2's own names: patched on real k2, and on the fallback."""
 
-import gc
-
 import pytest
 import torch
 
 import k2grad
-from k2grad.autograd import readings
-from k2grad.patching import mends
 from support import INF, close, grads, ints, k2, log_probs, segments_of, transducer
 
 pytestmark = pytest.mark.usefixtures("both_routes", "patched")
@@ -171,79 +167,3 @@ def test_a_sum_near_0_normalizes_as_in_k2():
     rows = [[0.0, 0.0], [1.0, -1.0], [1e-30, 1e-30], [-1e-30, 0.0], [-1.0, -3.0]]
     found = k2.RaggedTensor(rows).requires_grad_(True).normalize(False)
     assert torch.equal(found.values, k2.RaggedTensor(rows).normalize(False).values)
-
-
-def rescore(graph):
-    """Assigns twice, and then fills any memory that this freed."""
-    for _ in range(2):
-        graph.scores = graph.scores + 0.5
-    gc.collect()
-    return [torch.full((graph.num_arcs, 4), 10**8, dtype=torch.int32) for _ in range(50)]
-
-
-def decode_online(before_making, before_chunk):
-    graph = k2.arc_sort(k2.create_fsa_vec([k2.ctc_topo(3)]))
-    before_making(graph)
-    decoder = k2.OnlineDenseIntersecter(graph, 1, 20.0, 8.0, 1, 100)
-    states = [k2.DecodeStateInfo() if hasattr(decoder, "num_streams") else None]
-    for seed in range(4):
-        _litter = before_chunk(graph)
-        with torch.no_grad():
-            lattice, states = decoder.decode(dense_of(5, seed=seed), states)
-    return graph, lattice
-
-
-def decode_transducer(before_making, before_chunk):
-    graph = k2.trivial_graph(3)
-    before_making(graph)
-    config = k2.RnntDecodingConfig(4, 1, 8.0, 16, 4)
-    streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(graph) for _ in range(2)], config)
-    for seed in range(4):
-        _litter = before_chunk(graph)
-        streams.advance(log_probs(len(streams.get_contexts()[1]), 4, seed=seed).detach())
-    streams.terminate_and_flush_to_streams()
-    return graph, streams.format_output([4, 4])
-
-
-def rescore_in_a_new_patch(graph):
-    k2grad.unpatch()
-    k2grad.patch()
-    return rescore(graph)
-
-
-@pytest.mark.real_k2
-@pytest.mark.parametrize("made", ["patched", "before the patch", "between patches"])
-@pytest.mark.parametrize("decode", [decode_online, decode_transducer])
-def test_a_streaming_decoder_follows_its_graphs_scores(decode, made, monkeypatch, both_routes):
-    if both_routes == "as-device" and made != "between patches":
-        pytest.skip("slow, and the last case takes every route")
-
-    def before_making(graph):
-        if made == "before the patch":
-            rescore(graph)
-        else:
-            rescore_in_a_new_patch(graph)
-        if made == "between patches":
-            k2grad.unpatch()
-
-    monkeypatch.setattr(mends, "_MAX_OUTGROWN_ARCS", 0)  # look for decoders as early as may be
-    k2grad.unpatch()
-    _, expected = decode(rescore, rescore)
-    graph, found = decode(before_making, rescore_in_a_new_patch)
-    assert found.arcs.values()[:, :3].tolist() == expected.arcs.values()[:, :3].tolist() != []
-    close(found.scores, expected.scores)
-    assert len(vars(graph)[mends.OUTGROWN]) <= 2
-
-
-@pytest.mark.real_k2
-@pytest.mark.parametrize("decode", [decode_online, decode_transducer])
-def test_a_streaming_decoder_follows_scores_made_in_inference_mode(decode, monkeypatch):
-    def midway(edit):
-        chunks = iter(range(4))
-        return lambda graph: next(chunks) == 2 and edit(graph)
-
-    monkeypatch.setattr(readings, "MIN_KEPT_ARCS", 0)
-    _, expected = decode(rescore, midway(rescore))
-    with torch.inference_mode():
-        _, found = decode(rescore, midway(lambda graph: graph.scores.add_(1)))
-    close(found.scores, expected.scores)

@@ -3,7 +3,6 @@
 import torch
 
 import k2grad
-from k2grad.runtime.devices import on_host
 from support import ints, k2, segments_of
 
 TEXT = "0 1 1 1 0\n0 1 1 2 0\n0 2 0 0 0\n1 2 2 2 0\n2 3 -1 -1 0\n3"
@@ -62,30 +61,44 @@ def outcome(call, *arguments):
     return "returned"
 
 
-def large_graph():
-    """One that is not checked anew at each search."""
-    return k2.create_fsa_vec([k2.ctc_topo(130)])
-
-
-def search(fsas):
+def search(graph):
     frames = k2.DenseFsaVec(torch.zeros(1, 2, 131), segments_of([2]))
-    return k2grad.intersect_dense_pruned(fsas, frames, 9.0, 9.0, 1, 99)
+    return lambda: k2grad.intersect_dense_pruned(graph, frames, 9.0, 9.0, 1, 99)
 
 
-def edit_large_graphs():
-    if not on_host(torch.ones(1)):  # there, docs/patch.md says that these edits are missed
-        return
-    for shared in (lambda arcs: arcs.values()[:9, 1], lambda arcs: arcs.row_splits(2)[1:2]):
-        early = shared((fsas := large_graph()).arcs)
-        search(fsas)
-        early.fill_(10**8)
-        print(f"a large graph: {outcome(search, fsas)}", flush=True)
+def decode_online(graph):
+    frames = k2.DenseFsaVec(torch.zeros(1, 2, 131), segments_of([2]))
+    decoder = k2.OnlineDenseIntersecter(graph, 1, 9.0, 9.0, 1, 99)
+    state = k2.DecodeStateInfo() if hasattr(decoder, "num_streams") else None
+    return lambda: decoder.decode(frames, [state])
+
+
+def decode_transducer(graph):
+    config = k2.RnntDecodingConfig(131, 1, 8.0, 1000, 1000)
+    streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(graph)], config)
+    return lambda: streams.advance(torch.zeros(len(streams.get_contexts()[1]), 131))
+
+
+def last_splits(arcs):
+    return arcs.row_splits(arcs.num_axes() - 1)
+
+
+def edit_large_graphs(*starts):
+    """Through views that were fetched before the first call."""
+    for start in starts:
+        for shared in (lambda arcs: arcs.values()[:9, 1], lambda arcs: last_splits(arcs)[1:2]):
+            graph = k2.ctc_topo(130)
+            graph = graph if start is decode_transducer else k2.create_fsa_vec([graph])
+            early, call = shared(graph.arcs), start(graph)
+            call()
+            early.fill_(10**8)
+            print(f"a large graph: {outcome(call)}", flush=True)
 
 
 if __name__ == "__main__":
-    edit_large_graphs()
+    edit_large_graphs(search)
     k2grad.patch()
-    edit_large_graphs()
+    edit_large_graphs(search, decode_online, decode_transducer, lambda x: lambda: k2.connect(x))
     for edit_name, edit in EDITS.items():
         for name, call in CALLS.items():
             call(fsas := graphs())  # whatever this leaves behind must not vouch for the edit

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.dense import with_borders
+from k2grad.autograd.dense import has_poison, with_borders
 from k2grad.autograd.phantom import Source, attach
-from k2grad.autograd.readings import forget, has_poison, kept_reading
 from k2grad.autograd.requests import Request, beam_search, make_request
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.backend.search import segments_in
@@ -22,7 +21,6 @@ from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.speech.streams import check_one_graph, graph_sources, loaded_graph
 from k2grad.ops.search import segments as searching
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_kernels import Beam
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_int
@@ -143,17 +141,8 @@ class OnlineDenseIntersecter(PartOfK2):
             ValueError: If there are more than `num_streams` chunks or not a state for each, the
                 graph has a label beyond the classes, or a state is of a graph of another size.
         """
-        try:
-            return self._decode(dense_fsas, decode_states)
-        except StaleGraphs:
-            forget(self.decoding_graph)
-            return self._decode(dense_fsas, decode_states)
-
-    def _decode(
-        self, dense_fsas: DenseFsaVec, given: Sequence[DecodeStateInfo | None]
-    ) -> tuple[Fsa, list[DecodeStateInfo]]:
-        request = make_request(self.decoding_graph, dense_fsas, None, None, kept_reading)
-        graph, states = loaded_graph(request.reading), self._copies(request, given)
+        request = make_request(self.decoding_graph, dense_fsas, None, None)
+        graph, states = loaded_graph(request.reading), self._copies(request, decode_states)
         dense = with_borders(request.dense)
         chunks = segments_in(dense)
         if has_poison(dense.scores):

@@ -7,20 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.autograd.readings import forget, kept_reading
 from k2grad.backend.arcs import MAX_INT32
-from k2grad.backend.lookup import backend_of
+from k2grad.backend.edits import read_graphs, record
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.speech import rnnt_lattice
 from k2grad.fallback.speech.streams import check_one_graph, loaded_graph
+from k2grad.fallback.tensors.ragged_arc import flatten
 from k2grad.fallback.tensors.shape import RaggedShape, shape_from_splits
 from k2grad.ops.search import transducer
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_transducer import Limits
-from k2grad.ops.search.segments import HostGraphs
-from k2grad.runtime.checks import as_int, check_floats, one_per_row
-from k2grad.runtime.devices import upload
+from k2grad.runtime.checks import as_int, check_floats, check_score_count, one_per_row
+from k2grad.runtime.devices import on_host, upload
 
 
 def _listed(title: str, values: dict[str, object]) -> str:
@@ -74,6 +72,22 @@ class RnntDecodingConfig:
             raise ValueError(f"beam must be 0 or more, but is {self.beam}")
         most = [limit if 0 < limit < MAX_INT32 else MAX_INT32 for limit in (states, contexts)]
         return Limits(classes, history, classes ** (history - 1), float(self.beam), *most)
+
+
+class _Graph:
+    """A graph as the search reads it: its own memory on the CPU, and otherwise a copy."""
+
+    def __init__(self, fsa: Fsa, num_classes: int) -> None:
+        self._fsa, self._arcs, self.scores = fsa, flatten(fsa._arcs), fsa.scores
+        check_score_count(self.scores, fsa.num_arcs)
+        self.host = loaded_graph(read_graphs(self._arcs, self.scores, num_classes))
+        self._address = self.scores.data_ptr()
+        self._copy = None if on_host(self.scores) else record(self._arcs, self.scores, None)
+
+    def is_current(self) -> bool:
+        if self._fsa.scores is not self.scores or self.scores.data_ptr() != self._address:
+            return False
+        return self._copy is None or self._copy.describes(self._arcs, self.scores).answer
 
 
 class RnntDecodingStream(PartOfK2):
@@ -147,15 +161,13 @@ class RnntDecodingStreams(PartOfK2):
     ) -> None:
         if not isinstance(config, RnntDecodingConfig):
             raise TypeError(f"config must be an RnntDecodingConfig, not {type(config).__name__}")
-        limits = config._limits()
+        self._limits = config._limits()
         self._digits = int(config.vocab_size), int(config.decoder_history_len)
         self.src_streams, self.num_streams = list(src_streams), len(src_streams)
         self._check_streams()
         self.device = self.src_streams[0].device
-        self._starts = [stream._frontier for stream in self.src_streams]
-        self._weights = [stream.fsa.scores for stream in self.src_streams]
-        graphs = self._read_graphs()
-        self._search: transducer.Search | None = transducer.Search(graphs, self._starts, limits)
+        self._search: transducer.Search | None = None
+        self._read_graphs()
 
     def _check_streams(self) -> None:
         if not self.src_streams:
@@ -177,18 +189,22 @@ class RnntDecodingStreams(PartOfK2):
                     f"{stream._digits}, but config has {self._digits}"
                 )
 
-    def _read_graphs(self) -> list[HostGraphs]:
-        read: dict[int, HostGraphs] = {}
+    def _read_graphs(self) -> None:
+        """Go on from here with the graphs as they are now."""
+        read: dict[int, _Graph] = {}
         for i, fsa in enumerate(stream.fsa for stream in self.src_streams):
             if id(fsa) not in read:
                 try:
-                    reading = kept_reading(backend_of("fsa", fsa), fsa, self._digits[0])
-                    read[id(fsa)] = loaded_graph(reading)
+                    read[id(fsa)] = _Graph(fsa, self._digits[0])
                 except ValueError as error:
                     raise ValueError(
                         f"stream {i}, with vocab_size {self._digits[0]}: {error}"
                     ) from None
-        return [read[id(stream.fsa)] for stream in self.src_streams]
+        self.terminate_and_flush_to_streams()  # the frames so far keep the scores that they had
+        graphs = [read[id(stream.fsa)] for stream in self.src_streams]
+        self._graphs, self._weights = list(read.values()), [graph.scores for graph in graphs]
+        self._starts = [stream._frontier for stream in self.src_streams]
+        self._search = transducer.Search([x.host for x in graphs], self._starts, self._limits)
 
     def __str__(self) -> str:
         streams = [f"stream[{i}] : {stream}" for i, stream in enumerate(self.src_streams)]
@@ -224,7 +240,7 @@ class RnntDecodingStreams(PartOfK2):
                 lattice, where it includes this frame, scores NaN on its final arcs.
 
         Raises:
-            ValueError: If the shape is wrong.
+            ValueError: If the shape is wrong, or an edit has made an arc invalid.
             RuntimeError: If the streams were terminated.
         """
         search = self._running()
@@ -234,13 +250,12 @@ class RnntDecodingStreams(PartOfK2):
                 f"logprobs must have shape {expected}, with a row for each context of get_contexts "
                 f"and vocab_size columns, but has {tuple(logprobs.shape)}"
             )
-        try:
-            search.advance(logprobs.detach().to("cpu", torch.float32).contiguous().numpy())
-        except StaleGraphs:
-            for stream in self.src_streams:
-                forget(stream.fsa)
+        if not all(graph.is_current() for graph in self._graphs):
+            self._read_graphs()
+        frame = logprobs.detach().to("cpu", torch.float32).contiguous().numpy()
+        if not self._running().advance(frame):
             self._read_graphs()  # which names the fault
-            raise ValueError("a graph was edited in place while it was being searched") from None
+            raise ValueError("a graph was edited in place while it was being searched")
 
     def terminate_and_flush_to_streams(self) -> None:
         """End this chunk, and store its frames in the streams. A second call does nothing.

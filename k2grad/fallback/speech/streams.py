@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.phantom import Source
-from k2grad.autograd.readings import Reading
+from k2grad.backend.interface import Reading
+from k2grad.backend.search import host_graphs
 from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.ops.search.segments import HostGraphs
 from k2grad.runtime.arrays import Array, splits_of
@@ -21,10 +22,9 @@ def check_one_graph(name: str, fsa: Fsa) -> None:
 
 
 def loaded_graph(reading: Reading) -> HostGraphs:
-    if reading.has_poison:
+    if reading.magnitude.has_poison:
         raise ValueError("the decoding graph has a score that is NaN or +inf")
-    graph: HostGraphs = reading.loaded
-    return graph
+    return host_graphs(reading)
 
 
 def graph_sources(parts: Sequence[tuple[Tensor | None, Array]]) -> list[Source]:

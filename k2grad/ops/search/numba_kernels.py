@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k2grad.ops.search.numba_task import Task, has_sound_splits, is_sound, leaving, score_of
+from k2grad.ops.search.numba_task import Task, leaving, score_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
 from k2grad.runtime.numba.jit import borrowing, helper, inlined, is_set, kernel
@@ -27,7 +27,7 @@ class Beam(NamedTuple):
 class Tokens(NamedTuple):
     states: Array
     forward: Array
-    splits: Array  # frame -> tokens; empty if the search gave up
+    splits: Array  # frame -> tokens; empty if the search was stopped
     width: float  # of the beam, before the final label
     is_partial: bool  # no final arc was reached, so every arc of the last frame acts as one
 
@@ -68,36 +68,23 @@ def _adapt(width: float, beam: Beam, active: int, frames_left: int) -> float:
     return 0.8 * width + 0.2 * beam.width
 
 
-@borrowing
-def _can_reread(task: Task, states: Array) -> bool:
-    holds = has_sound_splits(task, states)
-    for state in states[: len(states) * holds]:
-        for arc in leaving(task, state):
-            holds &= is_sound(task, arc, task.frames.shape[1] - 1)
-    return holds
-
-
 @kernel
 def search(stop: Array, task: Task, beam: Beam, past: Tokens, arrivals: Array) -> Tokens:
     """The forward pass, from the tokens that the first frames have already.
 
-    `arrivals` has -inf for each state, in the dtype to add scores in. With a finite beam the graph
-    need not have been checked since its last edit: the search gives up at an invalid arc.
+    `arrivals` has -inf for each state, in the dtype to add scores in.
     """
     num_states, num_frames = len(task.arc_splits) - 1, len(task.frames)
-    states, forward, classes = past.states.copy(), past.forward.copy(), task.frames.shape[1] - 1
+    states, forward = past.states.copy(), past.forward.copy()
     splits = np.zeros(num_frames + 2, np.int64)
     for time in range(len(past.splits)):
         splits[time] = past.splits[time]
     width, last_width, is_partial = past.width, past.width, False
-    given_up = Tokens(states, forward, splits[:0], width, False)
-    if not _can_reread(task, states[: past.splits[-2]]):
-        return given_up
     for time in range(len(past.splits) - 2, num_frames):
         begin, end = splits[time], splits[time + 1]
         cutoff, last_width = forward.dtype.type(-np.inf), width
-        if is_set(stop) or not has_sound_splits(task, states[begin:end]):
-            return given_up
+        if is_set(stop):
+            return Tokens(states, forward, splits[:0], width, False)
         if beam.width < np.inf:
             if task.allow_partial and time == num_frames - 1:
                 is_partial = True
@@ -106,8 +93,6 @@ def search(stop: Array, task: Task, beam: Beam, past: Tokens, arrivals: Array) -
                         is_partial &= task.arcs[arc, 2] != -1
             for token in _frame(splits, time):
                 for arc in leaving(task, states[token]):
-                    if not is_sound(task, arc, classes):
-                        return given_up
                     cutoff = max(cutoff, forward[token] + _step(task, time, arc, is_partial)[2])
             width = forward.dtype.type(_adapt(width, beam, end - begin, num_frames - time))
             cutoff = forward.dtype.type(cutoff - width)

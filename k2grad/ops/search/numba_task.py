@@ -1,4 +1,4 @@
-"""How a search reads its graph. That may have been edited since it was checked."""
+"""How a search reads its graph. A transducer's may be edited between frames."""
 
 from typing import Any, NamedTuple
 

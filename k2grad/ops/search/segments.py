@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from k2grad.ops.search import numba_kernels as lattice
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_task import Task
 from k2grad.ops.search.rounding import outgrows_float32
 from k2grad.runtime.arrays import Array
@@ -132,8 +131,6 @@ def _resume(
         by_state = np.full(len(task.arc_splits), -np.inf, dtype)
     tokens = past.tokens._replace(forward=past.tokens.forward.astype(dtype))
     tokens = stoppably(lattice.search, task, beam, tokens, by_state)
-    if not len(tokens.splits):
-        raise StaleGraphs
     numbers = np.full(tokens.splits[-1], -1, np.int32)
     numbers[: len(past.numbers)] = past.numbers
     found = stoppably(lattice.extract, task, tokens, pruning, numbers, past.num_states, by_state)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from k2grad.ops.search import numba_transducer as kernels
-from k2grad.ops.search.errors import StaleGraphs
 from k2grad.ops.search.numba_task import Task
 from k2grad.ops.search.numba_transducer import NUM_ARCS, Frontier, Limits
 from k2grad.ops.search.segments import HostGraphs, memory_of
@@ -69,22 +68,23 @@ class Search:
         counts, self.contexts = map(np.concatenate, zip(*by_team, strict=True))
         self.row_splits = splits_of(counts)
 
-    def advance(self, log_probs: Array) -> None:
-        """`log_probs` has a row for each of the contexts."""
+    def advance(self, log_probs: Array) -> bool:
+        """`log_probs` has a row for each context. False, with no change, at an invalid arc."""
         results: list[tuple[Array, ...]] = [()] * len(self._teams)
 
         def run(team: int) -> None:
             task, (begin, end) = Task(*self._graphs[team], log_probs), self._teams[team]
             given = self._limits, self._frontiers[team], self.row_splits[begin : end + 1]
             results[team] = stoppably(kernels.advance, task, *given)
-            if not len(results[team][0]):
-                raise StaleGraphs
 
         work = self._work * sum(len(each.states) for each in self._frontiers)
         run_jobs(run, range(len(results)), work, spare_main=True)
+        if not all(len(each[0]) for each in results):
+            return False
         self._frontiers = [Frontier(*each[:5]) for each in results]
         self._frames += [Frames(*each[7:]) for each in results]
         self._list([each[5:7] for each in results])
+        return True
 
     def by_stream(self) -> list[tuple[Frontier, Frames]]:
         """Where each stream stands, and the frames that took it there."""
