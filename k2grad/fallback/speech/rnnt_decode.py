@@ -156,6 +156,8 @@ class RnntDecodingStreams(PartOfK2):
         [[2, 1]]
     """
 
+    _graphs: Sequence[_Graph] = ()  # an older pickle has none, and searches its own copies
+
     def __init__(
         self, src_streams: Sequence[RnntDecodingStream], config: RnntDecodingConfig
     ) -> None:
