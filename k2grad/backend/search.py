@@ -51,12 +51,12 @@ def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: Exact
         search = search.narrowed(excess)
 
 
-def search_with_beam(reading: Reading, dense: Dense, search: BeamSearch) -> Lattice:
-    graphs, segments = host_graphs(reading), segments_in(dense)
+def search_with_beam(graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
+    host, segments = host_graphs(graphs), segments_in(dense)
     beam = lattice.Beam(search.search_beam, search.min_active_states, search.max_active_states)
     prune = partial(prune_in_windows, search.output_beam, max(map(len, segments)))
-    found = search_segments(graphs, segments, beam, search.allow_partial, prune)
-    return _assemble(graphs, dense, torch.arange(len(segments)), found)
+    found = search_segments(host, segments, beam, search.allow_partial, prune)
+    return _assemble(host, dense, torch.arange(len(segments)), found)
 
 
 def _assemble(graphs: HostGraphs, dense: Dense, segments: Tensor, found: list[Found]) -> Lattice:
