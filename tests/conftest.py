@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import os
@@ -10,11 +11,7 @@ from hypothesis import HealthCheck, settings
 import k2grad
 from k2grad.ops.index import k2_kernels
 from k2grad.runtime import devices
-from support import interpreter, route
-
-HAS_GPU = torch.cuda.is_available()
-# Triton reads this once, at its import.
-os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
+from support import gpu, route
 
 settings.register_profile(
     "seeded",
@@ -49,15 +46,36 @@ def pytest_runtest_setup(item):
     # The compilers leave millions of objects, which each later collection would walk again.
     gc.collect()
     gc.freeze()
-    if item.get_closest_marker("cuda") and not HAS_GPU:
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("cuda") and not gpu.IS_REAL and gpu.why_not_simulated():
+        skip_outside_ci(f"there is no GPU, and {gpu.why_not_simulated()}")
     if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
-        has_no_k2 = os.environ.get("K2GRAD_BACKEND") == "fallback"
-        if os.environ.get("CI") and has_no_k2 and sys.platform == "linux":
-            pytest.fail("CI must have Triton")
-        pytest.skip("needs Triton")
-    if item.get_closest_marker("triton") and os.environ["TRITON_INTERPRET"] == "1":
-        interpreter.speed_up()
+        skip_outside_ci("needs Triton")
+
+
+def skip_outside_ci(reason):
+    """CI's runs with no k2, on Linux, are the ones that prove the GPU's code."""
+    has_no_k2 = os.environ.get("K2GRAD_BACKEND") == "fallback"
+    if os.environ.get("CI") and has_no_k2 and sys.platform == "linux":
+        pytest.fail(f"CI may not skip this: {reason}")
+    pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def gpu_run(request):
+    """simgpu's record of a `cuda` test, or None on a real GPU. Other tests see no simulator."""
+    if gpu.IS_REAL or not request.node.get_closest_marker("cuda"):
+        yield None
+    else:
+        with gpu.simulate() as run:
+            yield run
+
+
+@pytest.fixture
+def counted(gpu_run):
+    """`with counted() as seen` gives `seen.launches` and `seen.waits`, as lists, on either GPU."""
+    return (
+        gpu.count_on_a_real_gpu if gpu.IS_REAL else functools.partial(gpu.count_on_simgpu, gpu_run)
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +124,6 @@ def device(request, monkeypatch):
     params=[
         "numba",
         "torch",
-        pytest.param("triton", marks=pytest.mark.triton),
         pytest.param("torch-cuda", marks=pytest.mark.cuda),
         pytest.param("triton-cuda", marks=[pytest.mark.cuda, pytest.mark.triton]),
     ]
@@ -114,12 +131,7 @@ def device(request, monkeypatch):
 def kernels(request, monkeypatch):
     """Each set of fused kernels in turn, for the functions that `routed` wraps."""
     name, _, device = request.param.partition("-")
-    if name == "triton" and (os.environ["TRITON_INTERPRET"] == "1") == bool(device):
-        pytest.skip("needs TRITON_INTERPRET=1 for CPU tensors, and 0 for a GPU")
-    if request.param == "triton" and request.node.get_closest_marker("hypothesis"):
-        pytest.skip("too slow for Triton's interpreter, which has cases picked for the boundaries")
     monkeypatch.setenv("K2GRAD_KERNELS", name)
     monkeypatch.setattr(route, "device", device or "cpu")
-    monkeypatch.setattr(route, "is_slow", request.param == "triton")
-    monkeypatch.setattr(route, "seeds", 20 if request.param == "torch" else route.seeds)
+    monkeypatch.setattr(route, "seeds", route.seeds if name == "numba" else 20)
     return name

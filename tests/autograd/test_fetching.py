@@ -51,12 +51,12 @@ def by_fuse(graphs, values):
         return k2.intersect_dense(graphs, dense, 1.0).get_tot_scores(True, True)
 
 
-def check(graphs, total=lambda *both: k2grad.intersect_tot_scores(*both, LENGTHS)):
+def check(graphs, total=lambda *both: k2grad.intersect_tot_scores(*both, LENGTHS), device="cpu"):
     values = log_probs(3, 5, 4)
     with k2grad.patch():
-        expected = reference_totals([graphs[i] for i in range(3)], values, LENGTHS)
+        expected = reference_totals([graphs[i].to("cpu") for i in range(3)], values, LENGTHS)
     inputs = [values, *[graphs.scores] * graphs.scores.requires_grad]
-    same_with_gradients(total(graphs, values), expected, inputs)
+    same_with_gradients(total(graphs, values.to(device)), expected, inputs)
 
 
 both_calls = pytest.mark.parametrize("call", [(), (by_fuse,)], ids=["totals", "fuse"])
@@ -155,13 +155,12 @@ def test_ctc_graphs_are_recognised_and_no_others(rng):
 
 
 @pytest.mark.triton
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.cuda
 def test_ctc_graphs_need_no_layout_until_they_have_scores(monkeypatch, layouts):
     monkeypatch.setenv("K2GRAD_KERNELS", "triton")
     monkeypatch.setattr(copies, "MIN_ARCS_EACH", 100)
-    graphs, values = k2.ctc_graph([[1, 1, 2], [], [3]]), log_probs(3, 5, 4)
-    check(graphs), check(graphs, by_fuse)
+    graphs, values = k2.ctc_graph([[1, 1, 2], [], [3]], device="cuda"), log_probs(3, 5, 4).cuda()
+    check(graphs, device="cuda"), check(graphs, by_fuse, "cuda")
     spans = [[2, 1, 4], [2, 0, 2], [0, 3, 2]]
     found, expected = (
         k2grad.intersect_tot_scores(each, values, segments=spans)
@@ -173,6 +172,6 @@ def test_ctc_graphs_need_no_layout_until_they_have_scores(monkeypatch, layouts):
     with pytest.raises(ValueError, match="graph 2 has label 3"):
         k2grad.intersect_tot_scores(graphs, values[:, :, :3])
     assert layouts == [3]  # of the prepared ones
-    graphs.scores = torch.zeros(graphs.num_arcs)
+    graphs.scores = torch.zeros(graphs.num_arcs, device="cuda")
     graphs.scores.data[1] = -1
-    check(graphs)
+    check(graphs, device="cuda")

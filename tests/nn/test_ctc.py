@@ -81,25 +81,21 @@ def test_unbatched(reduction, length):
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_the_gradient_is_true_for_unnormalised_input(rows):
-    if route.is_slow and rows == 1:
-        pytest.skip("too slow for Triton's interpreter, and the same kernels")
-
     def call(x):
         return ctc_loss(
             x, torch.tensor([[1, 1, 2], [2, 0, 0]])[:rows], [6, 3][:rows], [3, 1][:rows]
         )
 
     values = torch.randn(6, rows, 3, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(call, values, fast_mode=route.is_slow)
-    assert gradgradcheck(call, values, fast_mode=route.is_slow)
+    assert gradcheck(call, values, fast_mode=route.device == "cuda")
+    assert gradgradcheck(call, values, fast_mode=route.device == "cuda")
 
 
 def hard_case(kind):
     if kind == "wrong transcript":
         _, values, lengths, targets = speech()
-        rows = slice(5, 6) if route.is_slow else slice(None)
-        return values[rows].transpose(0, 1), (targets[1:] + targets[:1])[rows], lengths[rows]
-    length = 32 if route.is_slow else 5000 if kind == "blank dominates" else 200
+        return values.transpose(0, 1), targets[1:] + targets[:1], lengths
+    length = 5000 if kind == "blank dominates" else 200
     logits = torch.randn(length, 4, 20) * (200 if kind == "scaled" else 2)
     if kind == "blank dominates":
         logits[:, :, 0] += 25
@@ -141,7 +137,7 @@ def test_an_infeasible_row_has_no_gradient():
 def test_half_types(dtype):
     values, rest = (
         log_probs(300, 2, 5, dtype=dtype),
-        (torch.tensor([[1, 2], [3, 3]]), [30, 20] if route.is_slow else [300, 200], [2, 2]),
+        (torch.tensor([[1, 2], [3, 3]]), [300, 200], [2, 2]),
     )
     actual, expected = ctc_loss(values, *rest), ctc_loss(values.double(), *rest)
     close(actual, expected)

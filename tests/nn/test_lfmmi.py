@@ -14,7 +14,6 @@ from support import (
     log_probs,
     on_all_kernels,
     reference_totals,
-    route,
     routed,
     run_python,
     same_with_gradients,
@@ -34,8 +33,6 @@ def denominator():
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("den_scale", [1.0, 0.5, 0.0])
 def test_value_and_gradients(reduction, den_scale):
-    if route.is_slow and (reduction, den_scale) != ("none", 0.5):
-        pytest.skip("too slow for Triton's interpreter, and the same kernels")
     values, den, nums = (
         log_probs(3, 7, 4),
         denominator(),
@@ -65,8 +62,6 @@ def test_no_path_in_either_graph(zero_infinity):
 @on_all_kernels
 @pytest.mark.parametrize("learn_den", [False, True])
 def test_module(learn_den):
-    if route.is_slow and not learn_den:
-        pytest.skip("too slow for Triton's interpreter, and the same kernels")
     values, den, nums = log_probs(3, 7, 4), denominator(), k2.ctc_graph(TARGETS)
     module, original = k2grad.nn.LFMMILoss(den, learn_den=learn_den), den.scores.detach().clone()
     first = routed(module)(values, nums, LENGTHS)

@@ -1,6 +1,4 @@
-"""What only a real GPU can show. The invariant suites run there through the `kernels` fixture."""
-
-import warnings
+"""What only a GPU can show. The invariant suites run there through the `kernels` fixture."""
 
 import pytest
 import torch
@@ -10,11 +8,13 @@ from k2grad.ops.ctc import totals as ctc
 from k2grad.ops.graph import totals as graph
 from k2grad.ops.swoosh import functions as swoosh
 from k2grad.ops.transducer import lattice as transducer
-from support import close, grads, k2, log_probs, needs_torch_2, segments_of
+from support import close, gpu, grads, k2, log_probs, needs_torch_2, segments_of
 
 pytestmark = pytest.mark.cuda
 functional = k2grad.nn.functional
 CALLS = ["ctc", "align", "totals", "best", "lfmmi", "module", "k2 ctc", "rnnt", "joint", "pruned"]
+# A real GPU shows a race only by chance, so it gets many. simgpu finds every one in a small case.
+ROWS, FRAMES, TOKENS, CLASSES = (6, 150, 40, 70) if gpu.IS_REAL else (3, 24, 5, 9)
 
 
 @pytest.fixture(params=["auto", "torch"], autouse=True)
@@ -24,24 +24,24 @@ def _kernels(request, monkeypatch):
 
 def pruned_step(x, targets, frames, counts):
     """Four calls, with windows so wide that no tie between two of them matters."""
-    am, lm = k2grad.fallback.swoosh_l(x), x[:, :41]
+    am, lm = k2grad.fallback.swoosh_l(x), x[:, : TOKENS + 1]
     boundary = torch.stack([0 * counts, 0 * counts, counts, frames], 1)
     simple, shares = k2grad.rnnt_loss_smoothed(
         lm, am, targets, 0, boundary=boundary, return_grad=True
     )
-    ranges = k2grad.get_rnnt_prune_ranges(*shares, boundary, 41)
+    ranges = k2grad.get_rnnt_prune_ranges(*shares, boundary, TOKENS + 1)
     logits = sum(k2grad.do_rnnt_pruning(am, lm, ranges))
     return simple + k2grad.rnnt_loss_pruned(logits, targets, ranges, 0, boundary)
 
 
-def make_call(name, device, rows=6, frames=150, classes=70):
+def make_call(name, device, rows=ROWS, frames=FRAMES):
     """A function of log-probs, with its other arguments on `device`, and its inputs."""
     rng = torch.Generator().manual_seed(1)
-    targets = torch.randint(1, classes, (rows, 40), generator=rng)
+    targets = torch.randint(1, CLASSES, (rows, TOKENS), generator=rng)
     counts = [frames - 3 * (row % 9) for row in range(rows)]
-    nums, den = k2.ctc_graph(targets.tolist()).to(device), k2.ctc_topo(classes - 1).to(device)
+    nums, den = k2.ctc_graph(targets.tolist()).to(device), k2.ctc_topo(CLASSES - 1).to(device)
     den.scores = scores = torch.randn(den.num_arcs, generator=rng).to(device).requires_grad_()
-    rest = [t.to(device) for t in (targets, torch.tensor(counts), torch.full((rows,), 40))]
+    rest = [t.to(device) for t in (targets, torch.tensor(counts), torch.full((rows,), TOKENS))]
     overlapping = torch.tensor([[0, start, frames - 20] for start in range(20)], device=device)
     module, prepared = k2grad.nn.LFMMILoss(den, reduction="mean"), k2grad.prepare_graphs(nums)
     call = {
@@ -51,14 +51,16 @@ def make_call(name, device, rows=6, frames=150, classes=70):
         "best": lambda x: k2grad.intersect_tot_scores(den, x, rest[1], log_semiring=False),
         "lfmmi": lambda x: functional.lfmmi_loss(x, nums, den, rest[1]),
         "module": lambda x: module(x, prepared, rest[1]),
-        "rnnt": lambda x: functional.rnnt_loss(x[:, :, None] * x[:, None, :41] / 9, *rest, 0),
-        "joint": lambda x: functional.joint_rnnt_loss(x, x[:, :41], torch.add, *rest),
+        "rnnt": lambda x: functional.rnnt_loss(
+            x[:, :, None] * x[:, None, : TOKENS + 1] / 9, *rest, 0
+        ),
+        "joint": lambda x: functional.joint_rnnt_loss(x, x[:, : TOKENS + 1], torch.add, *rest),
         "pruned": lambda x: pruned_step(x, *rest),
         "k2 ctc": lambda x: k2grad.ctc_loss(
             nums, k2.DenseFsaVec(x, segments_of(counts)), 10, 0.1, "mean", True, rest[2]
         ),
     }[name]
-    return call, [log_probs(rows, frames, classes).detach().to(device).requires_grad_(), scores]
+    return call, [log_probs(rows, frames, CLASSES).detach().to(device).requires_grad_(), scores]
 
 
 def results(call, inputs):
@@ -102,7 +104,7 @@ def test_a_patched_lattice_pipeline(fuse):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_one_wait_for_the_gpu(name):
+def test_one_wait_for_the_gpu(name, counted):
     if (
         name in ("rnnt", "joint", "pruned")
         and transducer.kernels.name(torch.device("cuda", 0)) == "torch"
@@ -110,25 +112,18 @@ def test_one_wait_for_the_gpu(name):
         pytest.skip("the loop in torch also fetches its number of steps")
     call, inputs = make_call(name, "cuda")
     results(call, inputs)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            results(call, inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [
-        f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
-    ]
-    assert len(waits) == (4 if name == "pruned" else 1), waits
+    with counted() as seen:
+        results(call, inputs)
+    assert len(seen.waits) == (4 if name == "pruned" else 1), seen.waits
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_deterministic_mode_gives_the_same_bits(name):
-    call, inputs = make_call(name, "cuda", rows=140)  # more programs than processors
+    rows, repeats = (140, 4) if gpu.IS_REAL else (ROWS, 2)  # more programs than processors
+    call, inputs = make_call(name, "cuda", rows=rows)
     torch.use_deterministic_algorithms(True)  # which also fills new memory with NaN
     try:
-        first, *others = (results(call, inputs) for _ in range(4))
+        first, *others = (results(call, inputs) for _ in range(repeats))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
@@ -138,16 +133,16 @@ def test_deterministic_mode_gives_the_same_bits(name):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["ctc", "align", "module"])
-def test_launches_do_not_grow_with_the_frames(monkeypatch, name):
+def test_launches_do_not_grow_with_the_frames(monkeypatch, name, counted):
     monkeypatch.setenv("K2GRAD_KERNELS", "triton")
     launches = []
     for frames in (100, 400):
         call, inputs = make_call(name, "cuda", frames=frames)
         results(call, inputs)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with counted() as seen:
             results(call, inputs)
-        launches.append(len(profile.events()))
-    assert 0 < launches[1] < launches[0] + 20
+        launches.append(len(seen.launches))
+    assert 0 < launches[1] <= launches[0]
 
 
 @pytest.mark.parametrize("name", ["ctc", "module"])
@@ -177,7 +172,8 @@ def test_a_loss_holds_no_memory_after_backward():
 def test_compile(name):
     torch.compiler.reset()
     call, inputs = make_call(name, "cuda")
-    loss = torch.compile(call, fullgraph=True)(inputs[0])
+    backend = "inductor" if gpu.IS_REAL else "aot_eager"  # Inductor needs a CUDA build
+    loss = torch.compile(call, fullgraph=True, backend=backend)(inputs[0])
     found = [loss, *torch.autograd.grad(loss, inputs[0])]
     for actual, expected in zip(found, results(call, inputs), strict=False):
         close(actual, expected)

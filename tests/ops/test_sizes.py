@@ -53,7 +53,7 @@ def scatter_total(graph, values, log_semiring):
 def test_thousands_of_states_with_hubs(monkeypatch, shared, log_semiring):
     use_checkpoints(monkeypatch, not shared)
     graphs = [skewed_graph(3100, True)] + ([] if shared else [skewed_graph(1100, False)])
-    lengths = [3, 2] if route.is_slow else [30, 17]
+    lengths = [30, 17]
     values = log_probs(2, lengths[0], 40, dtype=torch.float64)
     actual = tot_scores(k2.create_fsa_vec(graphs), values, lengths, log_semiring=log_semiring)
     expected = [scatter_total(graphs[-i], values[i, : lengths[i]], log_semiring) for i in (0, 1)]
@@ -63,7 +63,7 @@ def test_thousands_of_states_with_hubs(monkeypatch, shared, log_semiring):
 
 @pytest.mark.parametrize("tokens", [31, 32, 70, 600, 4095, 4096])
 def test_long_targets(kernels, tokens):
-    if tokens > (70 if route.is_slow else 5000 if kernels == "triton" else 600):
+    if tokens > (5000 if kernels == "triton" else 600):
         pytest.skip("slow, and no boundary for these kernels")
     frames = tokens + tokens // 8
     logits = log_probs(frames, 2, 90, dtype=torch.float64)

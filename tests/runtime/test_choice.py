@@ -17,8 +17,7 @@ from k2grad.ops.transducer import lattice as transducer
 from k2grad.runtime import devices
 from support import ROOT, close, grads, k2, log_probs, pad, run_python, speech
 
-CPU = torch.device("cpu")
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,7 @@ def test_triton_that_cannot_run_is_an_error(blocked):
     assert ("does not import" if blocked else "TRITON_INTERPRET=1") in output
 
 
-@interpreted
+@pytest.mark.cuda
 @pytest.mark.triton
 @pytest.mark.parametrize(
     ("broken", "value", "expected"),
@@ -63,13 +62,13 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
     state = torch.get_rng_state()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [each.kernels._guarded_triton(CPU)[0] for each in (ctc, graph)] == expected
+        assert [each.kernels._guarded_triton(GPU)[0] for each in (ctc, graph)] == expected
     (warning,) = (str(w.message) for w in caught if "failed their check" in str(w.message))
     assert f"k2grad.ops.{broken.partition('.')[0]} " in warning
     assert torch.equal(state, torch.get_rng_state())
 
 
-@interpreted
+@pytest.mark.cuda
 @pytest.mark.triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
@@ -80,9 +79,9 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
     ],
 )
 def test_the_guard_passes_sound_kernels_and_sees_one_that_does_nothing(monkeypatch, home, launcher):
-    assert home.kernels._guarded_triton(CPU)[0] == "triton"
+    assert home.kernels._guarded_triton(GPU)[0] == "triton"
     monkeypatch.setattr(f"k2grad.ops.{launcher}", lambda _, out, *rest: out.zero_())
-    assert home.kernels._guarded_triton(CPU)[0] == "torch"
+    assert home.kernels._guarded_triton(GPU)[0] == "torch"
 
 
 @pytest.mark.parametrize(
@@ -106,9 +105,8 @@ def test_why_a_gpu_gets_the_torch_kernels(monkeypatch, tmp_path, recwarn, source
     assert [reason in str(warning.message) for warning in recwarn] == [True] * warns
 
 
-@interpreted
+@pytest.mark.cuda
 @pytest.mark.triton
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_ctc_sweep_of_a_triton_with_no_gather(monkeypatch):
     from k2grad.ops.ctc import triton_kernels, triton_sweeps
 
@@ -121,8 +119,8 @@ def test_the_ctc_sweep_of_a_triton_with_no_gather(monkeypatch):
     found = []
     for name in ("triton", "numba"):
         monkeypatch.setenv("K2GRAD_KERNELS", name)
-        loss = k2grad.nn.functional.ctc_loss(values.transpose(0, 1), padded, [44, 5], sizes)
-        labels, _ = k2grad.forced_align(values, padded, [44, 5], sizes)
+        loss = k2grad.nn.functional.ctc_loss(values.cuda().transpose(0, 1), padded, [44, 5], sizes)
+        labels, _ = k2grad.forced_align(values.cuda(), padded, [44, 5], sizes)
         found.append([loss, *grads(loss, [values]), labels])
     for actual, expected in zip(*found, strict=True):
         close(actual, expected, 1e-12)
@@ -170,19 +168,16 @@ EVERYTHING = """if True:
 """
 
 
-@pytest.mark.parametrize(
-    "name", ["auto", pytest.param("triton", marks=[pytest.mark.triton, interpreted])]
-)
-def test_with_no_numba(monkeypatch, name):
+def test_with_no_numba(monkeypatch):
     names = {"torch": torch, "k2grad": k2grad}
     exec(EVERYTHING, names)
-    monkeypatch.setenv("K2GRAD_KERNELS", name)
+    monkeypatch.setenv("K2GRAD_KERNELS", "auto")
     code = f"import sys; sys.modules['numba'] = None; import torch, k2grad\n{EVERYTHING}"
     result = subprocess.run(
         [sys.executable, "-c", code + "print(*found)"], capture_output=True, text=True, check=True
     )
     close(list(map(float, result.stdout.split())), names["found"])
-    assert result.stderr.count("k2grad: Numba does not import") == (name == "auto")
+    assert result.stderr.count("k2grad: Numba does not import") == 1
 
 
 def test_other_kernels_do_not_load_numba():

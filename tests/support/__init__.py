@@ -23,8 +23,8 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASE = ROOT / "tests" / "data" / "release"
 INF, NAN = math.inf, math.nan
 
-# The `kernels` fixture sets this: the fused operations' device, and what they can afford.
-route = SimpleNamespace(device="cpu", is_slow=False, seeds=2**32)
+# The `kernels` fixture sets this: the fused operations' device, and how many random cases.
+route = SimpleNamespace(device="cpu", seeds=2**32)
 on_all_kernels = pytest.mark.usefixtures("kernels")
 
 rngs = st.none().flatmap(lambda _: st.integers(0, route.seeds - 1)).map(random.Random)

@@ -14,7 +14,6 @@ from support import (
     pad,
     reference_total,
     rngs,
-    route,
     routed,
     speech,
     use_checkpoints,
@@ -70,8 +69,6 @@ def test_real_speech():
 @backend_free
 @pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
-    if route.is_slow:
-        pytest.skip("too long for Triton's interpreter")
     values, target = (
         log_probs(1, frames, 50, dtype=torch.float64),
         torch.randint(1, 50, (1, tokens)),

@@ -105,7 +105,7 @@ def test_graphs_at_the_boundaries(monkeypatch, log_semiring, texts, segments, sc
 
 @routes
 def test_paths_that_underflow_on_the_way(route):
-    frames = 12 if support.route.is_slow else 60
+    frames = 60
     values = torch.full((2, frames, 3), -400.0)
     values[:, : frames // 2, 2] = values[:, frames // 2 :, 1] = 0.0  # confident, in the wrong order
     values[1] = log_probs(frames, 3)
@@ -139,8 +139,6 @@ def test_nan_padding_and_no_path(route, log_semiring):
 @routes
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpoints):
-    if support.route.is_slow and (route, checkpoints) != ("alone", True):
-        pytest.skip("too slow for Triton's interpreter, which takes the same route for them all")
     use_checkpoints(monkeypatch, checkpoints)
     graphs = k2grad.prepare_graphs(ctc_graphs(route, [1, 2, 2], 2)[0])
     scores = graphs.scores.detach().double().requires_grad_(route != "stencil")
@@ -150,8 +148,7 @@ def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpo
 
     inputs = log_probs(1, 7, 3, dtype=torch.float64), scores
     assert gradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
-    if not support.route.is_slow:  # second derivatives take the torch kernels there
-        assert gradgradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
+    assert gradgradcheck(call, inputs, fast_mode=kernels != "numba", nondet_tol=1e-14)
 
 
 def test_second_derivatives_after_underflow_and_no_third():

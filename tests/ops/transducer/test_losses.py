@@ -1,8 +1,6 @@
 """The transducer losses beside a float64 recursion, on each set of kernels."""
 
 import math
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from hypothesis import given
 
 import k2grad
 from k2grad.ops.transducer import torch_kernels
-from support import INF, NAN, close, grads, on_all_kernels, rngs, route, same_with_gradients
+from support import INF, NAN, close, grads, on_all_kernels, rngs, same_with_gradients
 from support import rnnt as plain
 from support.rnnt import RNNT_TYPES, batch, noise, on_device, random_boundaries, spoil_padding
 
@@ -27,14 +25,11 @@ MIXED = [(4, 6), (2, 0), (0, 3), (0, 0), (5, 2), (1, 2, 4, 6)]
 
 @pytest.fixture
 def kind(request, kernels):
-    if route.is_slow and request.param == "simple":
-        pytest.skip("slow, and the smoothed loss launches the same kernels")
     return request.param
 
 
 def ranges_for(case, rnnt_type, width=3):
-    quicker = {"K2GRAD_KERNELS": "numba"} if route.is_slow else {}  # these are only an input
-    with torch.no_grad(), mock.patch.dict(os.environ, quicker):
+    with torch.no_grad():
         _, shares = on_device(k2grad.rnnt_loss_simple)(
             case.lm, case.am, case.symbols, 0, case.boundary, rnnt_type, return_grad=True
         )
@@ -105,7 +100,7 @@ def test_hard_logits(kind, hardship):
 
 @pytest.mark.parametrize("kind", ["full", "smoothed"])
 def test_a_long_row_with_a_confident_blank(kind):
-    frames, classes = (200, 30) if route.is_slow else (4000, 300)
+    frames, classes = 4000, 300
     case = batch([(0, frames)], classes, 0.1)
     case.am.data[..., 0] += 9
     case.lm.data[..., 0] += 18
@@ -205,8 +200,6 @@ def test_more_classes_and_positions_than_a_tile(kind):
 @kinds
 @rnnt_types
 def test_second_derivatives(kind, rnnt_type):
-    if route.is_slow and rnnt_type != "regular":
-        pytest.skip("slow, and Triton leaves second derivatives to torch")
     case = spoil_padding(batch([(3, 4), (2, 0), (1, 1, 2, 3)], dtype=torch.float64))
     case.am.data[0, 1, 0] += 900
     case.lm.data[0, 1, 1] += 900
