@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.swoosh import torch_kernels
+from k2grad.ops.swoosh.torch_kernels import result_type
 from k2grad.runtime.checks import check_tensor
 from k2grad.runtime.devices import KernelChoice
+from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.paired import PairedOperation
-from k2grad.runtime.versions import eager_on_old_torch
+from k2grad.runtime.versions import eager_on_old_torch, is_compiling
 
 
 class Kernels(Protocol):
-    """Each module of kernels. Tensors are contiguous, in float32 or float64."""
+    """Each module of kernels. Tensors are contiguous floats, and `grad` has the results' type."""
 
-    def values(self, x: Tensor, shift: float, offset: float) -> Tensor: ...
+    def forward(
+        self, x: Tensor, shift: float, offset: float, with_derivative: bool
+    ) -> list[Tensor]: ...
 
-    def slopes(self, x: Tensor, shift: float, factors: Tensor | None) -> Tensor: ...
+    def backward(self, grad: Tensor, x: Tensor, shift: float) -> Tensor: ...
 
 
 kernels = KernelChoice[Kernels](__package__)
@@ -30,14 +34,16 @@ class _Curve(NamedTuple):
 
 
 _LEFT, _RIGHT = _Curve(4.0, 0.035), _Curve(1.0, 0.313261687)
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_jit: Any = torch.jit
 
 
-def _widened(x: Tensor) -> Tensor:
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    return x.to(dtype).contiguous().resolve_neg()
+def _plain(x: Tensor) -> Tensor:
+    """As the kernels take it. A float keeps its type, so this is seldom a copy."""
+    return (x if x.dtype in _FLOATS else x.float()).contiguous().resolve_neg()
 
 
-class _Values(PairedOperation):
+class _Swoosh(PairedOperation):
     """It widens its input inside, so that a half type is what waits for backward."""
 
     num_inputs = num_tensors = num_outputs = 1
@@ -46,43 +52,48 @@ class _Values(PairedOperation):
 
     def forward(self, *arguments: Any) -> Tensors:
         x, shift, offset = arguments
-        return [kernels(x.device).values(_widened(x), shift, offset)]
+        return kernels(x.device).forward(_plain(x), shift, offset, self.num_outputs == 2)
 
     def fake(self, *arguments: Any) -> Tensors:
-        return [torch.empty_like(_widened(arguments[0]))]
+        x = arguments[0]
+        return [x.new_empty(x.shape, dtype=result_type(x)) for _ in range(self.num_outputs)]
 
     def backward(self, *given: Any) -> Tensors:
         grad, x, shift, _ = given
-        return [kernels(x.device).slopes(_widened(x), shift, _widened(grad)).to(x.dtype)]
+        return [kernels(x.device).backward(_plain(grad), _plain(x), shift)]
 
     def formula(self, *arguments: Any) -> Tensors:
-        return [torch_kernels.values(_widened(arguments[0]), *arguments[1:])]
+        x, shift, offset = arguments
+        return torch_kernels.forward(_plain(x), shift, offset, self.num_outputs == 2)
 
 
-class _Slopes(_Values):
-    def forward(self, *arguments: Any) -> Tensors:
-        x, shift, _ = arguments
-        return [kernels(x.device).slopes(_widened(x), shift, None)]
+class _WithDerivative(_Swoosh):
+    num_outputs = 2
 
     def backward(self, *given: Any) -> Tensors:
-        grad, x, shift, _ = given
-        share = torch.sigmoid(_widened(x) - shift)
-        return [(share * (1 - share) * _widened(grad)).to(x.dtype)]
-
-    def formula(self, *arguments: Any) -> Tensors:
-        return [torch_kernels.slopes(_widened(arguments[0]), arguments[1], None)]
+        grad, derivative_grad, x, shift, _ = given
+        sigmoid = torch.sigmoid(x.to(result_type(x)) - shift)
+        found = (sigmoid - torch_kernels.LEAK) * grad + sigmoid * (1 - sigmoid) * derivative_grad
+        return [found.to(x.dtype).contiguous()]
 
 
-_values, _slopes = _Values("swoosh"), _Slopes("swoosh_slopes")
+_values, _with_derivative = _Swoosh("swoosh"), _WithDerivative("swoosh_and_derivative")
 
 
-def _swoosh(x: Tensor, curve: _Curve, dropout_prob: float = 0.0) -> Tensor:
+def _run(operation: _Swoosh, x: Tensor, curve: _Curve) -> Tensors:
     check_tensor("x", x)
     if x.is_complex():
         raise TypeError(f"x must hold real numbers, not {x.dtype}")
+    if is_compiling() or needs_autograd(x) or _jit.is_tracing():
+        return operation(x, *curve)
+    # icefall calls these within a Function of its own, where ours would double the host's time.
+    return operation.forward(x, *curve)
+
+
+def _swoosh(x: Tensor, curve: _Curve, dropout_prob: float = 0.0) -> Tensor:
     if not 0.0 <= dropout_prob <= 1.0:
         raise ValueError(f"dropout_prob must be from 0 to 1, not {dropout_prob}")
-    (y,) = _values(x, *curve)
+    (y,) = _run(_values, x, curve)
     return torch.dropout(y, dropout_prob, True) if dropout_prob and x.requires_grad else y
 
 
@@ -133,7 +144,8 @@ def swoosh_l_forward_and_deriv(x: Tensor) -> tuple[Tensor, Tensor]:
     Raises:
         TypeError: `x` is not a tensor of real numbers.
     """
-    return _swoosh(x, _LEFT), _slopes(x, *_LEFT)[0]
+    values, derivative = _run(_with_derivative, x, _LEFT)
+    return values, derivative
 
 
 @eager_on_old_torch
@@ -183,4 +195,5 @@ def swoosh_r_forward_and_deriv(x: Tensor) -> tuple[Tensor, Tensor]:
     Raises:
         TypeError: `x` is not a tensor of real numbers.
     """
-    return _swoosh(x, _RIGHT), _slopes(x, *_RIGHT)[0]
+    values, derivative = _run(_with_derivative, x, _RIGHT)
+    return values, derivative

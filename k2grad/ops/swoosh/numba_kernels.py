@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.swoosh.torch_kernels import LEAK
+from k2grad.ops.swoosh.torch_kernels import LEAK, result_type
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.jit import inlined, kernel
@@ -31,14 +31,14 @@ def _values(x: Array, out: Array, begin: int, end: int, shift: float, offset: fl
 
 
 @kernel
-def _slopes(x: Array, out: Array, begin: int, end: int, shift: float, factors: Array) -> None:
+def _derivative(x: Array, out: Array, begin: int, end: int, shift: float, grad: Array) -> None:
     for at in range(begin, end, lanes.width(x)):
         shifted = lanes.load_until(x, at, end, 0.0) - shift
         small = _exp_of_minus_abs(shifted)
-        slope = lanes.if_above(shifted, 0.0, 1.0, small) / (1.0 + small) - LEAK
-        if len(factors):
-            slope = slope * lanes.load_until(factors, at, end, 0.0)
-        lanes.store_until(out, at, end, slope)
+        result = lanes.if_above(shifted, 0.0, 1.0, small) / (1.0 + small) - LEAK
+        if len(grad):
+            result = result * lanes.load_until(grad, at, end, 0.0)
+        lanes.store_until(out, at, end, result)
 
 
 def _run(work: Callable[..., None], x: Tensor, *rest: Any) -> Tensor:
@@ -52,10 +52,14 @@ def _run(work: Callable[..., None], x: Tensor, *rest: Any) -> Tensor:
     return torch.from_numpy(out.reshape(x.shape)).to(x.device)
 
 
-def values(x: Tensor, shift: float, offset: float) -> Tensor:
-    return _run(_values, x, shift, offset)
+def forward(x: Tensor, shift: float, offset: float, with_derivative: bool) -> list[Tensor]:
+    x = x.to(result_type(x))
+    results = [_run(_values, x, shift, offset)]
+    if with_derivative:
+        results.append(_run(_derivative, x, shift, x.new_empty(0).numpy(force=True)))
+    return results
 
 
-def slopes(x: Tensor, shift: float, factors: Tensor | None) -> Tensor:
-    given = x.new_empty(0) if factors is None else factors
-    return _run(_slopes, x, shift, given.numpy(force=True).ravel())
+def backward(grad: Tensor, x: Tensor, shift: float) -> Tensor:
+    found = _run(_derivative, x.to(grad.dtype), shift, grad.numpy(force=True).ravel())
+    return found.to(x.dtype)
