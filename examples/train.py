@@ -29,6 +29,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--cuts", type=Path, nargs="+", help="a CutSet, or recordings and supervisions")
     add("--valid-cuts", type=Path, nargs="+", help="cuts to test on (default: a tenth of --cuts)")
+    command.add_commands_flag(parser)
     add("--loss", choices=["ctc", "mmi", "rnnt"], default="ctc", help="(default: ctc)")
     add("--exp-dir", type=Path, help="the folder for checkpoint.pt (default: exp/LOSS)")
     add("--epochs", type=count, default=4, help="in all, with earlier runs' (default: 4)")
@@ -48,9 +49,10 @@ def read_data(args: argparse.Namespace, problems: Problems) -> tuple[list[Any], 
         torch.set_num_threads(1)  # on so little work, threads mostly wait for each other
         made = make_corpus(args.exp_dir / "corpus") if ranks.is_first() else None
         args.cuts, args.valid_cuts = ([path] for path in ranks.gather(made)[0] or ())
-    cuts = read_transcribed(args.cuts, args.max_duration, problems)
+    options = args.max_duration, problems, args.allow_commands
+    cuts = read_transcribed(args.cuts, *options)
     if args.valid_cuts:
-        return cuts, read_transcribed(args.valid_cuts, args.max_duration, problems)
+        return cuts, read_transcribed(args.valid_cuts, *options)
     if len(cuts) < 2:
         raise ValueError("there is one cut, so none can be held out; give --valid-cuts")
     random.Random(0).shuffle(cuts)

@@ -19,9 +19,11 @@ if getattr(torch.utils.data.Sampler.__init__, "__defaults__", ()) is None:
     torch.utils.data.Sampler.__init__.__defaults__ = (None,)
 
 
-def read_transcribed(paths: list[Path], longest: float, problems: Problems) -> list[Any]:
+def read_transcribed(
+    paths: list[Path], longest: float, problems: Problems, allow_commands: bool = False
+) -> list[Any]:
     """The cuts that have text. One over `longest` seconds is split into its supervisions."""
-    cuts, found = read_cuts(paths, problems), []
+    cuts, found = read_cuts(paths, problems, allow_commands), []
     for cut in cuts:
         with problems.of(cut.id):
             cut = cut.drop_alignments().filter_supervisions(lambda x: x.text is not None)

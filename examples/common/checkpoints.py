@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from common.command import replacing
+from common.command import load_saved, replacing
 
 
 def save(path: Path, epoch: int, settings: dict[str, Any], **parts: Any) -> None:
@@ -20,7 +20,7 @@ def resume(path: Path, settings: dict[str, Any], **parts: Any) -> int:
         return 0
     advice = "remove it, or choose another --exp-dir"
     try:
-        saved = torch.load(path, map_location="cpu")
+        saved = load_saved(path)
         changed = [name for name, value in settings.items() if saved["settings"][name] != value]
         for name, part in () if changed else parts.items():
             part.load_state_dict(saved[name])

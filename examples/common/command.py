@@ -19,17 +19,20 @@ from k2grad.cli.speech.command import (
     torch_device,
 )
 from k2grad.cli.speech.files import check_outputs, replacing
-from k2grad.cli.speech.manifests import read_cuts
+from k2grad.cli.speech.manifests import add_commands_flag, read_cuts
+from k2grad.cli.speech.saved import load_saved
 from k2grad.cli.speech.scoring import ErrorRate
 
 __all__ = [
     "Audio",
     "ErrorRate",
     "Problems",
+    "add_commands_flag",
     "cause_of",
     "check_files_of",
     "check_outputs",
     "count",
+    "load_saved",
     "positive",
     "progress",
     "read_cuts",

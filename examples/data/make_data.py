@@ -20,7 +20,7 @@ def main() -> None:
     args = parser.parse_args()
     processor, model = (
         Wav2Vec2Processor.from_pretrained(MODEL),
-        Wav2Vec2ForCTC.from_pretrained(MODEL),
+        Wav2Vec2ForCTC.from_pretrained(MODEL, use_safetensors=True),
     )
 
     arrays, lines = {}, []

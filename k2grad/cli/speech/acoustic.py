@@ -1,5 +1,6 @@
 """A Hugging Face CTC model, for audio of any length."""
 
+import pickle
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k2grad.cli.speech.audio import Audio
+from k2grad.cli.speech.saved import safe_torch_load
 from k2grad.decoding.blanks import is_fairseq
 from k2grad.decoding.spelling import WORD_START
 from k2grad.decoding.token_files import Tokenizer
@@ -31,11 +33,14 @@ class AcousticModel:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        no_code = {"trust_remote_code": False}
         try:
-            self._model = transformers.AutoModelForCTC.from_pretrained(name).to(device).eval()
-            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        except (OSError, ValueError, TypeError) as error:
+            with safe_torch_load():
+                model = transformers.AutoModelForCTC.from_pretrained(name, **no_code)
+            self._model = model.to(device).eval()
+            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, **no_code)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **no_code)
+        except (OSError, ValueError, TypeError, pickle.UnpicklingError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(f"cannot load {name!r} as a CTC model: {cause}") from None
         self._rate = self._extractor.sampling_rate

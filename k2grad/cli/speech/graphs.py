@@ -13,6 +13,7 @@ import torch
 import k2grad
 from k2grad.cli.speech.command import cause_of, say
 from k2grad.cli.speech.files import default_table, own_table, replacing
+from k2grad.cli.speech.saved import load_saved
 from k2grad.decoding.decoder import language_model
 from k2grad.decoding.hlg import compile_hlg
 from k2grad.decoding.lexicon import speller_of
@@ -21,6 +22,14 @@ from k2grad.text import read_symbols
 
 k2 = k2grad.get_backend()
 _DIGEST = "words_sha256"  # in a saved dict. k2 loads it as one more attribute of the graph.
+
+# By k2's names, and by the fallback's, which a file has if it was saved without `install()`.
+_CLASSES = {
+    "_k2.ragged.RaggedTensor": k2.RaggedTensor,
+    "k2.symbol_table.SymbolTable": k2.SymbolTable,
+    "k2grad.fallback.ragged.RaggedTensor": k2.RaggedTensor,
+    "k2grad.fallback.symbol_table.SymbolTable": k2.SymbolTable,
+}
 
 
 class Graph(NamedTuple):
@@ -56,7 +65,7 @@ def save_graph(graph: Graph, path: Path) -> None:
 
 
 def _k2_names() -> contextlib.AbstractContextManager[Any]:
-    """Files name k2's classes, so the fallback stands in for k2 while it reads or writes one."""
+    """Files name k2's classes, so the fallback stands in for k2 while it writes one."""
     return contextlib.nullcontext() if k2.__name__ == "k2" else k2grad.fallback.install()
 
 
@@ -73,20 +82,18 @@ def _check_pair(path: Path, digest: str | None, table: Path, words: dict[int, st
 
 
 def load_graph(path: Path, table: Path, tokens: Tokens) -> Graph:
-    if hasattr(torch.serialization, "add_safe_globals"):
-        torch.serialization.add_safe_globals([k2.RaggedTensor, k2.SymbolTable])
-    with path.open("rb") as file, _k2_names():
-        try:
-            saved = torch.load(file, map_location="cpu")
-            fsa = k2.Fsa.from_dict(saved)
-            fsa = fsa[0] if fsa.shape == (1, None, None) else fsa
-            outputs = fsa.aux_labels
-        except Exception as error:  # a damaged pickle fails in many ways
-            cause = cause_of(error).partition("\n")[0]
-            raise ValueError(
-                f"{path}: this is not a graph with aux_labels, from torch.save(HLG.as_dict()): "
-                f"{cause}"
-            ) from None
+    try:
+        saved = load_saved(path, _CLASSES)
+        fsa = k2.Fsa.from_dict(saved)
+        fsa = fsa[0] if fsa.shape == (1, None, None) else fsa
+        outputs = fsa.aux_labels
+    except Exception as error:  # a damaged pickle fails in many ways
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise ValueError(
+            f"{path}: this is not a graph with aux_labels, from torch.save(HLG.as_dict()): "
+            + cause_of(error).partition("\n")[0]
+        ) from None
     if int(fsa.labels.max()) >= len(tokens):
         raise ValueError(
             f"{path}: the graph has label {int(fsa.labels.max())}, but there are {len(tokens)} "

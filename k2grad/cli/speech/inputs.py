@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k2grad.cli.speech.acoustic import AcousticModel
 from k2grad.cli.speech.command import Problems, cause_of, positive, progress, torch_device
+from k2grad.cli.speech.manifests import add_commands_flag
 from k2grad.cli.speech.transcripts import add_transcripts, add_transcripts_beside
 from k2grad.cli.speech.utterances import Utterance, find_utterances
 from k2grad.decoding.batches import in_threads, normalized
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(.npz, .npy or .pt, each array frames by tokens)",
     )
     add("--text", type=Path, help="transcripts, as lines of `id words`")
+    add_commands_flag(group)
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face CTC model (default: %(default)s)")
     add("--device", type=torch_device, default="cpu", help="where the model runs (default: cpu)")
     add(
@@ -63,7 +65,7 @@ class Inputs:
     """The utterances, their transcripts and the files read. The model loads only if needed."""
 
     def __init__(self, args: argparse.Namespace, output: Path | None, problems: Problems) -> None:
-        self.utterances = find_utterances(args.inputs, problems)
+        self.utterances = find_utterances(args.inputs, problems, args.allow_commands)
         if args.text:
             add_transcripts(self.utterances, args.text)
         else:

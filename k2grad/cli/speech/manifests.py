@@ -1,5 +1,6 @@
 """lhotse manifests, entry by entry, so that a bad one does not lose the rest."""
 
+import argparse
 import json
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,34 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     return [(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
 
 
-def _parse(entry: Any) -> Any:
+def add_commands_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--allow-commands",
+        action="store_true",
+        help="run the shell commands that a manifest gives as sources of audio or features",
+    )
+
+
+def _has_command(value: Any) -> bool:
+    """At any depth, since a cut's tracks and a transform's impulse response have sources too."""
+    if not isinstance(value, dict):
+        return isinstance(value, list | tuple) and any(map(_has_command, value))
+    places = (str(value.get(key)) for key in ("source", "storage_path", "storage_key"))
+    if value.get("type") == "command" or any("pipe:" in place for place in places):
+        return True
+    return any(map(_has_command, value.values()))
+
+
+def _parse(entry: Any, allow_commands: bool) -> Any:
     from lhotse import Recording, SupervisionSegment
     from lhotse.cut import Cut
     from lhotse.serialization import deserialize_item
 
     try:
-        item = deserialize_item(json.loads(entry) if isinstance(entry, str) else entry)
+        entry = json.loads(entry) if isinstance(entry, str) else entry
+        if not allow_commands and _has_command(entry):
+            raise ValueError("it would run a shell command; if you trust it, give --allow-commands")
+        item = deserialize_item(entry)
     except json.JSONDecodeError as error:
         raise ValueError(f"this is not JSON: {error.msg} at column {error.colno}") from None
     except (TypeError, KeyError, AttributeError, AssertionError) as error:
@@ -44,7 +66,7 @@ def _parse(entry: Any) -> Any:
     return item
 
 
-def read_cuts(paths: list[Path], problems: Problems) -> list[Any]:
+def read_cuts(paths: list[Path], problems: Problems, allow_commands: bool = False) -> list[Any]:
     """The cuts, and one more for each recording, with its supervisions from any of the files."""
     from lhotse import Recording, SupervisionSegment
 
@@ -56,7 +78,7 @@ def read_cuts(paths: list[Path], problems: Problems) -> list[Any]:
                 raise ValueError("the manifest is empty")
             for place, entry in entries:
                 with problems.of(f"{path}, {place}"):
-                    items.append(_parse(entry))
+                    items.append(_parse(entry, allow_commands))
 
     cuts = [x for x in items if not isinstance(x, Recording | SupervisionSegment)]
     whole = {x.id: x.to_cut() for x in items if isinstance(x, Recording)}

@@ -16,6 +16,7 @@ import k2grad
 from k2grad.cli.speech import manifests
 from k2grad.cli.speech.audio import Audio, check_files_of
 from k2grad.cli.speech.command import Problems
+from k2grad.cli.speech.saved import load_saved
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff")
 SAVED = (".npz", ".npy", ".pt")
@@ -36,13 +37,15 @@ def one_field(name: str) -> str:
     return re.sub(r"[\s\ud800-\udfff]", "_", name)
 
 
-def find_utterances(paths: list[Path], problems: Problems) -> list[Utterance]:
+def find_utterances(
+    paths: list[Path], problems: Problems, allow_commands: bool = False
+) -> list[Utterance]:
     found: list[Utterance] = []
     for path in dict.fromkeys(path for path in paths if not manifests.format_of(path)):
         with problems.of(path):
             found += _in_file_or_folder(path)
     if listed := [path for path in paths if manifests.format_of(path)]:
-        for cut in manifests.read_cuts(listed, problems):
+        for cut in manifests.read_cuts(listed, problems, allow_commands):
             with problems.of(cut.id):
                 found += _in_cut(cut)
 
@@ -81,10 +84,7 @@ def _in_file_or_folder(path: Path) -> list[Utterance]:
 
 def _in_saved_file(path: Path) -> list[Utterance]:
     try:
-        if path.suffix.lower() == ".pt":
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-        else:
-            saved = np.load(path)
+        saved = load_saved(path) if path.suffix.lower() == ".pt" else np.load(path)
     except OSError:
         raise
     except Exception:  # each format fails in its own ways
