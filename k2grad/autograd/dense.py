@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import splits_from_sizes
+from k2grad.backend.arcs import MAX_INT32, splits_from_sizes
 from k2grad.backend.interface import Dense
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.arrays import ranges_of
@@ -33,6 +33,11 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     segments_of("supervision_segments", torch.from_numpy(spans), log_probs.shape)
 
     sizes = spans[:, 2] + 1
+    if (count := int(sizes.sum()) * (classes + 1)) > MAX_INT32:
+        raise ValueError(
+            f"the DenseFsaVec would have {count} scores, and the limit is {MAX_INT32}; "
+            "give it fewer segments at a time"
+        )
     ends, frames = sizes.cumsum(), ranges_of(sizes, spans[:, 0] * num_frames + spans[:, 1])
     frames[ends - 1] = -1
     index = upload(frames, log_probs.device)

@@ -14,14 +14,14 @@ from k2grad.runtime.devices import move, on_host, upload
 MAX_INT32 = 2**31 - 1
 
 
-def _check_total(total: int) -> None:
+def check_total(total: int) -> None:
     if total > MAX_INT32:
         raise ValueError(f"the result would have {total} entries; the limit is {MAX_INT32}")
 
 
 def _array_splits(sizes: Any) -> Array:
     splits = splits_of(sizes)
-    _check_total(splits[-1])
+    check_total(splits[-1])
     return splits.astype(np.int32)
 
 
@@ -30,7 +30,7 @@ def splits_from_sizes(sizes: Tensor, total: int | None = None) -> Tensor:
     if on_host(sizes) or (sizes.is_cpu and total is None):
         return torch.from_numpy(_array_splits(sizes.numpy()))
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
-    _check_total(int(splits[-1]) if total is None else total)
+    check_total(int(splits[-1]) if total is None else total)
     return splits.int()
 
 
@@ -56,10 +56,21 @@ def select_rows(splits: Tensor, rows: Tensor, total: int | None = None) -> tuple
     return new_splits, shifts
 
 
+def check_selection(arcs: Arcs, graphs: Tensor) -> None:
+    """Refuse, before any is copied, a choice of graphs that has too many arcs in all."""
+    if len(graphs) * len(arcs.values) > MAX_INT32:  # or else spare a device the wait
+        sizes = arcs.arc_splits[arcs.state_splits.long()].diff()
+        check_total(int(sizes[graphs[graphs >= 0].to(sizes.device).long()].sum()))
+
+
 def select_graphs(arcs: Arcs, graphs: Tensor, times: int | None = None) -> tuple[Arcs, Tensor]:
     """The given graphs, and their arc map. `times` says that each is chosen just that often."""
     totals = [times and times * count for count in (len(arcs.arc_splits) - 1, len(arcs.values))]
     device = arcs.values.device
+    if times is None:
+        check_selection(arcs, graphs)
+    else:
+        check_total(times * len(arcs.values))
     state_splits, states = select_rows(
         arcs.state_splits, move(graphs, device) if graphs.is_cpu else graphs.to(device), totals[0]
     )
@@ -78,7 +89,8 @@ def stateless_graphs(count: int) -> Arcs:
 
 def join_graphs(parts: Sequence[Arcs]) -> Arcs:
     values, by_graph, by_state = zip(*parts, strict=True)
-    arc_splits = join_splits(by_state, sum(map(len, values)))
+    check_total(total := sum(map(len, values)))
+    arc_splits = join_splits(by_state, total)
     return Arcs(torch.cat(values), join_splits(by_graph, len(arc_splits) - 1), arc_splits)
 
 

@@ -81,7 +81,7 @@ def record(arcs: Arcs, scores: Tensor, kept: _Kept) -> Record[_Kept]:
 
 def forget(fsa: Fsa, with_properties: bool) -> None:
     """Drop the sweeps that real k2 keeps with a graph. Its properties cost a pass to replace."""
-    fsa._cache.clear()
+    fsa.__dict__["_cache"] = {}  # another thread may be using the old one
     if with_properties:
         fsa.__dict__["_properties"] = None
         for holder in (fsa.__dict__, fsa._non_tensor_attr):

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import check_determinize_gradient, derive, join, with_final_arcs
-from k2grad.backend.arcs import arcs_from_sizes, join_graphs, stateless_graphs
+from k2grad.backend.arcs import (
+    arcs_from_sizes,
+    check_selection,
+    check_total,
+    join_graphs,
+    stateless_graphs,
+)
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.edits import forget
 from k2grad.backend.forking import is_forked
@@ -64,6 +70,7 @@ def _run_checked(
     # nothing is vouched for, since the arguments may be generators, which run the caller's code.
     if is_vouched_for() or not graphs:
         return run()
+    check_total(sum(len(fsa._tensor_attr["scores"]) for fsa in graphs))  # k2 may join them
     _check(graphs, *along)
     with vouched_for():
         for fsa in graphs:
@@ -95,7 +102,14 @@ def with_checked_indexes(original: _Function) -> _Function:
         check_index("indexes", indexes, "src", src.scores)
         arguments = "indexes", indexes, src.shape[0]
         along = [] if on_host(indexes) else [range_question(*arguments)]
-        return _run_checked([src], lambda: original(src, checked_copy(*arguments).int()), *along)
+
+        def run() -> Any:
+            chosen = checked_copy(*arguments).int()
+            if len(src.shape) == 3:  # of a single Fsa, k2 picks states
+                check_selection(backend_of("src", src).read_arcs(src), chosen)
+            return original(src, chosen)
+
+        return _run_checked([src], run, *along)
 
     return index_fsa
 

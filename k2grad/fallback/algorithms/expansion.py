@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import combine
+from k2grad.backend.arcs import check_total
 from k2grad.fallback.algorithms.unary import fix_final_outputs, unchanged
 from k2grad.fallback.algorithms.wiring import Wiring, arcs_of, assemble, expand
 from k2grad.fallback.graphs.fsa import Fsa
@@ -140,7 +141,9 @@ def replace_fsa(
     numbers, firsts, state_splits = _make_room(old, extra)
 
     first_arcs = parts.arc_splits[parts.state_splits]
-    use, step = expand(parts.arc_splits[parts.state_splits[chosen + 1] - 1] - first_arcs[chosen])
+    sizes = parts.arc_splits[parts.state_splits[chosen + 1] - 1] - first_arcs[chosen]
+    check_total(len(old.arcs) + int(sizes.sum(dtype=np.int64)))
+    use, step = expand(sizes)
     inner, host = first_arcs[chosen][use] + step, replaced[use]
     tails, heads, inner_labels = parts.values[inner, :3].T
     arcs, order = assemble(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from k2grad.autograd.scores import get_arc_post
+from k2grad.backend.arcs import check_total
 from k2grad.fallback.algorithms.wiring import Wiring, label_order
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
@@ -270,6 +271,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     has_path = np.zeros(len(old.sizes), bool)
     has_path[old.sizes > 0] = np.isfinite(onward[old.starts]) & (old.starts != old.finals)
     starts = old.state_splits[:-1][has_path]
+    check_total(len(starts) * int(num_paths))
     arcs, lengths = off_main(
         stoppably,
         paths.sample_paths,

@@ -28,7 +28,8 @@ class DenseFsaVec(PartOfK2):
 
     Raises:
         TypeError: If `log_probs` is not floating-point, or the segments are not integers.
-        ValueError: If a shape is wrong, or a segment lies outside `log_probs`.
+        ValueError: If a shape is wrong, a segment lies outside `log_probs`, or `scores` would have
+            2^31 entries or more.
 
     Examples:
         >>> import torch

@@ -248,6 +248,7 @@ class RaggedShape(PartOfK2):
         """
         if dim0 < 0 or dim1 < 0:
             raise ValueError(f"sizes cannot be negative, but are {dim0} and {dim1}")
+        flat.check_total(max(dim0, dim0 * dim1))
         return shape_from_sizes(torch.full((dim0,), dim1))
 
     def __eq__(self, other: object) -> bool:
