@@ -37,6 +37,7 @@ Batch: TypeAlias = Mapping[str, Any]
 """What lhotse's `K2SpeechRecognitionDataset` returns."""
 # The keys of a start and a duration, and the time axis of the inputs that go with them.
 _UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1))
+_MOST_PADDING = 1.25  # a model may give so many times the frames that its input accounts for
 _DIGITS = 8  # lhotse rounds its times to this many
 
 
@@ -67,7 +68,8 @@ def supervision_segments(
         Int32, on the CPU: a row, a start and a duration for each supervision, in the batch's order.
 
     Raises:
-        ValueError: A supervision runs further than that. The message suggests the right factor.
+        ValueError: A supervision runs further than that, or the outputs are far longer than the
+            inputs over the factor. The message suggests the right factor.
         TypeError: `batch` is not such a dict.
 
     Examples:
@@ -88,14 +90,19 @@ def supervision_segments(
         for x in (starts, durations)
     )
     ends = firsts + sizes
+    inputs = batch.get("inputs")
     for i in (ends - limits > allow_truncate).nonzero().flatten().tolist():
-        inputs = batch.get("inputs")
         size = inputs.shape[time_axis] if isinstance(inputs, Tensor) else (starts + durations).max()
         raise ValueError(
             f"{_describe(batch, i)} ends at output frame {int(ends[i])}, but row {int(rows[i])} "
             f"has only {int(limits[i])}, and allow_truncate is {allow_truncate}; "
             + _advice(float(factor), int(size), int(lengths.max()))
         )
+    if isinstance(inputs, Tensor) and len(rows):
+        # A factor that is too large overruns nothing: it leaves the end of every row unscored.
+        size = max(*inputs.shape[1:], int((starts + durations).max()))
+        if lengths.max() > _MOST_PADDING * size / factor + max(allow_truncate, 3):
+            raise ValueError(_advice(float(factor), size, int(lengths.max())))
     firsts, ends = firsts.clamp(min=0).minimum(limits), ends.clamp(min=0).minimum(limits)
     # k2 wants even an empty segment to start on a frame.
     inside = firsts.minimum((limits - 1).clamp(min=0))

@@ -15,6 +15,7 @@ from k2grad.runtime.checks import as_int, check_floats
 from k2grad.runtime.versions import EagerBackward, backward_hooks, eager
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
+_ROUNDING = 1e-5  # of a GPU's sums, as a share of the largest gradient in a row
 _NO_FORWARD_MODE = "PartialGrad has no forward-mode derivative"
 
 
@@ -84,11 +85,31 @@ def _call(func: _Loss, rows: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor
     return result[0], result[1]
 
 
-def _grads(loss: Tensor, inputs: list[Tensor], weights: Tensor, keep: bool) -> list[Any]:
+def _grads(
+    loss: Tensor, inputs: list[Tensor], weights: Tensor, keep: bool, create_graph: bool = False
+) -> list[Any]:
     if not loss.requires_grad:
         return [None] * len(inputs)
-    options = {"retain_graph": keep, "create_graph": torch.is_grad_enabled() and keep}
+    options = {"retain_graph": keep, "create_graph": create_graph}
     return list(torch.autograd.grad(loss, inputs, weights, allow_unused=True, **options))
+
+
+def _gradient_by_row(loss: Tensor, rows: Tensor, mask: Tensor) -> Tensor | None:
+    """Each row's gradient of its own loss. None if a loss reads another row, as in a batch norm."""
+    has_rows = len(rows) > 1 and rows.numel() > 0
+    grad: Tensor | None = _grads(loss, [rows], torch.ones_like(loss), keep=has_rows)[0]
+    if grad is None or not has_rows:
+        return grad
+    # Where the rows are independent, a weight on a loss scales the gradient of that row alone.
+    # A power of two does so with no rounding, under autocast too.
+    powers = torch.arange(len(loss), device=loss.device).view_as(loss) % 7
+    weights = (-2) ** powers.to(loss.dtype)
+    (weighted,) = _grads(loss, [rows], weights, keep=False)
+    expected = scale_rows(grad[:, None], weights.reshape(-1, 1), mask != 0)
+    sizes, errors = (
+        x.abs().reshape(len(rows), -1).amax(1) for x in (expected, weighted - expected)
+    )
+    return None if (errors > _ROUNDING * sizes).any() else grad
 
 
 class _Deferred(torch.autograd.Function):
@@ -162,7 +183,7 @@ def _recompute(
         )
     # Kept, since func may read a tensor whose history the caller's graph shares.
     with _hooks_off(parameters):
-        return _grads(loss, [rows, *parameters], weights, keep=True)
+        return _grads(loss, [rows, *parameters], weights, True, is_differentiable)
 
 
 def _rows_of(value: Any, rows: slice, count: int, name: str) -> Any:
@@ -191,12 +212,12 @@ def _split(arguments: tuple[Any, ...], rows: slice, count: int) -> tuple[Any, ..
 class PartialGrad(torch.nn.Module):
     """Wraps a loss over B rows, and takes its gradient at once, so that its graph can be freed.
 
-    **Rows must be independent**: a row's loss may depend on that row of the input alone. The
-    gradients then equal plain autograd's, for any weighting of the rows.
+    The gradients equal plain autograd's, for any weighting of the rows.
 
-    If `func` reads trainable tensors of its own, or the input is float16, it runs again in the
-    backward pass, with the same random state and autocast settings. Those gradients go straight to
-    the leaves, so a non-leaf tensor that `func` reads from outside does not see them pass.
+    If `func` reads trainable tensors of its own, a row's loss depends on other rows, or the input
+    is float16, it runs again in the backward pass, with the same random state and autocast
+    settings. Those gradients go straight to the leaves, so a non-leaf tensor that `func` reads from
+    outside does not see them pass.
 
     Args:
         func: Takes `(input_tensor, targets, input_lengths, target_lengths)`, and returns
@@ -278,5 +299,5 @@ class PartialGrad(torch.nn.Module):
         grad = None
         # An unscaled gradient would underflow in float16.
         if wanted and not others and own.dtype != torch.float16 and loss.shape[1:].numel() == 1:
-            (grad,) = _grads(loss, [own], torch.ones_like(loss), keep=False)
+            grad = _gradient_by_row(loss, own, mask)
         return _Chunk(rows, arguments, conditions, loss.detach(), mask, grad)

@@ -116,6 +116,30 @@ def test_partial_grad_frees_the_lattice_and_finds_a_closure_s_tensors():
     same_with_gradients(loss, func(shifted, None, [4, 3], None)[0], [values, weights])
 
 
+@pytest.mark.parametrize("mask", [[True] * 3, [True, False, True], [False, True, False]])
+@pytest.mark.parametrize("share", [1, 1e-3])
+def test_partial_grad_of_rows_that_depend_on_each_other(mask, share):
+    def func(x, *_):
+        return (x - share * x.mean(0)).square().sum((1, 2))[torch.tensor(mask)], torch.tensor(mask)
+
+    values = log_probs(3, 4, 2)
+    losses = PartialGrad(func)(values, None, None, None)[0], func(values)[0]
+    weights = torch.tensor([3.0, 1.0, -2.0])[: sum(mask)]
+    close(*(grads(loss, [values], weights)[0] for loss in losses))
+
+
+def test_partial_grad_takes_no_rounding_for_a_dependence():
+    calls, matrix = [], torch.randn(8, 8)
+
+    def func(x, *_):
+        calls.append(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x @ matrix).tanh().sum((1, 2)), torch.ones(len(x), dtype=torch.bool)
+
+    PartialGrad(func)(log_probs(9, 4, 8), None, None, None)[0].sum().backward()
+    assert len(calls) == 1
+
+
 def test_partial_grad_second_derivatives():
     func, values = Loss(True), log_probs(4, 6, 4)
     losses = PartialGrad(func, 2)(values, *BATCH)[0], func(values, *BATCH)[0]

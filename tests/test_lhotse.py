@@ -90,6 +90,9 @@ def test_an_overrun_names_the_supervision_and_the_factor(cuts, features):
         supervision_segments(batch_of(cuts, features), wrong, lengths)
     with pytest.raises(ValueError, match="'text a1'"):
         supervision_segments(batch_of(cuts, features, return_cuts=False), wrong, lengths)
+    with pytest.raises(ValueError, match=f"be {right}, not {2 * right}"):
+        supervision_segments(batch_of(cuts, features), 2 * right, lengths)
+    supervision_segments(batch_of(cuts, features), right, [n + 8 for n in lengths])  # with a tail
     with pytest.raises(ValueError, match=r"'a1'.*looks right.*order"):
         supervision_segments(batch_of(cuts, features), right, lengths[::-1])
 
