@@ -40,6 +40,7 @@ nav:
       - arc-maps.md
       - command-line.md
       - installing.md
+      - changelog.md
       - patch.md
       - fallback.md
       - streaming.md

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from k2grad.backend import forking as _forking  # noqa: F401 - notes the process that imports
 from k2grad.runtime import old_compiler as _old_compiler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBMODULES = ("decoding", "fallback", "lhotse", "library", "nn")
 _NAMES = {

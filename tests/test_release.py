@@ -1,23 +1,37 @@
-"""What was written against release 0.1.0, or stored by it, goes on working."""
+"""What was written against release 0.1.0, or stored by any release, goes on working."""
 
 import functools
 import importlib
 import json
 import pickle
+import re
 
 import pytest
 import torch
 
 import k2grad
 import k2grad.fallback
-from support import RELEASE, backend_free, close, ints
-from support.release import FRAMES, MODULES, is_ours, objects, parameters
+from support import ROOT, backend_free, close, ints
+from support.release import (
+    FORMAT_1,
+    FORMAT_2,
+    FRAMES,
+    MODULES,
+    advance,
+    decode_chunk,
+    is_ours,
+    newer_objects,
+    objects,
+    parameters,
+)
+
+formats = pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
 
 
 def test_every_call_of_a_released_name_still_binds():
     for path in MODULES.split():
         importlib.import_module(path)
-    for path, released in json.loads((RELEASE / "signatures.json").read_text()).items():
+    for path, released in json.loads((FORMAT_1 / "signatures.json").read_text()).items():
         value = functools.reduce(getattr, path.split(".")[1:], k2grad)
         if released is not None and is_ours(value):  # from torch 2, `apply` is torch's own
             present = parameters(value)
@@ -50,22 +64,51 @@ def behaviour(stored):
     return [each.tolist() for each in numbers], list(map(str, shown))
 
 
-def test_pickles_load():
-    assert behaviour(pickle.loads((RELEASE / "objects.pickle").read_bytes())) == behaviour(
-        objects()
-    )
+@formats
+def test_pickles_load(folder):
+    assert behaviour(pickle.loads((folder / "objects.pickle").read_bytes())) == behaviour(objects())
 
 
 @backend_free
-def test_pickles_made_after_install_load():
+@formats
+def test_pickles_made_after_install_load(folder):
     with k2grad.fallback.install():
-        stored = torch.load(RELEASE / "objects_installed.pt", weights_only=False)
+        stored = torch.load(folder / "objects_installed.pt", weights_only=False)
     assert behaviour(stored) == behaviour(objects())
 
 
 @pytest.mark.parametrize("name", ["mmi", "learned_mmi"])
-def test_a_state_dict_loads(name):
+@formats
+def test_a_state_dict_loads(folder, name):
     loss = objects()[name]
     loss.den_scores.data.zero_()
-    loss.load_state_dict(torch.load(RELEASE / "state_dict.pt"))
+    loss.load_state_dict(torch.load(folder / "state_dict.pt"))
     close(loss.den_scores, [-0.5, -1, -0.25])
+
+
+def test_stored_streams_go_on_where_they_stopped():
+    def lattices(stored):
+        yield decode_chunk(stored["online_state"], 1)[0]
+        again = k2grad.fallback.RnntDecodingStreams([stored["stream"]], stored["config"])
+        for streams in (again, stored["streams"]):
+            advance(streams, 1).terminate_and_flush_to_streams()
+            yield streams.format_output([8], True)
+
+    stored = pickle.loads((FORMAT_2 / "newer_objects.pickle").read_bytes())
+    for found, expected in zip(lattices(stored), lattices(newer_objects()), strict=True):
+        assert str(found) == str(expected) and found.num_arcs > 8
+
+
+def test_a_stored_transducer_loss_keeps_its_options():
+    def results(stored):
+        logits = FRAMES.view(1, 4, 2, 3).clone().requires_grad_()
+        loss = stored["rnnt"](logits, ints([[1]]), ints([4]), ints([1]))
+        return loss.item(), torch.autograd.grad(loss, logits)[0].tolist()
+
+    stored = pickle.loads((FORMAT_2 / "newer_objects.pickle").read_bytes())
+    assert results(stored) == results(newer_objects())
+
+
+def test_the_changelog_starts_with_this_version():
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert re.findall(r"^## (.*)", changelog, re.MULTILINE)[0] == k2grad.__version__

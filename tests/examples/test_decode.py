@@ -13,6 +13,7 @@ import torch
 
 import k2grad
 from support import RELEASE, ROOT, k2, log_probs, needs_posix, run_python
+from support.release import FORMAT_2
 
 LETTERS = ["<blk>", "|", "A", "B"]
 UNIGRAMS = {"</s>": (-0.9, 0), "<s>": (-99, -0.3), "a": (-0.5, -0.4), "ab": (-0.8, -0.2)}
@@ -182,6 +183,15 @@ def old_pair(peaked, write):
     shutil.copytree(RELEASE / "hlg", ".", dirs_exist_ok=True)
     write("list.txt", "B\nBA\n")
     return "decode", peaked(LETTERS, x="AB|A")
+
+
+@pytest.mark.parametrize("folder", ["hlg", "hlg-k2"])
+def test_a_pair_of_format_2_loads_and_knows_its_words(run, peaked, write, folder):
+    shutil.copytree(FORMAT_2 / folder, ".", dirs_exist_ok=True)
+    load = "decode", peaked(LETTERS, x="AB|A"), "--hlg", "HLG.pt"
+    assert run(*load)[:2] == (0, "x AB A\n")
+    write("HLG.words.txt", "<eps> 0\nAB 1\nA 2\n")
+    assert "not the words that" in run(*load).err
 
 
 KILLED_AT_RENAME = """

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from support import RELEASE, ROOT, close, ints, log_probs, needs_torch_2
+from support import ROOT, close, ints, log_probs, needs_torch_2
+from support.release import FORMAT_1, FORMAT_2
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -158,10 +159,18 @@ def test_a_resumed_run_is_the_same_run(run, corpus):
     assert "not a checkpoint" in run(*arguments, "--exp-dir", "parts").err
 
 
-def test_a_checkpoint_of_the_release_is_taken_up(run, write):
-    write("checkpoint.pt", gzip.decompress((RELEASE / "checkpoint.pt.gz").read_bytes()))
+@pytest.mark.parametrize(
+    ("path", "loss"),
+    [
+        (FORMAT_1 / "checkpoint.pt.gz", "ctc"),
+        (FORMAT_2 / "checkpoint.pt.gz", "ctc"),
+        (FORMAT_2 / "checkpoint-rnnt.pt.gz", "rnnt"),
+    ],
+)
+def test_a_checkpoint_of_a_release_is_taken_up(run, write, path, loss):
+    write("checkpoint.pt", gzip.decompress(path.read_bytes()))
     before = torch.load("checkpoint.pt")
-    status, out, err = run("train", "--epochs", 2, "--exp-dir", ".", "--lr", 1e-9)
+    status, out, err = run("train", "--epochs", 2, "--exp-dir", ".", "--lr", 1e-9, "--loss", loss)
     assert status == 0 and "after epoch 1" in err and len(losses(out)) == 1
     after = torch.load("checkpoint.pt")
     torch.testing.assert_close(after["model"], before["model"])

@@ -1,6 +1,7 @@
-"""Wrote tests/data/release, with k2grad 0.1.0 and its examples on the path, on torch 1.13.1.
+"""Wrote the stored files in tests/data, on torch 1.13.1, with a commit and its examples at hand.
 
-    K2GRAD_BACKEND=fallback python tests/support/release.py FOLDER
+    K2GRAD_BACKEND=fallback python tests/support/release.py tests/data/release 1    # 7e16861
+    K2GRAD_BACKEND=fallback python tests/support/release.py tests/data/format-2 2   # 16b8d7c
 
 Those files stand for what users have stored, so they are never written again.
 """
@@ -8,10 +9,13 @@ Those files stand for what users have stored, so they are never written again.
 import gzip
 import inspect
 import json
+import os
 import pickle
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -19,6 +23,7 @@ import k2grad
 import k2grad.fallback as k2
 
 MODULES = """k2grad k2grad.nn k2grad.nn.functional k2grad.lhotse k2grad.library k2grad.fallback"""
+FORMAT_1, FORMAT_2 = (Path(__file__).parents[1] / "data" / x for x in ("release", "format-2"))
 DENOMINATOR = "0 0 1 1 -0.5\n0 0 2 2 -1\n0 1 -1 -1 -0.25\n1"
 FRAMES = torch.arange(24.0).sin().view(2, 4, 3)
 
@@ -45,6 +50,45 @@ def objects():
         "mwer": k2.MWERLoss(2.0),
         "pushing": k2.DeterminizeWeightPushingType.kLogWeightPushing,
     }
+
+
+def decode_chunk(state, row):
+    decoder = k2.OnlineDenseIntersecter(k2.ctc_topo(2), 1, 20.0, 8.0, 1, 100)
+    return decoder.decode(k2.DenseFsaVec(FRAMES, torch.tensor([[row, 0, 4]])), [state])
+
+
+def advance(streams, row):
+    for frame in FRAMES[row]:
+        streams.advance(frame.expand(len(streams.get_contexts()[1]), 3))
+    return streams
+
+
+def newer_objects():
+    """Those that format 2 adds. Each stream has had the first row of FRAMES."""
+    config = k2.RnntDecodingConfig(3, 2, 8.0, 16, 4)
+    flushed, running = (
+        advance(k2.RnntDecodingStreams([k2.RnntDecodingStream(k2.trivial_graph(2))], config), 0)
+        for _ in range(2)
+    )
+    flushed.terminate_and_flush_to_streams()
+    return {
+        "rnnt": k2grad.nn.RNNTLoss(blank=0, clamp=0.5, reduction="sum"),
+        "online_state": decode_chunk(None, 0)[1][0],
+        "config": config,
+        "stream": flushed.src_streams[0],
+        "streams": running,
+    }
+
+
+def save_graph(path, backend):
+    """Of the words A and AB, over the tokens <blk>, |, A and B."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokens.txt").write_text("<blk> 0\n| 1\nA 2\nB 3\n")
+        Path(folder, "list.txt").write_text("A\nAB\n")
+        torch.save(torch.zeros(3, 4), Path(folder, "x.pt"))
+        command = [sys.executable, "-m", "k2grad", "decode", "x.pt", "--words", "list.txt"]
+        options = {"cwd": folder, "env": {**os.environ, "K2GRAD_BACKEND": backend}}
+        subprocess.run([*command, "--save-hlg", path.resolve()], check=True, **options)
 
 
 def parameters(function):
@@ -83,7 +127,7 @@ def signatures():
                 yield from _signatures(f"k2grad.fallback.{part}.{name}", getattr(module, name))
 
 
-def checkpoint():
+def checkpoint(loss):
     """That of one epoch, with each tensor set to its length so that the file packs small."""
     import train
 
@@ -93,9 +137,9 @@ def checkpoint():
             tensor.fill_(len(tensor) / 1024)
         original(path, epoch, settings, model=model, optimizer=optimizer)
 
-    original, train.checkpoints.save = train.checkpoints.save, save
-    with tempfile.TemporaryDirectory() as folder:
-        train.main(["--epochs", "1", "--exp-dir", folder])
+    original = train.checkpoints.save
+    with tempfile.TemporaryDirectory() as folder, mock.patch("train.checkpoints.save", save):
+        train.main(["--epochs", "1", "--loss", loss, "--exp-dir", folder])
         return Path(folder, "checkpoint.pt").read_bytes()
 
 
@@ -105,6 +149,13 @@ if __name__ == "__main__":
     torch.save(objects()["learned_mmi"].state_dict(), out / "state_dict.pt")
     with k2.install():
         torch.save(objects(), out / "objects_installed.pt")
-    lines = [f"{json.dumps(path)}: {json.dumps(each)}" for path, each in dict(signatures()).items()]
-    (out / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (out / "checkpoint.pt.gz").write_bytes(gzip.compress(checkpoint(), mtime=0))
+    (out / "checkpoint.pt.gz").write_bytes(gzip.compress(checkpoint("ctc"), mtime=0))
+    if sys.argv[2] == "1":
+        found = dict(signatures()).items()
+        lines = [f"{json.dumps(path)}: {json.dumps(each)}" for path, each in found]
+        (out / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    else:
+        (out / "checkpoint-rnnt.pt.gz").write_bytes(gzip.compress(checkpoint("rnnt"), mtime=0))
+        (out / "newer_objects.pickle").write_bytes(pickle.dumps(newer_objects()))
+        save_graph(out / "hlg" / "HLG.pt", "fallback")
+        save_graph(out / "hlg-k2" / "HLG.pt", "k2")
