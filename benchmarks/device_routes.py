@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 from unittest import mock
 
+import k2_python
 import numpy as np
 import torch
 import workloads
@@ -97,9 +99,42 @@ def host_time(kind: str, scale: float) -> Workload:
     return Workload({OURS: queued(*calls[kind]), FLOOR: floor}, settings={OURS: with_no_launches})
 
 
+def four_calls(scale: float) -> Workload:
+    """icefall's step on 64 rows of one frame, one token and few classes, with its backward pass.
+
+    k2's Python runs on the same tensors, with the two calls of its C++ left out.
+    """
+    rows, classes = scaled(64, scale), 4
+    symbols, boundary = torch.ones(rows, 1).long(), torch.tensor([[0, 0, 1, 1]] * rows)
+    am, lm, encoded, decoded = (noise(rows, n, classes).requires_grad_() for n in (1, 2, 1, 2))
+    logits, kept = noise(rows, 1, 2, classes).requires_grad_(), torch.arange(2).repeat(rows, 1, 1)
+    one, grad = torch.ones(()), torch.ones_like(logits)
+    options = {"boundary": boundary, "reduction": "sum"}
+
+    def step(library: Any) -> Tensor:
+        for _ in range(CALLS):
+            simple, occupancies = library.rnnt_loss_smoothed(
+                lm, am, symbols, 0, 0.25, 0.0, return_grad=True, **options
+            )
+            library.get_rnnt_prune_ranges(*occupancies, boundary, 2)  # no kernel gives it a value
+            windows = library.do_rnnt_pruning(encoded, decoded, kept)
+            pruned = library.rnnt_loss_pruned(logits, symbols, kept, 0, **options)
+            inputs = am, lm, encoded, decoded, logits
+            torch.autograd.grad((simple, pruned, *windows), inputs, (one, one, grad, grad))
+        return one
+
+    theirs = k2_python.load(
+        lambda px, *_: px.new_empty(rows),
+        lambda px, py, *_: (torch.zeros_like(px), torch.zeros_like(py)),
+    )
+    steps = {name: partial(step, library) for name, library in {OURS: k2grad, **theirs}.items()}
+    return Workload(steps, settings={OURS: with_no_launches})
+
+
 WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "device-ctc": partial(training_step, "ctc"),
     "device-mmi": partial(training_step, "mmi"),
 }
 if importlib.util.find_spec("triton"):
     WORKLOADS |= {f"host-{kind}": partial(host_time, kind) for kind in ("ctc", "graphs", "copies")}
+    WORKLOADS["host-rnnt"] = four_calls

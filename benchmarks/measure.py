@@ -44,13 +44,17 @@ class Workload:
 
 
 def check_values(workload: Workload) -> None:
-    values = {name: workload.run(name)[0].double() for name in workload.steps}
+    values = {name: workload.run(name)[0] for name in workload.steps}
     values.pop(FLOOR, None)
-    expected = next(iter(values.values()))
+    check_agreement(values, workload.tolerances)
+
+
+def check_agreement(values: dict[str, torch.Tensor], tolerances: dict[str, float]) -> None:
+    expected = next(iter(values.values())).double()
     for name, value in values.items():
-        tolerance = workload.tolerances.get(name, 1e-4)
+        tolerance = tolerances.get(name, 1e-4)
         torch.testing.assert_close(
-            value,
+            value.double(),
             expected,
             rtol=tolerance,
             atol=tolerance,

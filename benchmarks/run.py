@@ -1,7 +1,8 @@
 """Runs each workload beside every peer that is installed, and prints a Markdown table.
 
 "ratio" is a row's time over that of its workload's first row. Peak memory is what one step adds
-to a new process, or to the GPU, its gradient included.
+to a new process, or to the GPU, its gradient included. With --simulate the times are estimates for
+three GPUs, which need none: see tools/simgpu/README.md.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import measure
 import torch
@@ -51,6 +53,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each workload")
     parser.add_argument("--scale", type=float, default=1, help="below 1, a smoke test")
     parser.add_argument("--no-memory", action="store_true", help="skip the slow memory column")
+    parser.add_argument("--k2", type=Path, help="a k2 wheel or package folder, to run its Python")
+    parser.add_argument("--simulate", action="store_true", help="estimate the times on GPUs")
+    parser.add_argument("--rows", type=int, default=2, help="how many rows to simulate")
+    parser.add_argument("--launches", metavar="CARD", help="list the simulated launches on a card")
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     parser.add_argument("--first-call", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -59,6 +65,21 @@ def main() -> None:
         print(json.dumps(first_call(args.first_call)))
         return
 
+    import k2_python
+
+    if args.k2 and not (args.k2.is_file() or (args.k2 / "rnnt_loss.py").is_file()):
+        parser.error(f"--k2 {args.k2} is neither a wheel nor a folder with k2's rnnt_loss.py")
+    k2_python.source = args.k2 or k2_python.source
+    if args.simulate:
+        import estimates
+
+        if set(args.workloads) - set(estimates.WORKLOADS):
+            parser.error(f"the simulated workloads are {', '.join(estimates.WORKLOADS)}")
+        if args.launches not in (None, *estimates.simgpu.GPUS):
+            parser.error(f"the cards are {', '.join(estimates.simgpu.GPUS)}")
+        names = args.workloads or [*estimates.WORKLOADS]
+        estimates.report(names, args.scale, args.rows, args.launches)
+        return
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
     import decoding  # after the above, which times the imports too
@@ -104,6 +125,7 @@ def main() -> None:
                     str(args.scale),
                     "--threads",
                     str(args.threads),
+                    *(["--k2", str(args.k2)] if args.k2 else []),
                 )
                 peak = f"{measure.in_new_process(name, *options):,.0f}"
             ratio, shown = seconds / next(iter(medians.values())), float(f"{1e3 * seconds:.3g}")
