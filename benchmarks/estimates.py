@@ -136,7 +136,7 @@ def full(size: Size) -> Parts:
 
 
 def joint(size: Size) -> Parts:
-    """A ReLU joiner of width 640."""
+    """A ReLU joiner of width 640, with its weights in the logits' type."""
     symbols, boundary = size.targets()
     encoded, decoded = (size.noise(n, 640) for n in (size.frames, size.tokens + 1))
     layer = torch.nn.Linear(640, size.classes).to("cuda", size.dtype)

@@ -40,7 +40,7 @@ def test_k2s_python_with_our_recursion_is_k2(monkeypatch):
     import k2_python
 
     ((name, module),) = k2_python.load(k2_python.forward, k2_python.backward).items()
-    assert k2.version.__version__ in name and module.rnnt_loss is not k2.rnnt_loss
+    assert name.startswith("k2 1.2") and module.rnnt_loss is not k2.rnnt_loss
     case = batch([(3, 6), (2, 4)])
     found, expected = (
         x.rnnt_loss(case.logits, case.symbols, 0, case.boundary) for x in (module, k2)
