@@ -157,7 +157,7 @@ def joint(scale: float) -> Workload:
         return layer((x + y).tanh())
 
     steps = {
-        OURS: lambda: losses.joint_rnnt_loss(encoded, decoded, joiner, *targets),
+        OURS: lambda: losses.joint_rnnt_loss(encoded, decoded, joiner, *targets, blank=0),
         "the joiner, then rnnt_loss": lambda: losses.rnnt_loss(
             joiner(encoded[:, :, None], decoded[:, None]), *targets, blank=0
         ),

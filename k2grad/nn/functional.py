@@ -10,7 +10,7 @@ from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.ops.ctc.targets import ctc_arguments
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
-from k2grad.ops.transducer import bands, joint, totals
+from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths
 from k2grad.runtime.checks import (
     Integers,
@@ -182,7 +182,7 @@ def rnnt_loss(
 
     Args:
         logits: (N, T, U + 1, C): rows, frames, tokens so far, and classes.
-        targets: (N, U) integers, with anything as padding.
+        targets: (N, U) integers, with anything as padding. They hold no blank.
         logit_lengths: (N,): the frames of each row.
         target_lengths: (N,): the tokens of each row.
         blank: The class of the blank. A negative one counts from the end.
@@ -207,10 +207,11 @@ def rnnt_loss(
     check_floats("logits", logits, 4, "(N, T, U + 1, C)")
     names = Names("targets", "target_lengths", "logit_lengths")
     boundary = boundary_from_lengths(names, target_lengths, logit_lengths, logits)
-    found = bands.of_logits(
+    options = totals.checked_options("regular", 0.0, reduction)
+    given = inputs.of_logits(
         logits, targets, blank, boundary, normalize=fused_log_softmax, clamp=clamp, names=names
     )
-    return totals.loss(found, "regular", 0.0, reduction)
+    return totals.loss(given, options)[0]
 
 
 @eager_on_old_torch
@@ -222,7 +223,7 @@ def joint_rnnt_loss(
     input_lengths: Integers,
     target_lengths: Integers,
     *,
-    blank: int = 0,
+    blank: int,
     reduction: str = "mean",
     piece_cells: int | None = None,
 ) -> Tensor:
@@ -236,8 +237,8 @@ def joint_rnnt_loss(
         encoder_out: (N, T, E).
         decoder_out: (N, U + 1, D).
         joiner: Takes (n, t, 1, E) and (n, 1, u, D), and returns (n, t, u, C) logits. Those of one
-            frame and position must not depend on the others, as they would with batch norm.
-        targets: (N, U) integers, with anything as padding.
+            frame and position must not depend on the others, so batch norm must be in eval mode.
+        targets: (N, U) integers, with anything as padding. They hold no blank.
         input_lengths: (N,): the frames of each row.
         target_lengths: (N,): the tokens of each row.
         blank: The class of the blank. A negative one counts from the end.
@@ -248,7 +249,9 @@ def joint_rnnt_loss(
         (N,) losses with "none", else one. They are float64 for float64 logits, else float32.
 
     Raises:
-        ValueError: A shape, a length or a target does not fit, or the joiner returns another shape.
+        ValueError: A shape, a length or a target does not fit, or the joiner returns another shape
+            or has a batch norm in training mode.
+        RuntimeError: In backward, if the joiner has changed.
 
     Examples:
         >>> import torch, k2grad
@@ -256,13 +259,13 @@ def joint_rnnt_loss(
         >>> encoded, decoded = torch.randn(2, 30, 8), torch.randn(2, 3, 8)
         >>> joiner = lambda x, y: layer((x + y).tanh())
         >>> loss = k2grad.nn.functional.joint_rnnt_loss(
-        ...     encoded, decoded, joiner, [[1, 2], [4, 0]], [30, 9], [2, 1]
+        ...     encoded, decoded, joiner, [[1, 2], [4, 0]], [30, 9], [2, 1], blank=0
         ... )
         >>> loss.backward()
         >>> layer.weight.grad.shape
         torch.Size([5, 8])
     """
-    check_reduction(reduction)
+    options = totals.checked_options("regular", 0.0, reduction)
     lengths = target_lengths, input_lengths
     found = joint.of_joiner(encoder_out, decoder_out, joiner, targets, lengths, blank, piece_cells)
-    return totals.loss(found, "regular", 0.0, reduction)
+    return totals.of_bands(found, options)[0]

@@ -12,6 +12,8 @@ HAS_SETUP_CONTEXT = hasattr(torch.autograd.Function, "setup_context")
 HAS_COMPILE = hasattr(torch, "compile")
 # From torch 2.4. Without operators, torch.compile must stay out of all of k2grad.
 HAS_OPERATORS = hasattr(torch.library, "register_fake")
+# Whether torch.compile can enter a TorchFunctionMode.
+TRACES_MODES = torch.__version__ >= "2.7"
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if HAS_OPERATORS else bool
 # Whether torch.func is at work. A torch that cannot say takes the routes that allow for it.

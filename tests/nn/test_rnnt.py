@@ -72,7 +72,7 @@ def test_bad_input(targets, frames, tokens, message):
     with pytest.raises(ValueError, match=message):
         rnnt_loss(torch.zeros(2, 3, 3, 4), targets, frames, tokens)
     with pytest.raises(ValueError, match=message):
-        joint_rnnt_loss(zeros, zeros, torch.add, targets, frames, tokens)
+        joint_rnnt_loss(zeros, zeros, torch.add, targets, frames, tokens, blank=0)
 
 
 class Joiner(torch.nn.Module):
@@ -96,9 +96,9 @@ def plain_losses(case, joiner, blank=0):
     return plain.losses(plain.full(logits), case.symbols, case.boundary, blank)
 
 
-def joint_losses(case, joiner, **options):
+def joint_losses(case, joiner, blank=0, **options):
     arguments = case.am, case.lm, joiner, case.symbols, *lengths(case)
-    return joint_rnnt_loss(*arguments, reduction="none", **options)
+    return joint_rnnt_loss(*arguments, blank=blank, reduction="none", **options)
 
 
 @pytest.mark.parametrize("piece_cells", [None, 11, 2])

@@ -126,7 +126,7 @@ CALLS = {
     "transducer": transducer,
     "RNNTLoss": lambda x: RNNT(x[:, :, None] * x[:, None, :4], TARGETS, LENGTHS, SIZES),
     "joint_rnnt_loss": lambda x: functional.joint_rnnt_loss(
-        x, x[:, :4], torch.add, TARGETS, LENGTHS, SIZES
+        x, x[:, :4], torch.add, TARGETS, LENGTHS, SIZES, blank=0
     ),
     "pipeline": pipeline,
     "k2.ctc_loss": k2_ctc_loss,

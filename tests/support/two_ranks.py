@@ -58,7 +58,7 @@ class Joiner(torch.nn.Linear):
 def joint_loss(joiner, rows, lengths):
     labels, counts = torch.tensor([[1, 2]] * 4)[rows], [min(n, 2) for n in lengths[rows]]
     arguments = features[rows], features[rows, :3], joiner, labels, lengths[rows], counts
-    return k2grad.nn.functional.joint_rnnt_loss(*arguments, reduction="sum", piece_cells=6)
+    return k2grad.nn.functional.joint_rnnt_loss(*arguments, blank=0, reduction="sum", piece_cells=6)
 
 
 class Transducer(torch.nn.Module):

@@ -36,7 +36,7 @@ def pruned_ranges_to_lattice(
     rows, length, width, classes = logits.shape
     if logits.numel() >= 2**31:
         raise ValueError(f"logits has {logits.numel()} entries, and an arc map holds under 2^31")
-    kept, counts, targets = checks.on_host(
+    kept, counts, targets = checks.fetched(
         checks.shaped_integers("ranges", ranges, "(B, T, R)", rows, length, width),
         checks.shaped_integers("frames", frames, "(B,)", rows),
         checks.shaped_integers("symbols", symbols, "(B, S)", rows, None),

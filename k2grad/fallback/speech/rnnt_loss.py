@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer import bands, checks, totals
+from k2grad.ops.transducer import bands, checks, inputs, totals
+from k2grad.ops.transducer.lattice import Targets
 from k2grad.ops.transducer.losses import (
     rnnt_loss,
     rnnt_loss_pruned,
@@ -19,6 +20,8 @@ from k2grad.ops.transducer.losses import (
     rnnt_loss_smoothed,
 )
 from k2grad.ops.transducer.pruning import do_rnnt_pruning, get_rnnt_prune_ranges, ranges_by
+from k2grad.runtime.checks import as_integers
+from k2grad.runtime.devices import move
 
 __all__ = [
     "do_rnnt_pruning",
@@ -54,14 +57,32 @@ def fix_for_boundary(px: Tensor, boundary: Tensor | None = None) -> Tensor:
 
 
 def _px_and_py(
-    found: bands.Bands, rnnt_type: str, count: int | None = None
+    given: inputs.Logits | inputs.Smoothed,
+    symbols: Tensor,
+    rnnt_type: str,
+    ranges: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A pruned band is widened to `count` symbols."""
+    """As in k2, the cells in padding are computed too, with their own symbols if those are classes."""
     checks.check_rnnt_type(rnnt_type)
-    emit, blank, starts, boundary, dtype = found
+    (labels, _, cells, starts), (rows, frames, *_, classes) = given.targets, given.scores[0].shape
+    padded = pad(
+        move(as_integers("symbols", symbols), labels.device, torch.int64), (0, 1), value=-1
+    )
+    labels = torch.where((padded >= 0) & (padded < classes), padded, labels).contiguous()
+    whole = checks.checked_boundary(None, rows, labels.shape[1] - 1, frames, labels.device)
+    if ranges is not None:
+        ranges = move(as_integers("ranges", ranges), labels.device, torch.int64)
+        starts = ranges[:, :, 0]
+    cells = checks.cell_labels(labels, whole, frames, cells.shape[2], ranges)
+    computed = Targets(labels, whole, cells, starts)
+    emit, blank, _, boundary, count, dtype = (
+        bands.of_logits(given, computed)
+        if isinstance(given, inputs.Logits)
+        else bands.of_pairs(given, computed)
+    )
     if rnnt_type == "constrained":
         emit = totals.constrained(emit, blank)
-    if count is not None:
+    if ranges is not None:
         offsets = torch.arange(count + 1, device=starts.device) - starts[:, :, None]
         kept = offsets.clamp(0, emit.shape[2] - 1)
         emit, blank = (
@@ -94,8 +115,8 @@ def get_rnnt_logprobs(
     Returns:
         px and py, for `mutual_information_recursion`.
     """
-    found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary, fill_padding=True)
-    return _px_and_py(found, rnnt_type)
+    given = inputs.of_pairs(lm, am, symbols, termination_symbol, boundary)
+    return _px_and_py(given, symbols, rnnt_type)
 
 
 def get_rnnt_logprobs_smoothed(
@@ -123,11 +144,9 @@ def get_rnnt_logprobs_smoothed(
     Returns:
         px and py, for `mutual_information_recursion`.
     """
-    scales = float(lm_only_scale), float(am_only_scale)
-    found = bands.of_pairs(
-        lm, am, symbols, termination_symbol, boundary, *scales, fill_padding=True
-    )
-    return _px_and_py(found, rnnt_type)
+    scales = lm_only_scale, am_only_scale
+    given = inputs.of_pairs(lm, am, symbols, termination_symbol, boundary, *scales)
+    return _px_and_py(given, symbols, rnnt_type)
 
 
 def get_rnnt_logprobs_joint(
@@ -149,8 +168,8 @@ def get_rnnt_logprobs_joint(
     Returns:
         px and py, for `mutual_information_recursion`.
     """
-    found = bands.of_logits(logits, symbols, termination_symbol, boundary, fill_padding=True)
-    return _px_and_py(found, rnnt_type)
+    given = inputs.of_logits(logits, symbols, termination_symbol, boundary)
+    return _px_and_py(given, symbols, rnnt_type)
 
 
 def get_rnnt_logprobs_pruned(
@@ -174,8 +193,8 @@ def get_rnnt_logprobs_pruned(
     Returns:
         px and py for the full lattice, which are -inf outside `ranges`.
     """
-    arguments = logits, symbols, termination_symbol, boundary, ranges
-    return _px_and_py(bands.of_logits(*arguments, fill_padding=True), rnnt_type, symbols.shape[1])
+    given = inputs.of_logits(logits, symbols, termination_symbol, boundary, ranges)
+    return _px_and_py(given, symbols, rnnt_type, ranges)
 
 
 def get_hat_logprobs_pruned(
@@ -199,9 +218,8 @@ def get_hat_logprobs_pruned(
     Returns:
         px and py for the full lattice, which are -inf outside `ranges`.
     """
-    arguments = logits, symbols, termination_symbol, boundary, ranges
-    found = bands.of_logits(*arguments, use_hat=True, fill_padding=True)
-    return _px_and_py(found, rnnt_type, symbols.shape[1])
+    given = inputs.of_logits(logits, symbols, termination_symbol, boundary, ranges, use_hat=True)
+    return _px_and_py(given, symbols, rnnt_type, ranges)
 
 
 def _most_occupied(emit: Tensor, blank: Tensor, _: Tensor, width: int) -> Tensor:

@@ -1,12 +1,13 @@
 """The transducer's checks. Those of values are one step, so a call waits for a GPU once."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.transducer.lattice import MAX_CELLS
+from k2grad.ops.transducer.lattice import MAX_CELLS, Targets, kernels
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import (
     MAX_CLASSES,
@@ -16,7 +17,7 @@ from k2grad.runtime.checks import (
     as_integers,
     one_per_row,
 )
-from k2grad.runtime.devices import move, to_host, upload
+from k2grad.runtime.devices import move, on_host, to_host, upload
 from k2grad.runtime.operators import integer_operator
 
 
@@ -38,11 +39,11 @@ def check_rnnt_type(rnnt_type: str) -> None:
         )
 
 
-def check_size(frames: int, width: int, classes: int = 1) -> None:
+def check_size(frames: int, width: int, classes: int = 1, unit: str = "frames") -> None:
     if frames > MAX_FRAMES or classes > MAX_CLASSES or frames * width > MAX_CELLS:
         raise ValueError(
-            f"a row has {frames} frames, {width} positions a frame and {classes} classes; the "
-            f"limits are {MAX_FRAMES} frames, {MAX_CLASSES} classes, and {MAX_CELLS} for frames "
+            f"a row has {frames} {unit}, {width} positions a frame and {classes} classes; the "
+            f"limits are {MAX_FRAMES} {unit}, {MAX_CLASSES} classes, and {MAX_CELLS} for {unit} "
             "times positions"
         )
 
@@ -78,13 +79,14 @@ def boundary_from_lengths(
     second = one_per_row(names.frame_counts, frames, like.shape[0])
     if first.device != second.device:
         first, second = move(first, like.device), move(second, like.device)
-    return torch.nn.functional.pad(torch.stack([first.long(), second.long()], 1), (2, 0))
+    zeros = torch.zeros_like(first)
+    return torch.stack([zeros, zeros, first, second], 1)
 
 
-def on_host(*tensors: Tensor | None) -> list[Any]:
+def fetched(*tensors: Tensor | None) -> list[Any]:
     """Int64 arrays that nobody else holds, after one wait. None stays None."""
-    fetched = iter(to_host(*(x for x in tensors if x is not None)))
-    return [x if x is None else next(fetched).numpy().astype(np.int64, order="C") for x in tensors]
+    copies = iter(to_host(*(x for x in tensors if x is not None)))
+    return [x if x is None else next(copies).numpy().astype(np.int64, order="C") for x in tensors]
 
 
 def host_boundary(
@@ -118,12 +120,19 @@ def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, name:
     """(B, S + 1): the class to emit at each position, and the blank where there is none."""
     rows, count = symbols.shape
     labels = np.full((rows, count + 1), blank, np.int64)
-    np.copyto(labels[:, :count], symbols, where=_within(boundary, 0, count))
+    np.copyto(labels[:, :count], symbols, where=(is_symbol := _within(boundary, 0, count)))
     if (is_bad := (labels < 0) | (labels >= classes)).any():
         row, place = np.argwhere(is_bad)[0]
         raise ValueError(
             f"{name}[{row}, {place}] is {labels[row, place]} in row {row}, but there "
             f"are {classes} classes (0 to {classes - 1}); is that row's length right?"
+        )
+    # k2's losses take the blank as a symbol. With lengths, it is the sign of a wrong `blank`.
+    if name != K2_NAMES.symbols and (is_bad := (symbols == blank) & is_symbol).any():
+        row, place = np.argwhere(is_bad)[0]
+        raise ValueError(
+            f"{name}[{row}, {place}] is {blank} in row {row}, which is the blank; targets must not "
+            "contain it, so is `blank` right?"
         )
     return labels
 
@@ -139,45 +148,115 @@ def check_ranges(ranges: Array, boundary: Array, symbols: int) -> None:
             )
 
 
+def check_positions(ranges: Array, positions: int) -> None:
+    if (is_bad := (ranges < 0) | (ranges >= positions)).any():
+        row, frame, _ = np.argwhere(is_bad)[0]
+        raise ValueError(
+            f"ranges[{row}, {frame}] is {ranges[row, frame].tolist()} in row {row}, "
+            f"but lm has {positions} positions (0 to {positions - 1}) in do_rnnt_pruning"
+        )
+
+
+_put_off: list[Any] = [lambda: None, -1]
+
+
+def check_positions_later(ranges: Tensor, positions: int) -> None:
+    """Leave `check_positions` to the loss that next takes these ranges, which waits anyway."""
+    _put_off[:] = weakref.ref(ranges), positions
+
+
+def cell_labels(
+    labels: Tensor, boundary: Tensor, frames: int, width: int, ranges: Tensor | None
+) -> Tensor:
+    """(B, T, R): the label of each cell that lies within its row, and -1 for the others."""
+    if ranges is None:
+        positions, labels = torch.arange(width, device=labels.device), labels[:, None, :width]
+    else:
+        positions, places = ranges, ranges.clamp(0, labels.shape[1] - 1).flatten(1)
+        labels = labels.gather(1, places).view(ranges.shape)
+    return torch.where(is_inside(boundary, positions, frames), labels, -1).contiguous()
+
+
+def is_inside(boundary: Tensor, positions: Tensor, frames: int) -> Tensor:
+    """Which cells of a band lie within their row, given their positions."""
+    first, begin, last, end = boundary[:, :, None, None].unbind(1)
+    times = torch.arange(frames, device=boundary.device)[:, None]
+    return ((begin <= times) & (times < end)) & ((first <= positions) & (positions <= last))
+
+
 def _targets(
     symbols: Tensor,
     boundary: Tensor | None,
     ranges: Tensor | None,
-    frames: int,
-    classes: int,
-    blank: int,
+    sizes: list[int],
     names: list[str],
     device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    given, edges, kept = on_host(symbols, boundary, ranges)
-    rows, count = symbols.shape
-    edges = host_boundary(edges, rows, count, frames, Names(*names))
-    if kept is not None:
-        check_ranges(kept, edges, count)
-    return upload(host_labels(given, edges, classes, blank, names[0]), device), upload(
-        edges, device
+) -> tuple[Tensor, ...]:
+    (rows, count), (frames, width, classes, blank) = symbols.shape, sizes
+    last_ranges, positions = _put_off
+    positions = positions if ranges is not None and last_ranges() is ranges else -1
+
+    def check_on_host() -> tuple[Array, Array, Array | None]:
+        given, edges, kept = fetched(symbols, boundary, ranges)
+        edges = host_boundary(edges, rows, count, frames, Names(*names))
+        if kept is not None:
+            check_ranges(kept, edges, count)
+        if positions >= 0:
+            check_positions(kept, positions)
+        return host_labels(given, edges, classes, blank, names[0]), edges, kept
+
+    if kernels.name(device) == "triton":
+        given = symbols, boundary, ranges
+        moved = [x if x is None or x.device == device else move(x, device) for x in given]
+        refused = -1 if names[0] == K2_NAMES.symbols else blank
+        triton_kernels: Any = kernels(device)
+        flag, found = triton_kernels.flagged_targets(*moved, (*sizes, refused, positions))
+        if all(x is None or on_host(x) for x in given) or flag.item():
+            check_on_host()
+        return tuple(found)
+    labels, edges, kept = check_on_host()
+    starts = (
+        np.empty((rows, 0), np.int64) if kept is None else kept[..., 0] * _within(edges, 1, frames)
     )
+    copies = [upload(x, device) for x in (labels, edges, starts)]
+    windows = None if ranges is None else move(ranges, device, torch.int64)
+    return *copies[:2], cell_labels(*copies[:2], frames, width, windows), copies[2]
 
 
-def _fake_targets(symbols: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows, count = symbols.shape
-    sizes = (rows, count + 1), (rows, 4)
-    return tuple(torch.empty(size, dtype=torch.int64, device=rest[-1]) for size in sizes)
+def _fake_targets(
+    symbols: Tensor, _: Any, ranges: Tensor | None, sizes: list[int], __: Any, device: torch.device
+) -> tuple[Tensor, ...]:
+    boundary = torch.empty((symbols.shape[0], 4), dtype=torch.int64, device=device)
+    return tuple(Targets.empty(boundary, symbols.shape[1], sizes[0], sizes[1], ranges is not None))
 
 
 def _boundary(
     boundary: Tensor | None, rows: int, symbols: int, frames: int, device: torch.device
 ) -> Tensor:
-    return upload(host_boundary(on_host(boundary)[0], rows, symbols, frames), device)
+    return upload(host_boundary(fetched(boundary)[0], rows, symbols, frames), device)
 
 
-# Both give checked copies on the device: the labels and the boundary, or the boundary alone.
-checked_targets = integer_operator(
-    "_transducer_targets(Tensor symbols, Tensor? boundary, Tensor? ranges, SymInt frames, "
-    "SymInt classes, SymInt blank, str[] names, Device device) -> (Tensor, Tensor)",
+_targets_operator = integer_operator(
+    "_transducer_targets(Tensor symbols, Tensor? boundary, Tensor? ranges, SymInt[] sizes, "
+    "str[] names, Device device) -> (Tensor, Tensor, Tensor, Tensor)",
     _targets,
     _fake_targets,
 )
+
+
+def checked_targets(
+    symbols: Tensor,
+    boundary: Tensor | None,
+    ranges: Tensor | None,
+    sizes: list[int],
+    names: Names,
+    device: torch.device,
+) -> Targets:
+    """`sizes` are the frames, the width of `cells`, the classes and the blank."""
+    return Targets(*_targets_operator(symbols, boundary, ranges, sizes, list(names), device))
+
+
+# A checked copy on the device.
 checked_boundary = integer_operator(
     "_transducer_boundary(Tensor? boundary, SymInt rows, SymInt symbols, SymInt frames, "
     "Device device) -> Tensor",

@@ -1,9 +1,7 @@
-"""The bands of a full lattice from a joiner, which runs on one piece of a row at a time."""
+"""The bands of a full lattice from a joiner, which runs on one piece of the batch at a time."""
 
 import contextlib
-import math
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,56 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
 from k2grad.ops.transducer import checks
-from k2grad.ops.transducer.bands import Bands, result_dtype
+from k2grad.ops.transducer.bands import Bands
+from k2grad.ops.transducer.inputs import result_dtype
+from k2grad.ops.transducer.joiner import Joiner, Record, Watch, logits_of
 from k2grad.ops.transducer.operations import softmax_scores
 from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device
-from k2grad.runtime.devices import to_host
-from k2grad.runtime.versions import is_compiling, is_transformed
+from k2grad.runtime.devices import move, to_host
+from k2grad.runtime.versions import TRACES_MODES, EagerBackward, is_compiling, is_transformed
 
-Joiner = Callable[[Tensor, Tensor], Tensor]
-_Place = tuple[int, slice, slice]  # a piece's row, frames and positions
+_Place = tuple[slice, slice, slice]  # a piece's rows, frames and positions
 
 _NAMES = checks.Names("targets", "target_lengths", "input_lengths")
 # A CPU's pieces should stay in its cache, and a GPU's be worth their launches.
 _CPU_CELLS, _GPU_CELLS = 1 << 11, 1 << 15
-
-
-@contextlib.contextmanager
-def _no_shared_casts() -> Iterator[None]:
-    """With autocast's cache, the pieces' gradients for a weight would be summed in a half type."""
-    was_on = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_on)
-
-
-def _logits(joiner: Joiner, frames: Tensor, positions: Tensor, classes: int | None) -> Tensor:
-    with contextlib.nullcontext() if is_compiling() else _no_shared_casts():
-        logits = joiner(frames[None, :, None], positions[None, None])
-    check_floats("the joiner's result", logits)
-    sizes = 1, frames.shape[0], positions.shape[0]
-    if logits.dim() != 4 or logits.shape[:3] != sizes or classes not in (None, logits.shape[3]):
-        raise ValueError(
-            f"the joiner must return (n, t, u, C) = {(*sizes, classes or 'C')} logits for this "
-            f"piece, but returned {tuple(logits.shape)}"
-        )
-    return logits
-
-
-def _split(values: Tensor, most: int) -> Iterator[tuple[slice, Tensor]]:
-    """Parts of about one size, and where each lies."""
-    start = 0
-    for part in values.chunk(-(-values.shape[0] // most)):
-        yield slice(start, start + part.shape[0]), part
-        start += part.shape[0]
-
-
-def _scores(logits: Tensor, labels: Tensor, blank: int) -> Tensor:
-    """(2, t, u): emit and blank."""
-    cells = labels.expand(logits.shape[:3]).contiguous()
-    return torch.cat(list(softmax_scores(logits, cells, blank, 0, -1.0)))
 
 
 class _Setting(NamedTuple):
@@ -75,116 +36,193 @@ class _Setting(NamedTuple):
     labels: Tensor
     boundary: Tensor
 
+    def of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """(2, n, t, u): emit and blank."""
+        cells = labels[:, None].expand(logits.shape[:3]).contiguous()
+        return torch.stack(list(softmax_scores(logits, cells, self.blank, 0, -1.0)))
+
     def scores(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-        return _scores(_logits(self.joiner, frames, positions, self.classes), labels, self.blank)
+        return self.of_logits(logits_of(self.joiner, frames, positions, self.classes), labels)
 
 
-class _Record:
-    """What the forward call saw. Copies for each piece would lie scattered, and bloat the heap."""
+class _Call(NamedTuple):
+    joiner: Joiner
+    blank: int
+    targets: Tensor
+    boundary: Tensor
+    frames: int
 
-    def __init__(self) -> None:
-        self.scores: Tensor | None = None  # (2, N, T, U + 1), once the call has ended
-        self._random_state: Any = None
-
-    def random_state(self) -> Any:
-        if (state := random.getstate()) != self._random_state:
-            self._random_state = state
-        return self._random_state
+    def first(self, frames: Tensor, positions: Tensor, watch: Any) -> tuple[Tensor, _Setting]:
+        """The first piece's logits, and the setting that they decide. It keeps its activations."""
+        with watch:
+            logits = logits_of(self.joiner, frames, positions, None)
+        classes, joiner = logits.shape[3], self.joiner
+        checks.check_size(self.frames, self.targets.shape[1] + 1, classes)
+        blank = checks.checked_blank("blank", self.blank, classes)
+        labels, boundary, _, _ = checks.checked_targets(
+            self.targets,
+            self.boundary,
+            None,
+            [self.frames, 0, classes, blank],
+            _NAMES,
+            logits.device,
+        )
+        # Each call of the wrapper talks to the other ranks, which have other numbers of pieces.
+        if not is_compiling() and isinstance(joiner, DistributedDataParallel):
+            joiner = joiner.module
+        return logits, _Setting(joiner, classes, result_dtype(logits), blank, labels, boundary)
 
 
 class _Replay:
     """Scores a piece. When backward calls it again, it makes sure that the joiner did the same."""
 
-    def __init__(self, setting: _Setting, record: _Record, place: _Place) -> None:
+    def __init__(self, setting: _Setting, record: Record, place: _Place) -> None:
         self.setting, self.record, self.place = setting, record, place
-        self.random_state = record.random_state()
+        self.number = record.note_random_state()
 
-    def __call__(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, frames: Tensor, positions: Tensor) -> Tensor:
+        setting, labels = self.setting, self.setting.labels[self.place[0], self.place[2]]
         if self.record.scores is None:
-            return self.setting.scores(frames, positions, labels)
-        present = random.getstate()  # the checkpoint sees to torch's generators only
-        random.setstate(self.random_state)
-        try:
-            logits = _logits(self.setting.joiner, frames, positions, self.setting.classes)
-        finally:
-            random.setstate(present)
-        scores = _scores(logits, labels, self.setting.blank)
-        slack = max(16 * torch.finfo(logits.dtype).eps, 1e-4)
-        before = self.record.scores[(slice(None), *self.place)]
-        is_same = torch.isclose(scores.detach(), before, slack, slack, equal_nan=True).all()
-        if not logits.is_cpu:  # an error would need a wait for each piece
-            logits.data[..., self.setting.blank].add_(torch.where(is_same, 0.0, math.nan))
-        elif not is_same:
-            raise RuntimeError(
-                "k2grad: the joiner gave other logits in backward than in the forward call of "
-                "joint_rnnt_loss; its weights and its mode must not change in between"
-            )
+            return setting.scores(frames, positions, labels)
+        with self.record.repeating(self.number):
+            logits = logits_of(setting.joiner, frames, positions, setting.classes)
+        scores = setting.of_logits(logits, labels)
+        self.record.compare(self.place, scores, logits, setting.blank)
         return scores
 
 
-def _checkpointed(setting: _Setting, record: _Record, place: _Place, *piece: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() or (not is_compiling() and is_transformed()):
-        return setting.scores(*piece)  # torch.func has no checkpoints
-    if is_compiling():
-        scores: Tensor = checkpoint.checkpoint(setting.scores, *piece, use_reentrant=False)
-        return scores
-    # From torch 2.1, a replay would end before its check.
-    with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
-        scores = checkpoint.checkpoint(_Replay(setting, record, place), *piece, use_reentrant=False)
-    return scores
+class _Write(torch.autograd.Function):
+    """Puts a piece's scores in their place. Torch's own assignment would copy each gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, bands: Tensor, scores: Tensor, place: _Place) -> Tensor:
+        ctx.place = (slice(None), *place)
+        ctx.mark_dirty(bands)
+        bands[ctx.place] = scores
+        return bands
+
+    backward = EagerBackward(lambda ctx, grad: (grad, grad[ctx.place], None))
 
 
-class _Pieces:
-    """Scores pieces. The first keeps its activations, and the others are run again in backward."""
+def _groups(ends: list[list[int]], most: int) -> Iterator[tuple[slice, int, int]]:
+    """Single rows, or runs of them within `most` cells and with little padding; and their sizes.
 
-    def __init__(
-        self, joiner: Joiner, blank: int, targets: Tensor, boundary: Tensor, frames: int
-    ) -> None:
-        self.given = joiner, blank, targets, boundary, frames
-        self.setting: _Setting | None = None
-        self.record = _Record()
+    The first row is alone, as the first piece keeps its activations.
+    """
+    start, frames, width, cells = 0, 0, 0, 0
+    for row, (symbols, length) in enumerate(ends):
+        longer, wider = max(frames, length), max(width, symbols + 1)
+        cells += length * (symbols + 1)
+        is_full = (row + 1 - start) * longer * wider >= min(most, cells + most // 8)
+        if row == 1 or (row > start and is_full):
+            yield slice(start, row), frames, width
+            start, longer, wider, cells = row, length, symbols + 1, length * (symbols + 1)
+        frames, width = longer, wider
+    if ends:
+        yield slice(start, len(ends)), frames, width
 
-    def first(self, frames: Tensor, positions: Tensor) -> tuple[Tensor, _Setting]:
-        """The first piece's logits, and the setting that they decide."""
-        joiner, blank, targets, boundary, length = self.given
-        logits = _logits(joiner, frames, positions, None)
-        classes = logits.shape[3]
-        checks.check_size(length, targets.shape[1] + 1, classes)
-        blank = checks.checked_blank("blank", blank, classes)
-        checked = checks.checked_targets(
-            targets, boundary, None, length, classes, blank, list(_NAMES), logits.device
-        )
-        # Each call of the wrapper talks to the other ranks, which have other numbers of pieces.
-        if not is_compiling() and isinstance(joiner, DistributedDataParallel):
-            joiner = joiner.module
-        self.setting = _Setting(joiner, classes, result_dtype(logits), blank, *checked)
-        return logits, self.setting
 
-    def scores(self, frames: Tensor, positions: Tensor, place: _Place) -> Tensor:
-        if self.setting is None:
-            logits, setting = self.first(frames, positions)
-            return _scores(logits, setting.labels[place[0], place[2]], setting.blank)
-        labels = self.setting.labels[place[0], place[2]]
-        return _checkpointed(self.setting, self.record, place, frames, positions, labels)
+def _runs(size: int, most: int) -> list[slice]:
+    """Of about one length."""
+    step = -(-size // -(-size // most)) if size else 1
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _parts(values: Tensor, runs: list[slice], axis: int) -> tuple[Tensor, ...]:
+    """`split`, unlike indexing, makes one gradient for all of its parts."""
+    sizes = [run.stop - run.start for run in runs]
+    if sizes == [values.shape[axis]]:
+        return (values,)
+    return values.split([*sizes, values.shape[axis] - sum(sizes)], axis)[:-1]
+
+
+def _pieces(
+    encoded: Tensor, decoded: Tensor, groups: list[tuple[slice, int, int]], most: int
+) -> Iterator[tuple[_Place, Tensor, Tensor]]:
+    runs = [rows for rows, _, _ in groups]
+    by_group = zip(groups, _parts(encoded, runs, 0), _parts(decoded, runs, 0), strict=True)
+    for (rows, frames, width), x, y in by_group:
+        columns = _runs(width, most)
+        for across, positions in zip(columns, _parts(y, columns, 1), strict=True):
+            times = _runs(frames, most // positions.shape[1])
+            for down, some in zip(times, _parts(x, times, 1), strict=True):
+                yield (rows, down, across), some, positions
 
 
 def _without_padding(encoded: Tensor, decoded: Tensor, boundary: Tensor) -> tuple[Tensor, Tensor]:
-    """Zeros in the padding, for when the lengths cannot decide the pieces."""
+    """Zeros in the padding, for pieces that hold some."""
     frames, positions = (torch.arange(x.shape[1], device=x.device) for x in (encoded, decoded))
-    ends = boundary.to(encoded.device)
+    ends = move(boundary, encoded.device)
     return (
         encoded.masked_fill((frames >= ends[:, 3:])[:, :, None], 0.0),
         decoded.masked_fill((positions > ends[:, 2:3])[:, :, None], 0.0),
     )
 
 
-def _row_scores(pieces: _Pieces, row: int, frames: Tensor, positions: Tensor, most: int) -> Tensor:
-    columns = []
-    for across, some in _split(positions, most):
-        parts = _split(frames, most // some.shape[0])
-        column = [pieces.scores(part, some, (row, down, across)) for down, part in parts]
-        columns.append(torch.cat(column, 1))
-    return torch.cat(columns, 2)
+def _no_scores(call: _Call, encoded: Tensor, decoded: Tensor) -> tuple[Tensor, _Setting]:
+    """No row has a frame, but other ranks still expect a gradient for the joiner."""
+    frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1))[None] for x in (encoded, decoded))
+    logits, setting = call.first(frame, position, contextlib.nullcontext())
+    shape = 2, *encoded.shape[:2], decoded.shape[1]
+    return logits[:0].sum(dtype=setting.dtype).expand(shape), setting
+
+
+def _eager_scores(
+    call: _Call, encoded: Tensor, decoded: Tensor, most: int
+) -> tuple[Tensor, _Setting]:
+    (rows, frames, _), width = encoded.shape, decoded.shape[1]
+    targets, boundary = to_host(call.targets, call.boundary)
+    call = call._replace(targets=targets, boundary=boundary)
+    ends = checks.host_boundary(boundary.numpy(), rows, width - 1, frames, _NAMES)[:, 2:].tolist()
+    groups = list(_groups(ends, 0 if encoded.is_cpu else most))
+    if any(end != [wide - 1, long] for run, long, wide in groups for end in ends[run]):
+        encoded, decoded = _without_padding(encoded, decoded, boundary)
+    pieces = list(_pieces(encoded, decoded, groups, most))
+    if not pieces:
+        return _no_scores(call, encoded, decoded)
+    record, watch, (place, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
+    logits, setting = call.first(piece[0], piece[1], watch)
+    scores = setting.of_logits(logits, setting.labels[place[0], place[2]])
+    bands = _Write.apply(scores.new_zeros((2, rows, frames, width)), scores, place)
+    del logits
+    # From torch 2.1, a replay would end before its check.
+    with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
+        for place, *piece in pieces[1:]:
+            scores = checkpoint.checkpoint(
+                _Replay(setting, record, place), *piece,
+                use_reentrant=False, preserve_rng_state=not encoded.is_cpu,
+            )  # fmt: skip
+            bands = _Write.apply(bands, scores, place)
+    record.close(bands, watch)
+    return bands, setting
+
+
+def _traced_scores(call: _Call, encoded: Tensor, decoded: Tensor, most: int) -> tuple[Tensor, _Setting]:
+    """The lengths cannot decide the pieces here, so each is a run of frames of all the rows.
+
+    Their number is a power of 4, so that one compiled graph serves a wide range of sizes.
+    """
+    if not encoded.shape[0] or not call.frames:
+        return _no_scores(call, encoded, decoded)
+    encoded, decoded = _without_padding(encoded, decoded, call.boundary)
+    cells, count = encoded.shape[0] * call.frames * decoded.shape[1], 1
+    while count * most < cells and 4 * count < call.frames:
+        count *= 4
+    step = (call.frames + count - 1) // count
+    times = torch.arange(count * step, device=encoded.device)
+    pieces = encoded[:, times.clamp(max=call.frames - 1).view(count, step)].unbind(1)
+    watch = Watch() if TRACES_MODES or not is_compiling() else contextlib.nullcontext()
+    logits, setting = call.first(pieces[0], decoded, watch)
+    scores = [setting.of_logits(logits, setting.labels)]
+    for piece in pieces[1:]:
+        arguments = piece, decoded, setting.labels
+        if is_compiling() and torch.is_grad_enabled():
+            scores.append(checkpoint.checkpoint(setting.scores, *arguments, use_reentrant=False))
+        else:  # torch.func has no checkpoints
+            scores.append(setting.scores(*arguments))
+    return torch.cat(scores, 2).index_select(
+        2, torch.arange(call.frames, device=encoded.device)
+    ), setting
 
 
 def of_joiner(
@@ -209,30 +247,12 @@ def of_joiner(
     if (most := default if piece_cells is None else as_int("piece_cells", piece_cells)) < 1:
         raise ValueError(f"piece_cells must be at least 1, not {most}")
     targets = checks.shaped_integers("targets", targets, "(N, U)", rows, width - 1)
-    boundary = checks.boundary_from_lengths(_NAMES, *lengths, encoded)
+    call = _Call(
+        joiner, blank, targets, checks.boundary_from_lengths(_NAMES, *lengths, encoded), frames
+    )
     if is_compiling() or is_transformed():
-        ends = [[width - 1, frames]] * rows
-        encoded, decoded = _without_padding(encoded, decoded, boundary)
+        scores, setting = _traced_scores(call, encoded, decoded, most)
     else:
-        targets, boundary = to_host(targets, boundary)
-        checked = checks.host_boundary(boundary.numpy(), rows, width - 1, frames, _NAMES)
-        ends = checked[:, 2:].tolist()
-
-    pieces, by_row = _Pieces(joiner, blank, targets, boundary, frames), {}
-    # unbind and split, unlike indexing, make one gradient for all of their parts.
-    inputs = zip(encoded.unbind(), decoded.unbind(), ends, strict=True)
-    for row, (x, y, (count, length)) in enumerate(inputs):
-        if length:
-            scores = _row_scores(pieces, row, x[:length], y[: count + 1], most)
-            by_row[row] = pad(scores, (0, width - count - 1, 0, frames - length))
-    if pieces.setting is not None:
-        setting, unused = pieces.setting, torch.zeros_like(next(iter(by_row.values())))
-        both = torch.stack([by_row.get(row, unused) for row in range(rows)], 1)
-    else:  # no row has a frame, but other ranks still expect a gradient for the joiner
-        frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1)) for x in (encoded, decoded))
-        logits, setting = pieces.first(frame, position)
-        both = logits[:0].sum(dtype=setting.dtype).expand(2, rows, frames, width)
-    pieces.record.scores = both.detach()
-    emit, stay = both.unbind()
-    starts = setting.boundary.new_zeros((rows, frames))
-    return Bands(emit, stay, starts, setting.boundary, setting.dtype)
+        scores, setting = _eager_scores(call, encoded, decoded, most)
+    emit, stay = scores.unbind()
+    return Bands(emit, stay, None, setting.boundary, width - 1, setting.dtype)

@@ -6,16 +6,20 @@ to (t + 1, s), and *emit* to (t, s + 1) if the lattice is *regular*, else to (t 
 lattice is the band that starts at 0 and holds every position.
 """
 
+import importlib
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from k2grad.runtime.devices import KernelChoice, widest_float
 from k2grad.runtime.fused import Tensors
+from k2grad.runtime.versions import is_compiling, is_transformed
 
 # The sweeps on a CPU keep 16 bytes for each cell of the row at hand.
 MAX_CELLS = 2**27
+# Triton's softmax has a form for fewer classes than the first, and one for more than the second.
+FEW_CLASSES, MANY_CLASSES = 128, 2048
 
 
 class Lattice(NamedTuple):
@@ -26,9 +30,11 @@ class Lattice(NamedTuple):
 
     emit: Tensor  # (B, T or T + 1, R or R - 1)
     blank: Tensor  # (B, T, R)
-    starts: Tensor  # int64, contiguous, with the rows and frames of `emit`
+    starts: Tensor | None  # (B, T) int64, contiguous, and 0 in padding; None for a full lattice
     boundary: Tensor  # (B, 4) int64, checked: the first position and frame, then the last
+    symbols: int  # the most that a row can have
     is_regular: bool
+    is_double: bool  # whether the results must be as precise as float64, or only as float32
 
     def empty_slopes(self, is_wanted: bool) -> Tensors:
         """Contiguous tensors like `emit` and `blank`, or like none of their rows."""
@@ -57,6 +63,45 @@ class Pairs(NamedTuple):
     blank: int
 
 
+class Weighted(NamedTuple):
+    """The gradients of a softmax's two bands, which count `scale * weights[row * stride]` times."""
+
+    emit: Tensor  # contiguous, as the next two are
+    blank: Tensor
+    normalizers: Tensor
+    weights: Tensor | None = None  # only Triton's kernels take any, and None stands for 1
+    scale: float = 1.0
+
+    @property
+    def stride(self) -> int:
+        return self.weights.stride(0) if self.weights is not None and self.weights.dim() else 0
+
+
+class Targets(NamedTuple):
+    """A call's integers, checked and copied. All are int64, contiguous and on the scores' device."""
+
+    labels: Tensor  # (B, S + 1): the class to emit at each position, or the blank if there is none
+    boundary: Tensor
+    cells: Tensor  # (B, T, R): the labels of a Softmax
+    starts: Tensor  # those of a Lattice, with no frames unless there are ranges
+
+    @staticmethod
+    def empty(like: Tensor, count: int, frames: int, width: int, is_pruned: bool) -> "Targets":
+        """`like` is (B, 4)."""
+        rows, new = like.shape[0], like.new_empty
+        starts = new((rows, frames if is_pruned else 0))
+        return Targets(new((rows, count + 1)), like, new((rows, frames, width)), starts)
+
+
+class Options(NamedTuple):
+    """Those of a loss, checked."""
+
+    rnnt_type: str
+    delay_penalty: float
+    reduction: str
+    with_occupancies: bool
+
+
 def empty_bands(like: Tensor, shape: Sequence[int]) -> Tensors:
     """Room for log-probabilities, as the kernels return them."""
     return [like.new_empty(shape, dtype=widest_float(like.device)) for _ in range(3)]
@@ -78,12 +123,12 @@ class Kernels(Protocol):
 
     def softmax_scores(self, softmax: Softmax) -> Tensors: ...
 
-    def softmax_gradient(self, softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor:
-        """`given` is the gradients of emit and blank, and the third band. `bounds` (B,) clamp."""
+    def softmax_gradient(self, softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
+        """`bounds` (B,) clamp each row's entries."""
 
     def pair_scores(self, pairs: Pairs) -> Tensors: ...
 
-    def pair_gradients(self, pairs: Pairs, given: Tensors) -> Tensors: ...
+    def pair_gradients(self, pairs: Pairs, given: Weighted) -> Tensors: ...
 
     def best_windows(self, emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> Tensor:
         """Occupancies (B, S, T or T + 1) and (B, S + 1, T) -> where each frame's window starts.
@@ -91,5 +136,39 @@ class Kernels(Protocol):
         The best has the most occupancy of blanks, less that of the emit arc that enters it.
         """
 
+    def connected_ranges(self, wanted: Tensor, boundary: Tensor, width: int, rise: int) -> Tensor:
+        """(B, T) starts -> (B, T, R) ranges near them, which hold a row's first and last cell.
+
+        Their starts never fall, and gain at most `rise` a frame.
+        """
+
 
 kernels = KernelChoice[Kernels](__package__)
+
+
+def _passes(part: str, values: Tensor) -> bool:
+    """Runs the self-check, once, on a part of the Triton kernels as these values compile it."""
+    size = values.shape[-1]
+    if part == "recursion":
+        size = 0
+    elif part == "pruning":
+        size = 515 if size * values.element_size() % 16 else 520
+    else:
+        size = 29 if size < FEW_CLASSES else 500 if size <= MANY_CLASSES else MANY_CLASSES + 1
+    return kernels.passes(values.device, part, values.dtype, size)
+
+
+def kernels_for(part: str, values: Tensor) -> Kernels:
+    """The kernels that take these values, for one of the parts that `self_check.py` names."""
+    if kernels.name(values.device) == "triton" and not _passes(part, values):
+        plain: Any = importlib.import_module(f"{__package__}.torch_kernels")
+        return plain  # type: ignore[no-any-return]
+    return kernels(values.device)
+
+
+def eager_triton(part: str, values: Tensor, *others: Tensor) -> Any:
+    """The Triton kernels, if their own autograd Functions can take these values. Else None."""
+    if is_compiling() or is_transformed() or kernels.name(values.device) != "triton":
+        return None
+    is_served = all(x.numel() for x in (values, *others)) and _passes(part, values)
+    return kernels(values.device) if is_served else None

@@ -1,8 +1,9 @@
 """The transducer losses, with k2's arguments."""
 
+import torch
 from torch import Tensor
 
-from k2grad.ops.transducer import bands, checks, totals
+from k2grad.ops.transducer import checks, inputs, totals
 from k2grad.ops.transducer.operations import lattice_totals
 from k2grad.ops.transducer.pruning import check_px_and_py
 from k2grad.runtime.checks import Integers
@@ -42,13 +43,14 @@ def mutual_information_recursion(
         3.0
     """
     check_px_and_py("px", px, "py", py)
-    (rows, positions, frames), dtype = py.shape, bands.result_dtype(px, py)
+    (rows, positions, frames), dtype = py.shape, inputs.result_dtype(px, py)
     given = checks.boundary_of(boundary, rows)
     edges = checks.checked_boundary(given, rows, positions - 1, frames, py.device)
-    starts, is_regular = edges.new_zeros((rows, px.shape[2])), False
+    is_regular = False
     if px.shape[2] > frames:  # a branch, since torch 2.4 cannot compile bool() of sizes
         is_regular = True
-    lattice = px.to(dtype).transpose(1, 2), py.to(dtype).transpose(1, 2), starts, edges, is_regular
+    bands = px.to(dtype).transpose(1, 2), py.to(dtype).transpose(1, 2)
+    lattice = *bands, None, edges, positions - 1, is_regular, dtype == torch.float64
     if not return_grad:
         return lattice_totals(*lattice).to(dtype)
     sums, emit, blank = lattice_totals.with_slopes(*lattice)
@@ -97,8 +99,8 @@ def rnnt_loss(
         >>> round(loss.neg().exp().item(), 4)
         0.25
     """
-    found = bands.of_logits(logits, symbols, termination_symbol, boundary)
-    return totals.loss(found, rnnt_type, delay_penalty, reduction)
+    options = totals.checked_options(rnnt_type, delay_penalty, reduction)
+    return totals.loss(inputs.of_logits(logits, symbols, termination_symbol, boundary), options)[0]
 
 
 @eager_on_old_torch
@@ -147,10 +149,11 @@ def rnnt_loss_pruned(
     """
     if ranges is None:
         raise TypeError("ranges must be a (B, T, R) tensor, from get_rnnt_prune_ranges")
-    found = bands.of_logits(
+    options = totals.checked_options(rnnt_type, delay_penalty, reduction)
+    given = inputs.of_logits(
         logits, symbols, termination_symbol, boundary, ranges, use_hat=bool(use_hat_loss)
     )
-    return totals.loss(found, rnnt_type, delay_penalty, reduction)
+    return totals.loss(given, options)[0]
 
 
 @eager_on_old_torch
@@ -186,9 +189,8 @@ def rnnt_loss_simple(
     Raises:
         ValueError: A shape, a boundary or a symbol does not fit, or an option is unknown.
     """
-    found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary)
-    finish = totals.loss_and_occupancies if return_grad else totals.loss
-    return finish(found, rnnt_type, delay_penalty, reduction)
+    options = boundary, rnnt_type, delay_penalty, reduction, return_grad
+    return rnnt_loss_smoothed(lm, am, symbols, termination_symbol, 0.0, 0.0, *options)
 
 
 @eager_on_old_torch
@@ -230,7 +232,8 @@ def rnnt_loss_smoothed(
     Raises:
         ValueError: A shape, a boundary or a symbol does not fit, or an option is unknown.
     """
-    scales = float(lm_only_scale), float(am_only_scale)
-    found = bands.of_pairs(lm, am, symbols, termination_symbol, boundary, *scales)
-    finish = totals.loss_and_occupancies if return_grad else totals.loss
-    return finish(found, rnnt_type, delay_penalty, reduction)
+    options = totals.checked_options(rnnt_type, delay_penalty, reduction, return_grad)
+    scales = lm_only_scale, am_only_scale
+    given = inputs.of_pairs(lm, am, symbols, termination_symbol, boundary, *scales)
+    found = totals.loss(given, options)
+    return (found[0], (found[1], found[2])) if return_grad else found[0]

@@ -7,10 +7,19 @@ from torch import Tensor
 from k2grad.ops.transducer.numba_pairs import pair_gradients, pair_scores
 from k2grad.ops.transducer.numba_softmax import softmax_gradient, softmax_scores
 from k2grad.ops.transducer.numba_sweeps import sums, weigh
+from k2grad.ops.transducer.torch_kernels import connected_ranges
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.jit import kernel
 
-__all__ = ["pair_gradients", "pair_scores", "softmax_gradient", "softmax_scores", "sums", "weigh"]
+__all__ = [
+    "connected_ranges",
+    "pair_gradients",
+    "pair_scores",
+    "softmax_gradient",
+    "softmax_scores",
+    "sums",
+    "weigh",
+]
 
 
 @kernel

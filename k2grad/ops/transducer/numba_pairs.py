@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k2grad.ops.transducer.lattice import Pairs
+from k2grad.ops.transducer.lattice import Pairs, Weighted
 from k2grad.ops.transducer.numba_product import TILE, multiply
 from k2grad.ops.transducer.numba_softmax import BLOCK, NEGLIGIBLE, largest
 from k2grad.runtime.arrays import Array
@@ -86,13 +86,13 @@ def _summands(row: _Row, time: int, position: int, at: int) -> Any:
 
 
 @inlined
-def _shares(row: _Row, time: int, position: int, at: int, top: float) -> Any:
-    """exp(am + lm - top) from class `at` on, with what the first sum rounded off put back."""
+def _above(row: _Row, time: int, position: int, at: int, high: float) -> Any:
+    """am + lm - high from class `at` on, with what the first sum rounded off put back."""
     x, y = _summands(row, time, position, at)
     rounded = x + y
     part = rounded - x
     error = (x - (rounded - part)) + (y - part)
-    return lanes.exp(rounded - top + lanes.if_above(1.0, error * error, error, 0.0), NEGLIGIBLE)
+    return rounded - high + lanes.if_above(error, -np.inf, error, 0.0)  # NaN if a term is -inf
 
 
 @helper
@@ -101,15 +101,18 @@ def _cell_sum(row: _Row, time: int, position: int) -> float:
     for at in range(0, classes, width):
         x, y = _summands(row, time, position, at)
         tops = lanes.maximum(x + y, tops)
-    top, total = lanes.largest(tops), 0.0
-    if top < LOWEST:
+    high, total, tops = lanes.largest(tops), 0.0, lanes.full(row.am, -np.inf)
+    if high < LOWEST:
         return -np.inf
+    for at in range(0, classes, width):  # beside a mask, what was rounded off can be large
+        tops = lanes.maximum(_above(row, time, position, at, high), tops)
+    top = lanes.largest(tops)
     for low in range(0, classes, BLOCK):
         sums = lanes.full(row.am, 0.0)
         for at in range(low, min(low + BLOCK, classes), width):
-            sums = sums + _shares(row, time, position, at, top)
+            sums = sums + lanes.exp(_above(row, time, position, at, high) - top, NEGLIGIBLE)
         total += lanes.total(sums)
-    return float(top + math.log(total))
+    return float(np.float64(high) + (top + math.log(total)))
 
 
 @inlined
@@ -166,9 +169,9 @@ def _add_cell(
     row: _Row, time: int, position: int, total: float, weight: float, to_am: Array, to_lm: Array
 ) -> None:
     classes, rounded = row.am.shape[1], np.float64(row.am.dtype.type(total))
-    factor = weight * math.exp(rounded - total)
     for at in range(0, classes, lanes.width(to_am)):
-        grad = _shares(row, time, position, at, rounded) * factor
+        gaps = _above(row, time, position, at, rounded) - (total - rounded)
+        grad = lanes.exp(gaps, NEGLIGIBLE) * weight
         for out, start in ((to_am, time * classes), (to_lm, position * classes)):
             old = lanes.load_until(out, start + at, start + classes, 0.0)
             lanes.store_until(out, start + at, start + classes, old + grad)
@@ -304,8 +307,8 @@ def pair_scores(pairs: Pairs) -> Tensors:
     return tensors_like(pairs.am, *out)
 
 
-def pair_gradients(pairs: Pairs, given: Tensors) -> Tensors:
-    bands = [array_of(band, np.float64) for band in given]
+def pair_gradients(pairs: Pairs, given: Weighted) -> Tensors:
+    bands = [array_of(band, np.float64) for band in given[:3]]
     to_am, to_lm = (np.empty(x.shape, f"f{x.element_size()}") for x in pairs[:2])
 
     def work(index: int, row: _Row, memory: Array) -> None:

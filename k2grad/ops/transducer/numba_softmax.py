@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.transducer.lattice import Softmax
+from k2grad.ops.transducer.lattice import Softmax, Weighted
 from k2grad.ops.transducer.torch_kernels import pieces
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.fused import Tensors
@@ -148,15 +148,17 @@ def softmax_scores(softmax: Softmax) -> Tensors:
     return tensors_like(softmax.logits, *out)
 
 
-def softmax_gradient(softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor:
+def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
     logits = softmax.logits
     # NumPy asks for huge pages, which cost a fraction of torch's to fault in.
     grad = torch.from_numpy(np.empty(logits.shape, f"i{logits.element_size()}")).view(logits.dtype)
     if _is_readable(logits):
-        bands = tuple(array_of(band, np.float64).ravel() for band in given)
+        bands = tuple(array_of(band, np.float64).ravel() for band in given[:3])
         out = grad.numpy().reshape(-1, logits.shape[3])
-        _run(_gradient, softmax, bands, array_of(bounds, np.float64), out)
+        limits = np.full(len(logits), np.inf) if bounds is None else array_of(bounds, np.float64)
+        _run(_gradient, softmax, bands, limits, out)
     else:
         for at, piece in pieces(softmax):
-            grad[at] = softmax_gradient(piece, [band[at] for band in given], bounds[at[0]])
+            part = Weighted(*(band[at] for band in given[:3]))
+            grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
     return grad.to(logits.device)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.ops.transducer import torch_sweeps
 from k2grad.ops.transducer.lattice import Lattice
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.fused import Tensors
@@ -26,6 +27,7 @@ from k2grad.runtime.numba.threads import dealt_rows, run_jobs, stoppably, thread
 from k2grad.runtime.scores import EXTREME
 
 _WIDTH = 4
+_EXACT = 2.0**50  # past this, the Wide ring's exponents may have been rounded
 _RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, True)}
 
 
@@ -267,7 +269,10 @@ def _band(
 
 
 def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
-    starts, boundary = lattice.starts.numpy(force=True), lattice.boundary.numpy(force=True)
+    windows, boundary = lattice.starts, lattice.boundary.numpy(force=True)
+    starts = (
+        np.zeros(lattice.emit.shape[:2], np.int64) if windows is None else windows.numpy(force=True)
+    )
     late, skew = lattice.emit.shape[1] - lattice.blank.shape[1], int(lattice.is_regular)
     emit, emit_slopes = _band(lattice.emit, slopes, direction[0] if direction else None, late, 1)
     blank, blank_slopes = _band(lattice.blank, slopes, direction[1] if direction else None, 0, 0)
@@ -280,6 +285,8 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
 
     work = 4 * int(frames @ (symbols + 1))
     run_jobs(run, dealt_rows(frames, symbols, work), work)
+    if (np.isfinite(totals) & (np.abs(totals) > _EXACT)).any():
+        return torch_sweeps.sums(lattice, slopes, direction)
     return tensors_like(lattice.blank, totals, emit_slopes, blank_slopes)
 
 

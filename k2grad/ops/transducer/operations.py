@@ -1,13 +1,19 @@
 """The three differentiable steps of which every transducer loss is made."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from k2grad.ops.transducer import torch_kernels
-from k2grad.ops.transducer.lattice import Lattice, Pairs, Softmax, empty_bands, kernels
+from k2grad.ops.transducer.lattice import (
+    Lattice,
+    Pairs,
+    Softmax,
+    Weighted,
+    empty_bands,
+    kernels_for,
+)
 from k2grad.runtime.devices import widest_float
 from k2grad.runtime.fused import FusedOperation, Tensors, Wanted
 from k2grad.runtime.paired import PairedOperation
@@ -17,11 +23,15 @@ class _LatticeTotals(FusedOperation):
     """The fields of a Lattice -> (B,) totals."""
 
     num_inputs, num_places = 2, 0
-    schema = "Tensor emit, Tensor blank, Tensor starts, Tensor boundary, bool is_regular"
+    schema = (
+        "Tensor emit, Tensor blank, Tensor? starts, Tensor boundary, SymInt symbols, "
+        "bool is_regular, bool is_double"
+    )
 
     def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
         lattice = Lattice(*arguments)
-        found = kernels(lattice.blank.device).sums(lattice, any(wanted.slopes), wanted.direction)
+        chosen = kernels_for("recursion", lattice.blank)
+        found = chosen.sums(lattice, any(wanted.slopes), wanted.direction)
         return [x.contiguous() for x in found] if wanted.static_shapes else found
 
     def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
@@ -32,8 +42,10 @@ class _LatticeTotals(FusedOperation):
     def gradient(
         self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
-        weigh = kernels(weights.device).weigh if is_plain else torch_kernels.weigh
-        return weigh(found[1 + place], weights)
+        slopes = found[1 + place]
+        return (kernels_for("recursion", slopes) if is_plain else torch_kernels).weigh(
+            slopes, weights
+        )
 
 
 class _SoftmaxScores(PairedOperation):
@@ -43,20 +55,19 @@ class _SoftmaxScores(PairedOperation):
     schema = "Tensor logits, Tensor labels, SymInt blank, SymInt first, float clamp"
 
     def forward(self, *arguments: Any) -> Tensors:
-        return kernels(arguments[0].device).softmax_scores(Softmax(*arguments[:4]))
+        return kernels_for("logits", arguments[0]).softmax_scores(Softmax(*arguments[:4]))
 
     def fake(self, *arguments: Any) -> Tensors:
         return empty_bands(arguments[0], arguments[1].shape)
 
     def backward(self, *given: Any) -> Tensors:
         to_emit, to_blank, normalizers, *fields, clamp = given
+        bounds = None
         if clamp > 0:
             # Every path has one blank in the first frame, so these add up to the row's weight.
             bounds = to_blank[:, :1].sum((1, 2)).abs() * clamp
-        else:
-            bounds = to_blank.new_full(to_blank.shape[:1], math.inf)
-        bands = to_emit.contiguous(), to_blank.contiguous(), normalizers
-        return [kernels(bounds.device).softmax_gradient(Softmax(*fields), bands, bounds)]
+        bands = Weighted(to_emit.contiguous(), to_blank.contiguous(), normalizers.contiguous())
+        return [kernels_for("logits", fields[0]).softmax_gradient(Softmax(*fields), bands, bounds)]
 
     def formula(self, *arguments: Any) -> Tensors:
         if arguments[4] > 0:
@@ -71,22 +82,22 @@ class _PairScores(PairedOperation):
     schema = "Tensor am, Tensor lm, Tensor labels, Tensor boundary, SymInt blank"
 
     def forward(self, *arguments: Any) -> Tensors:
-        return kernels(arguments[0].device).pair_scores(_contiguous_pairs(*arguments))
+        return kernels_for("pairs", arguments[0]).pair_scores(_contiguous_pairs(*arguments))
 
     def fake(self, *arguments: Any) -> Tensors:
         am, lm = arguments[:2]
         return empty_bands(am, (*am.shape[:2], lm.shape[1]))
 
     def backward(self, *given: Any) -> Tensors:
-        bands = [band.contiguous() for band in given[:3]]
-        return kernels(bands[0].device).pair_gradients(_contiguous_pairs(*given[3:]), bands)
+        bands = Weighted(*(band.contiguous() for band in given[:3]))
+        return kernels_for("pairs", given[3]).pair_gradients(_contiguous_pairs(*given[3:]), bands)
 
     def formula(self, *arguments: Any) -> Tensors:
         return torch_kernels.pair_scores(Pairs(*arguments))[:2]
 
 
 def _contiguous_pairs(am: Tensor, lm: Tensor, *rest: Any) -> Pairs:
-    return Pairs(am.contiguous(), lm.contiguous(), *rest)
+    return Pairs(am.contiguous().resolve_neg(), lm.contiguous().resolve_neg(), *rest)
 
 
 lattice_totals = _LatticeTotals("transducer")

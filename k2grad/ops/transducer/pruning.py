@@ -11,11 +11,11 @@ from torch import Tensor
 
 from k2grad.ops.index.functions import trusted_rows
 from k2grad.ops.transducer import checks
-from k2grad.ops.transducer.bands import result_dtype
-from k2grad.ops.transducer.lattice import kernels
+from k2grad.ops.transducer.inputs import result_dtype
+from k2grad.ops.transducer.lattice import eager_triton, kernels
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device, check_tensor
-from k2grad.runtime.devices import upload
+from k2grad.runtime.devices import move, on_host, upload
 from k2grad.runtime.operators import integer_operator
 from k2grad.runtime.versions import eager_on_old_torch, is_compiling
 
@@ -67,20 +67,6 @@ def _width(asked: int, positions: int, boundary: Array, is_regular: bool, is_fix
     return width
 
 
-def _least_onward(values: Tensor) -> Tensor:
-    return values.flip(1).cummin(1).values.flip(1)
-
-
-def _connected(wanted: Tensor, boundary: Tensor, width: int, rise: int) -> Tensor:
-    """Starts that never fall, gain at most `rise` a frame, and hold a row's first and last cell."""
-    first, begin, last, end = boundary[:, :, None].unbind(1)
-    frames = torch.arange(wanted.shape[1], device=wanted.device)
-    wanted = torch.where(frames < end - 1, wanted.maximum(first - width + 1), last - width + 1)
-    starts = _least_onward(wanted.clamp(min=0))
-    starts = rise * frames - _least_onward(rise * frames - starts)
-    return starts.minimum(first + rise * (frames - begin).clamp(min=0))
-
-
 def _ranges(
     px_grad: Tensor,
     py_grad: Tensor,
@@ -90,12 +76,11 @@ def _ranges(
     best_windows: BestWindows | None = None,
 ) -> Tensor:
     (rows, positions, frames), device = py_grad.shape, py_grad.device
-    edges = checks.host_boundary(checks.on_host(boundary)[0], rows, positions - 1, frames)
+    edges = checks.host_boundary(checks.fetched(boundary)[0], rows, positions - 1, frames)
     is_regular, boundary = px_grad.shape[2] > frames, upload(edges, device)
     width = _width(s_range, positions, edges, is_regular, is_fixed)
     wanted = (best_windows or kernels(device).best_windows)(px_grad, py_grad, boundary, width)
-    starts = _connected(wanted, boundary, width, width - 1 if is_regular else 1)
-    return starts[:, :, None] + torch.arange(width, device=device)
+    return kernels(device).connected_ranges(wanted, boundary, width, width - 1 if is_regular else 1)
 
 
 def _fake_ranges(_: Tensor, py_grad: Tensor, __: Any, s_range: int, ___: bool) -> Tensor:
@@ -160,13 +145,8 @@ def get_rnnt_prune_ranges(
 
 def _lm_rows(ranges: Tensor, positions: int, device: torch.device) -> Tensor:
     """Checked ranges, as an index into lm's first two axes together."""
-    (kept,) = checks.on_host(ranges)
-    if (is_bad := (kept < 0) | (kept >= positions)).any():
-        row, frame, _ = np.argwhere(is_bad)[0]
-        raise ValueError(
-            f"ranges[{row}, {frame}] is {kept[row, frame].tolist()} in row {row}, "
-            f"but lm has {positions} positions (0 to {positions - 1})"
-        )
+    (kept,) = checks.fetched(ranges)
+    checks.check_positions(kept, positions)
     kept += positions * np.arange(len(kept))[:, None, None]
     return upload(kept.ravel(), device)
 
@@ -191,7 +171,8 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Integers) -> tuple[Tensor, T
         `am` as a (B, T, R, E) view, and (B, T, R, D) with `lm[b, ranges[b, t, r]]`.
 
     Raises:
-        ValueError: A shape does not fit, or a position is not in `lm`.
+        ValueError: A shape does not fit, or a position is not in `lm`. So that this call need not
+            wait for a GPU, such a position gives NaN there, and `rnnt_loss_pruned` raises.
     """
     check_tensor("am", am, 3, "(B, T, E)")
     check_tensor("lm", lm, 3, "(B, S + 1, D)")
@@ -199,6 +180,12 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Integers) -> tuple[Tensor, T
     if lm.shape[0] != rows:
         raise ValueError(f"lm has {lm.shape[0]} rows, but am has {rows}")
     kept = checks.shaped_integers("ranges", ranges, "(B, T, R)", rows, frames, None)
+    repeated = am.unsqueeze(2).expand(-1, -1, kept.shape[2], -1)
+    if lm.is_floating_point() and (triton_kernels := eager_triton("pruning", lm, kept)):
+        if on_host(kept):
+            checks.check_positions(kept.numpy(), lm.shape[1])
+        else:
+            checks.check_positions_later(kept, lm.shape[1])
+        return repeated, triton_kernels.pruned_lm(lm, move(kept, lm.device))
     index = _lm_rows_operator(kept, lm.shape[1], lm.device)
-    picked = trusted_rows(lm.flatten(0, 1), index)
-    return am[:, :, None].expand(-1, -1, kept.shape[2], -1), picked.view(*kept.shape, lm.shape[2])
+    return repeated, trusted_rows(lm.flatten(0, 1), index).view(*kept.shape, lm.shape[2])

@@ -1,30 +1,111 @@
-"""Compares the Triton kernels with the torch ones, on a small case that runs each of them."""
+"""Compares the Triton kernels with the torch ones on the CPU, on small cases.
+
+A *part* of the kernels compiles in a form that depends on the dtype and the size of a last axis.
+The parts "logits loss" and "pairs loss" are whole eager losses. "logits", "pairs" and "recursion"
+are the same kernels as separate steps, and "pruning" is `do_rnnt_pruning`.
+"""
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from k2grad.ops.transducer import torch_kernels, triton_kernels
-from k2grad.ops.transducer.lattice import Lattice, Pairs, Softmax
+from k2grad.ops.transducer import checks, inputs, torch_kernels, totals, triton_kernels
+from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax
+from k2grad.runtime.fused import Tensors
 
-_FRAMES, _POSITIONS, _CLASSES = 4, 40, 5  # enough positions that values pass between warps
+# Enough frames for several tiles, and enough symbols that values pass between warps.
+_FRAMES, _SYMBOLS, _RANGE = 35, 40, 5
+_BOUNDARY = [[0, 0, _SYMBOLS, _FRAMES], [1, 1, 3, 3]]
 
 
 def check(device: torch.device) -> None:
-    rng = np.random.default_rng(0)  # NumPy's, which leaves torch's random state alone
-    am, lm = (
-        torch.from_numpy(rng.standard_normal((2, size, _CLASSES), np.float32)).to(device)
-        for size in (_FRAMES, _POSITIONS)
-    )
-    labels = torch.from_numpy(rng.integers(1, _CLASSES, (2, _POSITIONS))).to(device)
-    boundary = labels.new_tensor([[0, 0, _POSITIONS - 1, _FRAMES], [1, 1, 3, 3]])
-    pairs, starts = Pairs(am, lm, labels, boundary, 0), labels.new_zeros((2, _FRAMES))
-    softmax = Softmax(am[:, :, None] + lm[:, None], labels[:, None].repeat(1, _FRAMES, 1), 0, 0)
+    """In the forms of icefall's step."""
+    for part, size in (("pairs loss", 500), ("logits loss", 500), ("pruning", 520)):
+        check_form(device, part, torch.float32, size)
+    px, py = (_noise(torch.float32, 2, _SYMBOLS + n, _FRAMES + 1 - n).exp() for n in (0, 1))
     results = []
-    for kernels in (triton_kernels, torch_kernels):
-        of_pairs, of_logits = kernels.pair_scores(pairs), kernels.softmax_scores(softmax)
-        lattice = Lattice(of_pairs[0], of_pairs[1], starts, boundary, True)
-        totals, *shares = kernels.sums(lattice, True, None)
-        grads = kernels.pair_gradients(pairs, [*shares, of_pairs[2]])
-        grad = kernels.softmax_gradient(softmax, [*shares, of_logits[2]], torch.ones_like(totals))
-        results.append([*of_pairs, *of_logits, totals, *shares, *grads, grad])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+        boundary = torch.tensor(_BOUNDARY, device=place)
+        wanted = kernels.best_windows(px.to(place), py.to(place), boundary, _RANGE)
+        results.append([wanted, kernels.connected_ranges(wanted, boundary, _RANGE, _RANGE - 1)])
+    torch.testing.assert_close(*results, check_device=False)
+
+
+def check_form(device: torch.device, part: str, dtype: torch.dtype, size: int) -> None:
+    starts = torch.arange(_FRAMES) * (_SYMBOLS + 1 - _RANGE) // (_FRAMES - 1)
+    ranges = (starts[:, None] + torch.arange(_RANGE)).repeat(2, 1, 1)
+    if part == "pruning":
+        cases = [_pruning(device, _noise(dtype, 2, _SYMBOLS + 1, size), ranges)]
+    elif part == "recursion":
+        cases = [_recursion(device, dtype, width) for width in (3, _SYMBOLS + 1)]
+    elif part.startswith("pairs"):
+        am, lm = _noise(dtype, 2, _FRAMES, size), _noise(dtype, 2, _SYMBOLS + 1, size)
+        am[0, 1, 0] = lm[0, 1, -1] = 800.0  # a cell whose product underflows
+        cases = [_loss(device, part, (am, lm), None)]
+    else:
+        pruned, full = _noise(dtype, *ranges.shape, size), _noise(dtype, 2, 3, _SYMBOLS + 1, size)
+        cases = [_loss(device, part, (pruned,), ranges), _loss(device, part, (full,), None)]
+    for found, expected in cases:
+        for ours, theirs in zip(found, expected, strict=True):
+            tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-10 if dtype.itemsize == 8 else 1e-4)
+            torch.testing.assert_close(
+                ours.cpu().double(), theirs.double(), rtol=tolerance, atol=tolerance
+            )
+
+
+def _noise(dtype: torch.dtype, *shape: int) -> Tensor:
+    """NumPy's, which leaves torch's random state alone."""
+    return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape)).to(dtype)
+
+
+def _pruning(device: torch.device, lm: Tensor, ranges: Tensor) -> tuple[Tensors, Tensors]:
+    moved, exact = lm.to(device, copy=True).requires_grad_(), lm.double().requires_grad_()
+    ours = triton_kernels.pruned_lm(moved, ranges.to(device))
+    theirs, grad = exact[torch.arange(2)[:, None, None], ranges], _noise(lm.dtype, *ours.shape)
+    return (
+        (ours, *torch.autograd.grad(ours, moved, grad.to(device))),
+        (theirs, *torch.autograd.grad(theirs, exact, grad.double())),
+    )
+
+
+def _recursion(device: torch.device, dtype: torch.dtype, width: int) -> tuple[Tensors, Tensors]:
+    emit, blank = _noise(dtype, 2, 2, _FRAMES, width)
+    boundary, results = torch.tensor([[0, 0, width - 1, _FRAMES], [1, 1, 2, 3]]), []
+    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+        bands = emit.to(place), blank.to(place)
+        lattice = Lattice(*bands, None, boundary.to(place), width - 1, True, dtype.itemsize == 8)
+        sums, *occupancies = kernels.sums(lattice, True, None)
+        results.append([sums, *occupancies, kernels.weigh(occupancies[0], sums / 64)])
+    return results[0], results[1]
+
+
+def _loss(
+    device: torch.device, part: str, scores: Tensors, ranges: Tensor | None
+) -> tuple[Tensors, Tensors]:
+    (_, frames, *_, classes), is_pairs = scores[0].shape, len(scores) == 2
+    symbols = torch.from_numpy(np.random.default_rng(0).integers(0, classes, (2, _SYMBOLS)))
+    boundary = torch.tensor([[0, 0, _SYMBOLS, frames], _BOUNDARY[1]])
+
+    exact = [x.double().clone().requires_grad_() for x in scores]
+    labels = torch.nn.functional.pad(symbols, (0, 1))
+    if is_pairs:
+        bands = torch_kernels.pair_scores(Pairs(exact[0], exact[1], labels, boundary, 0))
+    else:
+        cells = checks.cell_labels(labels, boundary, frames, exact[0].shape[2], ranges)
+        bands = torch_kernels.softmax_formula(Softmax(exact[0], cells, 0, 0))
+    starts = None if ranges is None else ranges[:, :, 0]
+    lattice = Lattice(bands[0].detach(), bands[1].detach(), starts, boundary, _SYMBOLS, True, True)
+    sums, *occupancies = torch_kernels.sums(lattice, True, None)
+    grads = torch.autograd.grad(bands[:2], exact, [-x for x in occupancies])
+
+    moved = [x.to(device, copy=True).requires_grad_() for x in scores]
+    rest = symbols.to(device), 0, boundary.to(device)
+    given: inputs.Logits | inputs.Smoothed
+    if is_pairs:
+        given = inputs.of_pairs(moved[1], moved[0], *rest)
+    else:
+        given = inputs.of_logits(moved[0], *rest, None if ranges is None else ranges.to(device))
+    finish = totals.loss if part.endswith("loss") else totals.by_steps
+    loss, *shares = finish(given, Options("regular", 0.0, "sum", is_pairs))
+    found = [loss, *torch.autograd.grad(loss, moved), *shares[1:]]
+    return found, [-sums.sum(), *grads, *[occupancies[1].mT] * is_pairs]

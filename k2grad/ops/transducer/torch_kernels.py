@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer.lattice import Pairs, Softmax, empty_bands
+from k2grad.ops.transducer.lattice import Pairs, Softmax, Weighted, empty_bands
 from k2grad.ops.transducer.torch_sweeps import sums
 from k2grad.runtime.devices import widest_float
 from k2grad.runtime.function import times
@@ -83,10 +83,10 @@ def softmax_scores(softmax: Softmax) -> Tensors:
     return bands
 
 
-def softmax_gradient(softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor:
+def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
     result = softmax.logits.new_empty(softmax.logits.shape)
     for at, (logits, labels, blank, first) in pieces(softmax):
-        to_emit, to_blank, normalizers = (x[at].masked_fill(labels < 0, 0.0) for x in given)
+        to_emit, to_blank, normalizers = (x[at].masked_fill(labels < 0, 0.0) for x in given[:3])
         to_sum = to_emit.masked_fill(labels < first, 0.0) + (to_blank if blank >= first else 0.0)
         rounded = normalizers.to(logits.dtype)
         factors = (-to_sum * (rounded - normalizers).exp()).to(logits.dtype)
@@ -100,8 +100,10 @@ def softmax_gradient(softmax: Softmax, given: Tensors, bounds: Tensor) -> Tensor
         grad[..., blank] = to_blank
         places = labels.clamp(min=0)[..., None]
         grad.scatter_(3, places, grad.gather(3, places) + to_emit[..., None].to(grad.dtype))
-        limits = bounds[at[0], None, None, None].to(grad.dtype)
-        result[at] = grad.clamp_(-limits, limits)
+        if bounds is not None:
+            limits = bounds[at[0], None, None, None].to(grad.dtype)
+            grad.clamp_(-limits, limits)
+        result[at] = grad
     return result
 
 
@@ -157,7 +159,7 @@ def _pair_formula(pairs: Pairs, am: Tensor, lm: Tensor) -> Tensors:
     return pair_scores(pairs._replace(am=am, lm=lm))[:2]
 
 
-def pair_gradients(pairs: Pairs, given: Tensors) -> Tensors:
+def pair_gradients(pairs: Pairs, given: Weighted) -> Tensors:
     grads = pull_back(partial(_pair_formula, pairs), 2, *pairs[:2], *given[:2])
     is_lost = (given[0] + given[1]).isnan()  # the formula's masks would hide a NaN row
     return [
@@ -170,3 +172,17 @@ def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> T
     scores = blank.unfold(1, width, 1).sum(3)
     scores[:, 1:] -= emit[:, : scores.shape[1] - 1, : scores.shape[2]]
     return scores.argmax(1)
+
+
+def _least_onward(values: Tensor) -> Tensor:
+    return values.flip(1).cummin(1).values.flip(1)
+
+
+def connected_ranges(wanted: Tensor, boundary: Tensor, width: int, rise: int) -> Tensor:
+    first, begin, last, end = boundary[:, :, None].unbind(1)
+    frames = torch.arange(wanted.shape[1], device=wanted.device)
+    wanted = torch.where(frames < end - 1, wanted.maximum(first - width + 1), last - width + 1)
+    starts = _least_onward(wanted.clamp(min=0))
+    starts = rise * frames - _least_onward(rise * frames - starts)
+    starts = starts.minimum(first + rise * (frames - begin).clamp(min=0))
+    return starts[:, :, None] + torch.arange(width, device=wanted.device)

@@ -15,12 +15,15 @@ from k2grad.runtime.devices import widest_float
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.scores import LOWEST
 
+# A difference of sums above this would have lost digits that an occupancy needs.
+_LARGE = 1e5
+
 
 class _Layout:
     """Places the arcs in tensors (steps, B, positions), where each row starts at [0, :, 0]."""
 
     def __init__(self, lattice: Lattice) -> None:
-        emit, blank, starts, boundary, is_regular = lattice
+        emit, blank, starts, boundary, _, is_regular, _ = lattice
         first, begin, last, end = boundary[:, :, None, None].unbind(1)
         self.last_position = (last - first).flatten()
         self.last_step = (end - begin).flatten() + is_regular * self.last_position
@@ -34,7 +37,10 @@ class _Layout:
         self.places = []
         for band, top, stop in ((emit, last - 1, end + late_emits), (blank, last, end)):
             frames, offsets = (torch.arange(n, device=band.device) for n in band.shape[1:])
-            frames, positions = frames[:, None], starts[:, : len(frames), None] + offsets
+            frames, positions = (
+                frames[:, None],
+                offsets if starts is None else starts[..., None] + offsets,
+            )
             is_arc = (begin <= frames) & (frames < stop) & (first <= positions) & (positions <= top)
             steps = frames - begin + is_regular * (positions - first)
             places = (steps * len(band) + self.rows[:, None, None]) * self.shape[2]
@@ -99,9 +105,16 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     forward = torch.full_like(blank, -math.inf)
     forward[0, :, 0] = 0.0
     _sweep(forward, emit, blank, is_forward=True)
+    potentials = forward.masked_fill(~(forward.abs() < poison / 2), 0.0).round_()
+    is_large = bool(potentials.abs().max() > _LARGE)
+    if is_large:  # weight pushing, which changes no occupancy and leaves every sum small
+        blank[:-1] += potentials[:-1] - potentials[1:]
+        emit[:-1, :, :-1] += potentials[:-1, :, :-1] - potentials[1:, :, 1:]
+        _sweep(forward, emit, blank, is_forward=True)
     totals = forward[ends].masked_fill(forward[ends] > poison / 2, math.nan)
+    whole_totals = totals + potentials[ends] if is_large else totals
     if not slopes:
-        return totals, *lattice.empty_slopes(False)
+        return whole_totals, *lattice.empty_slopes(False)
     backward = torch.full_like(blank, -math.inf)
     backward[ends] = 0.0
     _sweep(backward, emit, blank, is_forward=False)
@@ -113,4 +126,4 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     ]
     if direction is not None:
         shares = _derivatives(shares, layout.by_step(direction, 0.0))
-    return totals, *(layout.as_band(kind, shares[kind]).to(lattice[kind]) for kind in (0, 1))
+    return whole_totals, *(layout.as_band(kind, shares[kind]).to(lattice[kind]) for kind in (0, 1))

@@ -1,4 +1,4 @@
-"""From the bands of a lattice to its loss, and to occupancies in k2's layout."""
+"""From a loss's checked arguments to the loss, and to occupancies in k2's layout."""
 
 import math
 
@@ -6,12 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer import checks
+from k2grad.ops.transducer import bands, checks
 from k2grad.ops.transducer.bands import Bands
+from k2grad.ops.transducer.inputs import Logits, Smoothed
+from k2grad.ops.transducer.lattice import Options, eager_triton
 from k2grad.ops.transducer.operations import lattice_totals
 from k2grad.runtime.checks import check_reduction
-from k2grad.runtime.fused import Reduction
+from k2grad.runtime.fused import Reduction, Tensors
 from k2grad.runtime.scores import LOWEST
+
+
+def checked_options(
+    rnnt_type: str, delay_penalty: float, reduction: str, with_occupancies: bool = False
+) -> Options:
+    checks.check_rnnt_type(rnnt_type)
+    check_reduction(reduction)
+    penalty = float(delay_penalty) if delay_penalty > 0.0 else 0.0
+    return Options(rnnt_type, penalty, reduction, bool(with_occupancies))
 
 
 def constrained(emit: Tensor, blank: Tensor) -> Tensor:
@@ -21,38 +32,41 @@ def constrained(emit: Tensor, blank: Tensor) -> Tensor:
     return (emit + following).masked_fill((emit < LOWEST) | (following < LOWEST), -math.inf)
 
 
-def _lattice(bands: Bands, rnnt_type: str, delay_penalty: float) -> tuple[Tensor | bool, ...]:
-    checks.check_rnnt_type(rnnt_type)
-    emit, blank, starts, boundary, _ = bands
-    if rnnt_type == "constrained":
-        emit = constrained(emit, blank)
-    if delay_penalty > 0.0:
-        middles = (boundary[:, 3:].to(emit.dtype) - 1) / 2
-        earliness = middles - torch.arange(emit.shape[1], device=emit.device)
-        emit = emit + (delay_penalty * earliness)[:, :, None]
-    return emit, blank, starts, boundary, rnnt_type == "regular"
-
-
-def _reduction(kind: str, bands: Bands) -> Reduction:
-    check_reduction(kind)
-    return Reduction(kind, bands.dtype)
-
-
-def loss(bands: Bands, rnnt_type: str, delay_penalty: float, reduction: str) -> Tensor:
-    lattice = _lattice(bands, rnnt_type, delay_penalty)
-    return lattice_totals(*lattice, reduction=_reduction(reduction, bands))
-
-
-def loss_and_occupancies(
-    bands: Bands, rnnt_type: str, delay_penalty: float, reduction: str
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """For a full lattice. The occupancies are laid out as k2's px and py."""
-    totals, emit, blank = lattice_totals.with_slopes(*_lattice(bands, rnnt_type, delay_penalty))
-    px = by_position(emit[:, :, :-1], bands.dtype)
-    px = pad(px, (0, 1)) if rnnt_type == "regular" else px
-    return _reduction(reduction, bands).loss(totals), (px, by_position(blank, bands.dtype))
-
-
 def by_position(band: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous (B, R, T) copy."""
     return band.transpose(1, 2).to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def of_bands(found: Bands, options: Options) -> Tensors:
+    """The loss, and then px and py if the options ask for them."""
+    emit, blank, starts, boundary, symbols, dtype = found
+    if options.rnnt_type == "constrained":
+        emit = constrained(emit, blank)
+    if options.delay_penalty:
+        middles = (boundary[:, 3:].to(emit.dtype) - 1) / 2
+        earliness = middles - torch.arange(emit.shape[1], device=emit.device)
+        emit = emit + (options.delay_penalty * earliness)[:, :, None]
+    is_regular, reduction = options.rnnt_type == "regular", Reduction(options.reduction, dtype)
+    lattice = emit, blank, starts, boundary, symbols, is_regular, dtype == torch.float64
+    if not options.with_occupancies:
+        return [lattice_totals(*lattice, reduction=reduction)]
+    totals, emit, blank = lattice_totals.with_slopes(*lattice)
+    px = by_position(emit[:, :, :-1], dtype)
+    return reduction.loss(totals), pad(px, (0, 1)) if is_regular else px, by_position(blank, dtype)
+
+
+def by_steps(given: Logits | Smoothed, options: Options) -> Tensors:
+    found = bands.of_logits(given) if isinstance(given, Logits) else bands.of_pairs(given)
+    return of_bands(found, options)
+
+
+def loss(given: Logits | Smoothed, options: Options) -> Tensors:
+    """As `of_bands`. On a GPU, the usual options take all the steps in one Function."""
+    if isinstance(given, Logits):
+        part, is_usual = "logits loss", not given.use_hat and given.clamp <= 0
+    else:
+        part, is_usual = "pairs loss", not given.am_only_scale and 0 <= given.lm_only_scale < 1
+    if is_usual and (triton_kernels := eager_triton(part, *given.scores)):
+        found: Tensors = triton_kernels.fused_loss(given, options, by_steps)
+        return found
+    return by_steps(given, options)

@@ -1,163 +1,395 @@
-"""The recursion on log scores. One program has one row and one direction.
+"""The recursion, as one linear recurrence over each row's *slots*.
 
-It goes by *steps*: a frame, or in a regular lattice a frame plus a position. The cells of a step
-depend only on the step before, which they read from the history, so a row can have any size.
-A history is a contiguous band like `blank`, with the frames of `emit`.
+Counted from the row's first cell, cell (t, s) has slot t * pitch + s * (skew * pitch + 1), where
+skew is 1 in a regular lattice. No two cells of a band share a slot, and an arc of kind k always
+leads offset[k] >= pitch slots on. So `pitch` slots in a row do not depend on each other:
+
+    beta[i] = logsumexp over k of (score[k, i] + beta[i + offset[k]])
+    share[k, i] = exp(score[k, i] + beta[i + offset[k]] - beta[i])
+    occupancy[k, i] = share[k, i] * sum over j of occupancy[j, i - offset[j]]
+
+Only `_offsets` and the two kernels that go between bands and slots know what the kinds are.
+
+A score is kept as a *whole* number plus a small *fraction*. Sums of wholes are exact in float64,
+and everything else is done on differences, in float32 unless the input is float64. So a total may
+be huge, and a card that is slow at float64 does little of it.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton.language as tl
+from torch import Tensor
 
-from k2grad.runtime.triton.launch import EXTREME, LOWEST, POISON, ZERO, Kernel, helper
+from k2grad.ops.transducer.lattice import Lattice
+from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, from_bits, helper, power_of_2
+from k2grad.runtime.triton.softmax import exp, log1p, times
 
-TILE = tl.constexpr(128)
+_KINDS = 2  # blank, then emit
+_TILE = tl.constexpr(512)
+_AHEAD = tl.constexpr(4)  # the steps by which a sweep's loads run ahead
+# In fewer steps than this, log-probabilities that are no masks cannot add up to 2 ** 53.
+_EXACT_STEPS = 8192
 
 
 @helper
-def _read_row(boundary: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
-    at = boundary + 4 * row
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+def read_row(boundary: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The first position and frame, then the last position and the end frame."""
+    at = boundary + 4 * row.to(tl.int64)
+    return (
+        tl.load(at).to(tl.int32),
+        tl.load(at + 1).to(tl.int32),
+        tl.load(at + 2).to(tl.int32),
+        tl.load(at + 3).to(tl.int32),
+    )
 
 
 @helper
-def _locate(
-    starts: tl.tensor, time: tl.tensor, position: tl.tensor, is_asked: tl.tensor, width: tl.tensor
+def _slot(t: tl.tensor, s: tl.tensor, pitch: tl.tensor, skew: tl.tensor) -> tl.tensor:
+    return (t + skew.to(tl.int32) * s) * pitch.to(tl.int32) + s
+
+
+@helper
+def _offsets(pitch: tl.tensor, KINDS: tl.constexpr) -> tl.tensor:
+    return (pitch.to(tl.int32) + tl.arange(0, KINDS))[:, None]
+
+
+@helper
+def _window(
+    starts: tl.tensor, floors: tl.tensor, at: tl.tensor, is_frame: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A cell's offset in its frame's window, and whether the window holds it."""
-    offset = position - tl.load(starts + time, is_asked, 0)
-    return offset, is_asked & (offset >= 0) & (offset < width)
+    """Where a frame's window starts, and the lowest position that a path can have in it."""
+    start, floor = 0, 0
+    if starts is not None:
+        start = tl.load(starts + at, is_frame, 0).to(tl.int32)
+        floor = tl.load(floors + at, is_frame, 0).to(tl.int32)
+    return start, floor
 
 
 @helper
-def _score(address: tl.tensor, is_arc: tl.tensor) -> tl.tensor:
+def _score(address: tl.tensor, is_arc: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """An arc's score, and whether it is there and not masked."""
     score = tl.load(address, is_arc, float("-inf")).to(tl.float64)
-    is_mask = score < tl.full((), LOWEST, tl.float64)
-    return tl.where(is_mask, ZERO, tl.where(score < EXTREME, score, POISON))
+    return score, ~(score < tl.full((), LOWEST, tl.float64))
 
 
 @helper
-def _log_add(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.maximum(x, y) + tl.log(1.0 + tl.exp(-tl.abs(x - y))), ZERO)
-
-
-@helper
-def _onward(
-    history: tl.tensor,
-    starts: tl.tensor,
-    time: tl.tensor,
-    position: tl.tensor,
-    is_arc: tl.tensor,
-    last: tl.tensor,
-    end: tl.tensor,
-    late: tl.tensor,
-    width: tl.tensor,
-) -> tl.tensor:
-    """The backward score of the cell that an arc reaches. The last cell need not be in the band."""
-    offset, is_held = _locate(starts, time, position, is_arc & (time < end + late), width)
-    score = tl.load(history + time * width + offset, is_held, 0.0)
-    return tl.where((time == end) & (position == last), 0.0, tl.where(is_held, score, ZERO))
-
-
-@Kernel
-def sweep(
-    history: tl.tensor,
-    totals: tl.tensor,
-    emit: tl.tensor,
-    blank: tl.tensor,
-    starts: tl.tensor,
-    boundary: tl.tensor,
-    frames: tl.int64,
-    late: tl.int64,
-    width: tl.int64,
-    emit_width: tl.int64,
-    skew: tl.int64,
+def _put(
+    wholes: tl.tensor, fractions: tl.tensor, at: tl.tensor, score: tl.tensor, is_arc: tl.tensor
 ) -> None:
-    """Grid (rows, directions): backward, which gives the total, and then forward."""
-    row, is_forward = tl.program_id(0).to(tl.int64), tl.program_id(1) == 1
-    first, begin, last, end = _read_row(boundary, row)
-    starts += row * (frames + late)
-    emit += row * (frames + late) * emit_width
-    blank += row * frames * width
-    history += (row + tl.program_id(1) * tl.num_programs(0)) * (frames + late) * width
-    steps, done = end - begin + skew * (last - first) + 1, 0 * row
-    while done < steps:
-        step, low = tl.where(is_forward, done, steps - 1 - done), first
-        while low <= last:
-            s = low + tl.arange(0, TILE)
-            t = begin + step - skew * (s - first)
-            is_cell = (s <= last) & (t >= begin) & (t < end + late)
-            offset, is_cell = _locate(starts, t, s, is_cell, width)
-            if is_forward:
-                t_emit = t - 1 + skew
-                at, is_arc = _locate(starts, t - 1, s, is_cell & (t > begin), width)
-                by_blank = tl.load(history + (t - 1) * width + at, is_arc, 0.0)
-                by_blank += _score(blank + (t - 1) * width + at, is_arc)
-                is_arc = is_cell & (s > first) & (t_emit >= begin)
-                at, is_arc = _locate(starts, t_emit, s - 1, is_arc, emit_width)
-                by_emit = tl.load(history + t_emit * width + at, is_arc, 0.0)
-                by_emit += _score(emit + t_emit * emit_width + at, is_arc)
-                score = tl.where((t == begin) & (s == first), 0.0, _log_add(by_blank, by_emit))
-            else:
-                is_arc = is_cell & (t < end)
-                by_blank = _onward(history, starts, t + 1, s, is_arc, last, end, late, width)
-                by_blank += _score(blank + t * width + offset, is_arc)
-                is_arc = is_cell & (s < last) & (offset < emit_width)
-                t_emit = t + 1 - skew
-                by_emit = _onward(history, starts, t_emit, s + 1, is_arc, last, end, late, width)
-                by_emit += _score(emit + t * emit_width + offset, is_arc)
-                score = _log_add(by_blank, by_emit)
-            tl.store(history + t * width + offset, score, is_cell)
-            low += TILE
-        tl.debug_barrier()  # the next step reads what other threads wrote
-        done += 1
-    if tl.program_id(1) == 0:
-        total = _onward(history, starts, begin, first, begin <= end, last, end, late, width)
-        total = tl.where(total < -EXTREME, float("-inf"), total)
-        tl.store(totals + row, tl.where(total > EXTREME, float("nan"), total))
-
-
-@helper
-def _share(through: tl.tensor, total: tl.tensor, is_arc: tl.tensor) -> tl.tensor:
-    share = tl.where(total == total, tl.exp(tl.minimum(through - total, 0.0)), total)
-    return tl.where(total == float("-inf"), 0.0, tl.where(is_arc, share, 0.0))
+    """NaN and +inf become a fraction of NaN, which only a whole of -inf absorbs."""
+    whole = tl.floor(score.to(wholes.dtype.element_ty) + 0.5)
+    fraction = (score - whole.to(tl.float64)).to(wholes.dtype.element_ty)
+    is_finite = tl.abs(fraction) < float("inf")
+    tl.store(wholes + at, tl.where(is_finite, whole, 0.0), is_arc)
+    tl.store(fractions + at, tl.where(is_finite, fraction, float("nan")), is_arc)
 
 
 @Kernel
-def occupancies(
-    emit_shares: tl.tensor,
-    blank_shares: tl.tensor,
-    history: tl.tensor,
-    totals: tl.tensor,
+def arrange_arcs(
+    wholes: tl.tensor,
+    fractions: tl.tensor,
     emit: tl.tensor,
     blank: tl.tensor,
     starts: tl.tensor,
+    floors: tl.tensor,
     boundary: tl.tensor,
+    emit_row_stride: tl.int64,
+    emit_frame_stride: tl.int64,
+    emit_stride: tl.int64,
+    row_stride: tl.int64,
+    frame_stride: tl.int64,
+    stride: tl.int64,
+    penalty_bits: tl.int64,
     frames: tl.int64,
     late: tl.int64,
     width: tl.int64,
-    emit_width: tl.int64,
     skew: tl.int64,
+    is_constrained: tl.int64,
+    pitch: tl.int64,
+    slots: tl.int64,
+) -> None:
+    """Grid (rows x tiles of cells): puts each arc that is not masked in its cell's slot."""
+    length, across, rises = (frames + late).to(tl.int32), width.to(tl.int32), skew.to(tl.int32)
+    tiles = (length * across + _TILE - 1) // _TILE
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    cell = tl.program_id(0) % tiles * _TILE + tl.arange(0, _TILE)
+    first, begin, last, end = read_row(boundary, row)
+    # Threads go along the anti-diagonals, so that their slots lie side by side.
+    offset = cell % across
+    t = cell // across - tl.where(across <= length, rises, 0) * offset
+    t = tl.where(t < 0, t + length, t)
+    is_cell = (cell < length * across) & (t >= begin) & (t < end + late.to(tl.int32))
+    start, floor = _window(starts, floors, row * length + t, is_cell)
+    s = start + offset
+    is_cell = is_cell & (s >= first) & (s >= floor) & (s <= last)
+    # An arc that leaves the band would reach some other cell's slot.
+    goes_on = is_cell & (t + 1 < end + late.to(tl.int32))
+    low, _ = _window(starts, floors, row * length + t + 1, goes_on)
+    low, high = tl.where(goes_on, low, last), tl.where(goes_on, low + across, last + 1)
+    at = 2 * row * slots + _slot(t - begin, s - first, pitch, skew)
+
+    blank += row * row_stride + t.to(tl.int64) * frame_stride + offset.to(tl.int64) * stride
+    score, is_arc = _score(blank, is_cell & (t < end) & (s >= low) & (s < high))
+    _put(wholes, fractions, at, score, is_arc)
+
+    is_held = tl.where(rises == 1, offset + 1 < across, (t < end) & (s + 1 >= low) & (s + 1 < high))
+    emit += row * emit_row_stride + t.to(tl.int64) * emit_frame_stride
+    score, is_arc = _score(emit + offset.to(tl.int64) * emit_stride, is_cell & (s < last) & is_held)
+    if is_constrained != 0:
+        following, is_arc = _score(blank + stride, is_arc & (offset + 1 < across))
+        score += following
+    if penalty_bits != 0:
+        score += 0.5 * from_bits(penalty_bits) * (end - 1 - 2 * t).to(tl.float64)
+    _put(wholes, fractions, at + slots, score, is_arc)
+
+
+@helper
+def _arcs(plane: tl.tensor, slot: tl.tensor, is_lane: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.load(plane + slot, is_lane & (slot >= 0) & (slot < size), float("-inf"))
+
+
+@Kernel
+def transducer_sweep(
+    totals: tl.tensor,
+    wholes: tl.tensor,
+    fractions: tl.tensor,
+    beta_wholes: tl.tensor,
+    beta_fractions: tl.tensor,
+    boundary: tl.tensor,
+    skew: tl.int64,
+    pitch: tl.int64,
+    slots: tl.int64,
+    span: tl.int64,
+    hands_down: tl.int64,
+    KINDS: tl.constexpr,
+    LANES: tl.constexpr,
+    IS_COMPENSATED: tl.constexpr,
+) -> None:
+    """Grid (rows). `wholes` become the shares, and with `hands_down` then the occupancies.
+
+    Each row keeps its last `span` betas, in a ring. If it IS_COMPENSATED, what a sum of wholes
+    loses past 2 ** 53 goes to the fraction.
+    """
+    kind: tl.constexpr = fractions.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64)
+    first, begin, last, end = read_row(boundary, row)
+    size, offsets = _slot(end - begin, last - first, pitch, skew), _offsets(pitch, KINDS)
+    plane = ((row * KINDS + tl.arange(0, KINDS)) * slots)[:, None]
+    wholes, fractions, ring = wholes + plane, fractions + plane, span.to(tl.int32) - 1
+    beta_wholes, beta_fractions = beta_wholes + row * span, beta_fractions + row * span
+    step, lanes = tl.minimum(pitch.to(tl.int32), LANES), tl.arange(0, LANES)[None, :]
+    is_lane = lanes < step
+    tl.store(beta_wholes + (size & ring), 0.0)
+    tl.store(beta_fractions + (size & ring), 0.0)
+    tl.debug_barrier()  # the last cell's beta is for all to read
+
+    top = size - step
+    w0, f0 = _arcs(wholes, top + lanes, is_lane, size), _arcs(fractions, top + lanes, is_lane, size)
+    ahead = top - step + lanes
+    w1, f1 = _arcs(wholes, ahead, is_lane, size), _arcs(fractions, ahead, is_lane, size)
+    while top + step > 0:
+        for _ in tl.static_range(2):
+            slot, arc_whole, arc_fraction, w0, f0 = top + lanes, w0, f0, w1, f1
+            w1 = _arcs(wholes, slot - 2 * step, is_lane, size)
+            f1 = _arcs(fractions, slot - 2 * step, is_lane, size)
+            is_arc, onward = arc_whole > float("-inf"), (slot + offsets) & ring
+            before = tl.load(beta_wholes + onward, is_arc, 0.0)
+            small = tl.load(beta_fractions + onward, is_arc, 0.0) + arc_fraction
+            large = before + arc_whole.to(tl.float64)
+            if IS_COMPENSATED:
+                part = large - before
+                small += ((before - (large - part)) + (arc_whole.to(tl.float64) - part)).to(kind)
+            whole = tl.max(large, 0)[None, :]
+            gap = (large - whole).to(kind)
+            is_live = gap > float("-inf")
+            terms = tl.where(is_live, gap + small, float("-inf"))
+            largest = tl.max(terms, 0)[None, :]
+            is_top = terms == largest
+            terms = exp(terms - largest)
+            rest = tl.sum(tl.where(is_top, 0.0, terms), 0) + (tl.sum(is_top.to(kind), 0) - 1.0)
+            fraction = largest + log1p(rest)[None, :]
+            carry = tl.where(tl.abs(fraction) < float("inf"), tl.floor(fraction + 0.5), 0.0)
+            carried = whole + carry.to(tl.float64)
+            if IS_COMPENSATED:
+                carry = (carried - whole).to(kind)
+            is_slot = is_lane & (slot >= 0)
+            tl.store(beta_wholes + (slot & ring), carried, is_slot)
+            tl.store(beta_fractions + (slot & ring), fraction - carry, is_slot)
+            tl.debug_barrier()  # the next step reads what other threads wrote
+            # The largest share is 1 less the others, so that no bias adds up over the frames.
+            shares = terms * (1.0 - rest / (1.0 + rest))[None, :]
+            tl.store(wholes + slot, tl.where(is_live, shares, 0.0), is_slot)
+            top -= step
+    total = tl.load(beta_wholes)
+    total += tl.where(total == float("-inf"), 0.0, tl.load(beta_fractions).to(tl.float64))
+    tl.store(totals + row, total)
+
+    tl.debug_barrier()  # the shares are now read by other threads than wrote them
+    size, low = size * hands_down.to(tl.int32), 0
+    s0, s1 = _arcs(wholes, lanes, is_lane, size), _arcs(wholes, lanes + step, is_lane, size)
+    s2 = _arcs(wholes, lanes + 2 * step, is_lane, size)
+    s3 = _arcs(wholes, lanes + 3 * step, is_lane, size)
+    while low < size:
+        for _ in tl.static_range(_AHEAD):
+            slot, share, s0, s1, s2 = low + lanes, s0, s1, s2, s3
+            s3 = _arcs(wholes, slot + _AHEAD * step, is_lane, size)
+            is_slot = is_lane & (slot < size)
+            entering = tl.load(wholes + (slot - offsets), is_slot & (slot >= offsets), 0.0)
+            mass = tl.sum(entering, 0)[None, :] + tl.where(slot == 0, 1.0, 0.0)
+            tl.store(wholes + slot, tl.where(mass == 0.0, 0.0, share * mass), is_slot)
+            tl.debug_barrier()  # the next step reads what other threads wrote
+            low += step
+
+
+@helper
+def _occupancy(address: tl.tensor, is_arc: tl.tensor, total: tl.tensor) -> tl.tensor:
+    found = tl.load(address, is_arc & (total > float("-inf")), 0.0)
+    return tl.where(is_arc & (total != total), float("nan"), found)
+
+
+@helper
+def _write_loss(loss: tl.tensor, totals: tl.tensor, rows: tl.tensor, divisor: tl.tensor) -> None:
+    """With a divisor of 0, each row's own."""
+    sums, low = tl.zeros((128,), tl.float64), 0
+    while low < rows:
+        at = low + tl.arange(0, 128)
+        losses = 0.0 - tl.load(totals + at, at < rows, 0.0)
+        tl.store(loss + at, losses, at < tl.where(divisor == 0, rows, 0))
+        sums += losses
+        low += 128
+    if divisor != 0:
+        tl.store(loss, tl.sum(sums, 0) / divisor.to(tl.float64))
+
+
+@Kernel
+def collect_occupancies(
+    totals: tl.tensor,
+    wholes: tl.tensor,
+    loss: tl.tensor,
+    emit_grads: tl.tensor,
+    blank_grads: tl.tensor,
+    px: tl.tensor,
+    py: tl.tensor,
+    starts: tl.tensor,
+    floors: tl.tensor,
+    boundary: tl.tensor,
     rows: tl.int64,
+    divisor: tl.int64,
+    emit_width: tl.int64,
+    frames: tl.int64,
+    late: tl.int64,
+    width: tl.int64,
+    skew: tl.int64,
+    is_constrained: tl.int64,
+    pitch: tl.int64,
+    slots: tl.int64,
+    FRAMES: tl.constexpr,
+    POSITIONS: tl.constexpr,
 ) -> None:
-    """Grid (rows x tiles of cells)."""
-    size = (frames.to(tl.int64) + late) * width
-    tiles = (size + TILE - 1) // TILE
-    row, cell = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    first, begin, last, end = _read_row(boundary, row)
-    starts += row * (frames + late)
-    history += row * size
-    t, offset, total = cell // width, cell % width, tl.load(totals + row)
-    is_cell = (t >= begin) & (t < end + late)
-    s = tl.load(starts + t, is_cell, 0) + offset
-    is_cell = is_cell & (s >= first) & (s <= last)
-    before = tl.load(history + rows * size + cell, is_cell, 0.0)
+    """Grid (1 + rows x tiles of frames x tiles of positions). The first program writes the loss.
 
-    is_arc, at = is_cell & (t < end), row * frames * width + cell
-    after = _onward(history, starts, t + 1, s, is_arc, last, end, late, width)
-    share = _share(before + _score(blank + at, is_arc) + after, total, is_arc)
-    tl.store(blank_shares + at, share, t < frames)
+    The others write the totals' gradients as bands, and the occupancies as k2's px and py.
+    """
+    if tl.program_id(0) == 0:
+        if loss is not None:
+            _write_loss(loss, totals, rows, divisor)
+    else:
+        length, count, program = frames.to(tl.int32), width.to(tl.int32), tl.program_id(0) - 1
+        down, across = length // FRAMES + 1, (count + POSITIONS - 1) // POSITIONS
+        row = (program // (across * down)).to(tl.int64)
+        t = (program // across % down * FRAMES + tl.arange(0, FRAMES))[:, None]
+        offset = (program % across * POSITIONS + tl.arange(0, POSITIONS))[None, :]
+        first, begin, last, end = read_row(boundary, row)
+        total = tl.load(totals + row).to(tl.float32)
+        is_frame = (t >= begin) & (t < end + late.to(tl.int32))
+        start, floor = _window(starts, floors, row * (frames + late) + t, is_frame)
+        s = start + offset
+        is_cell = is_frame & (offset < count) & (s >= first) & (s >= floor) & (s <= last)
+        at = wholes + 2 * row * slots + _slot(t - begin, s - first, pitch, skew)
+        stay = _occupancy(at, is_cell & (t < end), total)
+        emit = _occupancy(at + slots, is_cell & (s < last), total)
+        if px is not None:
+            steps = length + skew.to(tl.int32)
+            is_entry = (t < steps) & (offset < count - 1)
+            tl.store(px + row * (count - 1) * steps + (offset * steps + t), emit, is_entry)
+            is_entry = (t < length) & (offset < count)
+            tl.store(py + row * count * length + (offset * length + t), stay, is_entry)
+        if is_constrained != 0:  # the emit arc before it paid for this blank too
+            is_next = is_cell & (offset > 0) & (s > first) & (s > floor)
+            stay += _occupancy(at + slots - 1, is_next, total)
+        cell = row * (frames + late) * emit_width + (t * emit_width.to(tl.int32) + offset)
+        tl.store(emit_grads + cell, emit, (t < length + late) & (offset < emit_width))
+        cell = row * frames * width + (t * count + offset)
+        tl.store(blank_grads + cell, stay, (t < length) & (offset < count))
 
-    is_arc = is_cell & (s < last) & (offset < emit_width)
-    at = (row * (frames + late) + t) * emit_width + offset
-    after = _onward(history, starts, t + 1 - skew, s + 1, is_arc, last, end, late, width)
-    share = _share(before + _score(emit + at, is_arc) + after, total, is_arc)
-    tl.store(emit_shares + at, share, (cell < size) & (offset < emit_width))
+
+@Kernel
+def weigh_rows(
+    out: tl.tensor, values: tl.tensor, weights: tl.tensor, stride: tl.int64, size: tl.int64
+) -> None:
+    """Grid (rows x tiles)."""
+    tiles = (size.to(tl.int32) + _TILE - 1) // _TILE
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    at = tl.program_id(0) % tiles * _TILE + tl.arange(0, _TILE)
+    given = tl.load(values + row * size + at, at < size, 0.0)
+    weight = tl.load(weights + row * stride).to(given.dtype)
+    tl.store(out + row * size + at, times(given, weight), at < size)
+
+
+class Swept(NamedTuple):
+    totals: Tensor
+    occupancies: Tensor  # by slot
+    band: tuple[Tensor | None, ...]  # the starts, their running maximum, and the boundary
+    sizes: tuple[int, ...]  # as the kernels' last arguments
+
+    def collect(self, loss: Tensor | None, divisor: int, *outputs: Tensor | None) -> None:
+        """Fill the loss, and the two bands of gradients and px and py, where they are given."""
+        rows, (frames, _, width, *_), emit = len(self.totals), self.sizes, outputs[0]
+        down, across = (32, 32) if self.band[0] is None else (128, 8)
+        tiles = 0 if emit is None else (frames // down + 1) * -(-width // across)
+        if emit is None:
+            outputs = self.occupancies, self.occupancies, None, None  # never written
+        collect_occupancies(
+            1 + rows * tiles, self.totals, self.occupancies, loss, *outputs, *self.band,
+            rows, divisor, 0 if emit is None else emit.shape[2], *self.sizes, down, across,
+        )  # fmt: skip
+
+
+def sweep(
+    lattice: Lattice, hands_down: bool, is_constrained: bool = False, delay_penalty: float = 0.0
+) -> Swept:
+    emit, blank, starts, boundary, symbols, is_regular, is_double = lattice
+    (rows, frames, width), skew = blank.shape, int(is_regular)
+    late, kind = emit.shape[1] - frames, torch.float64 if is_double else torch.float32
+    # Cells that would share a slot are `pitch` positions and more than `pitch` frames apart.
+    pitch = min(width, frames + 1) if is_regular else width
+    slots = (frames + skew * symbols) * pitch + symbols + 1
+    wholes = blank.new_full((rows, _KINDS, slots), -torch.inf, dtype=kind)
+    fractions, lanes = torch.empty_like(wholes), 32 if pitch <= 32 else 128
+    band = starts, None if starts is None else starts.cummax(1)[0], boundary
+    sizes = frames, late, width, skew, int(is_constrained), pitch, slots
+    arrange_arcs(
+        rows * -(-(frames + late) * width // _TILE.value), wholes, fractions,
+        emit.resolve_neg(), blank.resolve_neg(), *band, *emit.stride(), *blank.stride(),
+        bits_of(delay_penalty), *sizes,
+    )  # fmt: skip
+    span = power_of_2(2 * pitch + 2)
+    totals = blank.new_empty(rows, dtype=torch.float64)
+    betas = totals.new_empty(rows * span), wholes.new_empty(rows * span)
+    # A caller's own scores, which are not float64 unless the sums are, may be huge in any number.
+    is_compensated = frames + symbols > _EXACT_STEPS or blank.dtype == kind
+    transducer_sweep(
+        rows, totals, wholes, fractions, *betas, boundary, skew, pitch, slots, span,
+        int(hands_down), _KINDS, lanes, is_compensated, warps=lanes // 32,
+    )  # fmt: skip
+    return Swept(totals, wholes, band, sizes)
+
+
+def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
+    out, (rows, frames, width) = slopes.new_empty(slopes.shape), slopes.shape
+    weigh_rows(
+        rows * -(-frames * width // _TILE.value), out, slopes.contiguous(), weights.resolve_neg(),
+        weights.stride(0), frames * width,
+    )  # fmt: skip
+    return out

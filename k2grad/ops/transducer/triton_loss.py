@@ -1,0 +1,105 @@
+"""A whole loss as one autograd Function, for eager calls on a GPU.
+
+It launches the kernels of the separate steps, with the reduction and the options inside them,
+since there the host's time counts as much as the device's. A backward pass that is itself
+differentiated goes through those separate steps.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
+from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Weighted
+from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
+from k2grad.ops.transducer.triton_pairs import Exponentials, exponentials, pair_scores
+from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
+from k2grad.ops.transducer.triton_sweeps import sweep
+from k2grad.runtime.fused import Tensors
+from k2grad.runtime.paired import pull_back
+from k2grad.runtime.versions import EagerBackward, is_transformed
+
+
+class _Call(NamedTuple):
+    given: Logits | Smoothed  # without its scores, which only the saved tensors may keep
+    options: Options
+    needs_gradient: bool
+    by_steps: Callable[..., Tensors]
+
+
+def _pairs(given: Smoothed, am: Tensor, lm: Tensor) -> Pairs:
+    if am.dtype != lm.dtype:
+        am, lm = (x.to(result_dtype(am, lm)) for x in (am, lm))
+    am, lm = am.contiguous().resolve_neg(), lm.contiguous().resolve_neg()
+    return Pairs(am, lm, *given.targets[:2], given.blank)
+
+
+def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
+    (given, options, _, by_steps), saved = ctx.call, ctx.saved_tensors
+    count = 1 if isinstance(given, Logits) else 2
+    scores, (emit, blank, normalizers, cells, *exps) = saved[:count], saved[count:]
+    if to_loss is None:
+        return (None,) * (1 + count)
+    if isinstance(given, Logits):
+        given = given._replace(targets=given.targets._replace(cells=cells))
+    if torch.is_grad_enabled() or is_transformed():
+        grads = pull_back(
+            lambda *x: by_steps(given._replace(scores=x), options)[:1], count, *scores, to_loss
+        )
+        return None, *grads
+    scale = -1.0 / len(emit) if options.reduction == "mean" else -1.0
+    weighted = Weighted(emit, blank, normalizers, to_loss.resolve_neg(), scale)
+    if isinstance(given, Logits):
+        softmax = Softmax(scores[0], cells, given.blank, given.first)
+        return None, softmax_gradient(softmax, weighted, None)
+    pairs = _pairs(given, *scores)
+    return None, *pair_gradients(pairs, weighted, Exponentials(*exps), given.lm_only_scale)
+
+
+class _TransducerLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *scores: Tensor) -> Any:
+        given, (rnnt_type, delay_penalty, reduction, with_occupancies), needs_gradient, _ = call
+        labels, boundary, cells, starts = given.targets
+        if isinstance(given, Logits):
+            exps: Any = ()
+            bands = softmax_scores(Softmax(scores[0], cells, given.blank, given.first))
+            windows = starts if given.is_pruned else None
+        else:
+            exps, windows = exponentials(pairs := _pairs(given, *scores)), None
+            bands = pair_scores(pairs, exps, given.lm_only_scale)
+        (rows, frames, width), dtype = bands[0].shape, result_dtype(*scores)
+        is_regular, hands_down = rnnt_type == "regular", needs_gradient or with_occupancies
+        lattice = Lattice(
+            *bands[:2], windows, boundary, labels.shape[1] - 1, is_regular, dtype == torch.float64
+        )
+        swept = sweep(lattice, hands_down, rnnt_type == "constrained", delay_penalty)
+        new = swept.occupancies.new_empty
+        loss = new(rows if reduction == "none" else ())
+        grads = [new((rows, frames, width)) if hands_down else None for _ in range(2)]
+        shapes = (rows, width - 1, frames + is_regular), (rows, width, frames)
+        occupancies = [new(shape) if with_occupancies else None for shape in shapes]
+        swept.collect(loss, {"none": 0, "sum": 1, "mean": rows}[reduction], *grads, *occupancies)
+        # The cells are large, so they are freed with the saved tensors.
+        targets = given.targets._replace(cells=labels)
+        ctx.call = call._replace(given=given._replace(targets=targets))
+        ctx.save_for_backward(*scores, *grads, bands[2], cells, *exps)
+        if not with_occupancies:
+            return (loss,)
+        ctx.mark_non_differentiable(*occupancies)
+        ctx.set_materialize_grads(False)
+        return loss, *occupancies
+
+    backward = EagerBackward(_backward)
+
+
+def fused_loss(
+    given: Logits | Smoothed, options: Options, by_steps: Callable[..., Tensors]
+) -> Tensors:
+    """What `by_steps` returns: the loss, and then px and py if the options ask for them."""
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in given.scores)
+    call = _Call(given._replace(scores=()), options, needs_gradient, by_steps)  # type: ignore[arg-type]
+    found: Tensors = _TransducerLoss.apply(call, *given.scores)
+    return found
