@@ -7,7 +7,17 @@ import torch
 
 import k2grad
 from k2grad.nn.functional import joint_rnnt_loss, rnnt_loss
-from support import INF, close, grads, needs_torch_2, on_all_kernels, same_with_gradients
+from support import (
+    INF,
+    backend_free,
+    close,
+    grads,
+    needs_linux,
+    needs_torch_2,
+    on_all_kernels,
+    run_python,
+    same_with_gradients,
+)
 from support import rnnt as plain
 from support.rnnt import batch, on_device, spoil_padding
 
@@ -173,3 +183,109 @@ def test_a_joiner_that_changed_before_backward_is_an_error():
 def test_a_joiner_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"the joiner must return .* returned \(1, 3, 1, 5\)"):
         joint_losses(batch([(2, 3)]), lambda x, y: x)
+
+
+@on_all_kernels
+def test_the_blank_is_no_target_and_the_joint_loss_has_no_default():
+    case = batch([(2, 3), (1, 2)])
+    case.symbols[:] = torch.tensor([[1, 4], [2, 2]])
+    arguments = case.symbols, *lengths(case)
+    message = r"targets\[0, 1\] is 4 in row 0, which is the blank"
+    with pytest.raises(ValueError, match=message):
+        on_device(rnnt_loss)(case.logits, *arguments)
+    with pytest.raises(ValueError, match=message):
+        on_device(joint_rnnt_loss)(case.am, case.lm, torch.add, *arguments, blank=-1)
+    with pytest.raises(TypeError, match="blank"):
+        joint_rnnt_loss(case.am, case.lm, torch.add, *arguments)
+
+
+class Normed(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(5, **options)
+
+    def forward(self, x, y):
+        return self.norm((x + y).flatten(0, 2)).view_as(x + y)
+
+
+@pytest.mark.parametrize("is_closure", [False, True])
+def test_batch_norm_is_refused_before_its_statistics_change(is_closure):
+    case, module = batch([(2, 6), (1, 4)]), Normed()
+    joiner = (lambda x, y: module(x, y)) if is_closure else module
+    before = {name: x.clone() for name, x in module.state_dict().items()}
+    with pytest.raises(ValueError, match="batch norm in training mode"):
+        joint_losses(case, joiner)
+    assert all(torch.equal(x, before[name]) for name, x in module.state_dict().items())
+    module.eval()
+    same_with_gradients(joint_losses(case, joiner), plain_losses(case, joiner), [case.am])
+    with torch.no_grad(), pytest.raises(ValueError, match="batch norm"):
+        joint_losses(case, Normed(track_running_stats=False).eval())
+
+
+@needs_torch_2
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("change", ["step", "generator", "data", "none"])
+def test_a_changed_joiner_is_noticed_in_bfloat16(device, change):
+    case, layer = batch([(2, 6), (2, 6)]), torch.nn.Linear(5, 6).to(device)
+    case.am, case.lm = case.am.to(device), case.lm.to(device)
+    generator = torch.Generator() if change == "generator" else None
+
+    def joiner(x, y):
+        kept = torch.rand(5, generator=generator).to(device) > 0.001
+        return layer((x + y).tanh() * kept)
+
+    with torch.autocast(device, torch.bfloat16):
+        loss = joint_losses(case, joiner).sum()
+    with torch.no_grad():
+        if change in ("step", "data"):
+            (layer.weight if change == "step" else layer.weight.data).add_(
+                0.01 * torch.randn(6, 5).sign().to(device)
+            )
+    if change == "none" or (change, device) == ("data", "cuda"):
+        loss.backward()
+        assert layer.weight.grad.isnan().any() == (change == "data")
+    else:
+        with pytest.raises(RuntimeError, match="other logits in backward"):
+            loss.backward()
+
+
+@needs_linux
+@backend_free
+def test_many_pieces_do_not_bloat_the_heap():
+    code = """if True:
+        import torch, k2grad
+        layer = torch.nn.Linear(8, 500)
+        def megabytes(key):
+            return next(int(x.split()[1]) for x in open("/proc/self/status") if key in x) / 1e3
+        for frames in (30, 1000):
+            x, y = torch.randn(2, frames, 8, requires_grad=True), torch.randn(2, 201, 8)
+            open("/proc/self/clear_refs", "w").write("5")
+            before = megabytes("VmRSS")
+            rest = torch.ones(2, 200, dtype=torch.int64), [frames] * 2, [200] * 2
+            joiner = lambda x, y: layer(x + y)
+            k2grad.nn.functional.joint_rnnt_loss(x, y, joiner, *rest, blank=0).backward()
+        print(megabytes("VmHWM") - before)
+    """
+    assert float(run_python("-c", code)) < 120  # the pieces' logits add up to 800
+
+
+@needs_torch_2
+def test_one_compiled_graph_serves_many_sizes():
+    torch._dynamo.reset()
+    layer, graphs = torch.nn.Linear(5, 6), []
+
+    def loss(x, y, *rest):
+        return joint_rnnt_loss(x, y, lambda a, b: layer(a + b), *rest, blank=0, piece_cells=100)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)
+    for rows in range(2, 12):
+        case = spoil_padding(batch([(3, 19 - rows)] + [(1, 4)] * (rows - 1)))
+        arguments = case.am, case.lm, case.symbols, *lengths(case)
+        found, expected = (f(*arguments) for f in (compiled, loss))
+        close(found, expected)
+        close(*(torch.autograd.grad(x, layer.weight)[0] for x in (found, expected)))
+    assert len(graphs) <= 2

@@ -54,7 +54,9 @@ def make_call(name, device, rows=ROWS, frames=FRAMES):
         "rnnt": lambda x: functional.rnnt_loss(
             x[:, :, None] * x[:, None, : TOKENS + 1] / 9, *rest, 0
         ),
-        "joint": lambda x: functional.joint_rnnt_loss(x, x[:, : TOKENS + 1], torch.add, *rest, blank=0),
+        "joint": lambda x: functional.joint_rnnt_loss(
+            x, x[:, : TOKENS + 1], torch.add, *rest, blank=0
+        ),
         "pruned": lambda x: pruned_step(x, *rest),
         "k2 ctc": lambda x: k2grad.ctc_loss(
             nums, k2.DenseFsaVec(x, segments_of(counts)), 10, 0.1, "mean", True, rest[2]

@@ -62,7 +62,7 @@ def _px_and_py(
     rnnt_type: str,
     ranges: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As in k2, the cells in padding are computed too, with their own symbols if those are classes."""
+    """As in k2, the cells in padding are computed too, with their symbols if those are classes."""
     checks.check_rnnt_type(rnnt_type)
     (labels, _, cells, starts), (rows, frames, *_, classes) = given.targets, given.scores[0].shape
     padded = pad(

@@ -220,7 +220,7 @@ def _targets(
     )
     copies = [upload(x, device) for x in (labels, edges, starts)]
     windows = None if ranges is None else move(ranges, device, torch.int64)
-    return *copies[:2], cell_labels(*copies[:2], frames, width, windows), copies[2]
+    return *copies[:2], cell_labels(copies[0], copies[1], frames, width, windows), copies[2]
 
 
 def _fake_targets(

@@ -53,7 +53,7 @@ def logits_of(joiner: Joiner, frames: Tensor, positions: Tensor, classes: int | 
 
 
 class Watch(TorchFunctionMode):
-    """Sees a joiner's first call: it refuses batch norm, and notes weights and private generators."""
+    """Sees a joiner's first call. It refuses batch norm, and notes weights and generators."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """The bands of a full lattice from a joiner, which runs on one piece of the batch at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -104,6 +104,9 @@ class _Write(torch.autograd.Function):
     backward = EagerBackward(lambda ctx, grad: (grad, grad[ctx.place], None))
 
 
+_write: Callable[[Tensor, Tensor, _Place], Tensor] = _Write.apply
+
+
 def _groups(ends: list[list[int]], most: int) -> Iterator[tuple[slice, int, int]]:
     """Single rows, or runs of them within `most` cells and with little padding; and their sizes.
 
@@ -133,7 +136,7 @@ def _parts(values: Tensor, runs: list[slice], axis: int) -> tuple[Tensor, ...]:
     sizes = [run.stop - run.start for run in runs]
     if sizes == [values.shape[axis]]:
         return (values,)
-    return values.split([*sizes, values.shape[axis] - sum(sizes)], axis)[:-1]
+    return torch.split(values, [*sizes, values.shape[axis] - sum(sizes)], axis)[:-1]
 
 
 def _pieces(
@@ -183,7 +186,7 @@ def _eager_scores(
     record, watch, (place, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
     logits, setting = call.first(piece[0], piece[1], watch)
     scores = setting.of_logits(logits, setting.labels[place[0], place[2]])
-    bands = _Write.apply(scores.new_zeros((2, rows, frames, width)), scores, place)
+    bands = _write(scores.new_zeros((2, rows, frames, width)), scores, place)
     del logits
     # From torch 2.1, a replay would end before its check.
     with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
@@ -192,12 +195,14 @@ def _eager_scores(
                 _Replay(setting, record, place), *piece,
                 use_reentrant=False, preserve_rng_state=not encoded.is_cpu,
             )  # fmt: skip
-            bands = _Write.apply(bands, scores, place)
+            bands = _write(bands, scores, place)
     record.close(bands, watch)
     return bands, setting
 
 
-def _traced_scores(call: _Call, encoded: Tensor, decoded: Tensor, most: int) -> tuple[Tensor, _Setting]:
+def _traced_scores(
+    call: _Call, encoded: Tensor, decoded: Tensor, most: int
+) -> tuple[Tensor, _Setting]:
     """The lengths cannot decide the pieces here, so each is a run of frames of all the rows.
 
     Their number is a power of 4, so that one compiled graph serves a wide range of sizes.

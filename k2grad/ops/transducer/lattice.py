@@ -78,7 +78,7 @@ class Weighted(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """A call's integers, checked and copied. All are int64, contiguous and on the scores' device."""
+    """A call's integers, checked and copied. All are int64, contiguous, and beside the scores."""
 
     labels: Tensor  # (B, S + 1): the class to emit at each position, or the blank if there is none
     boundary: Tensor

@@ -159,6 +159,6 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
         _run(_gradient, softmax, bands, limits, out)
     else:
         for at, piece in pieces(softmax):
-            part = Weighted(*(band[at] for band in given[:3]))
+            part = Weighted(given.emit[at], given.blank[at], given.normalizers[at])
             grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
     return grad.to(logits.device)

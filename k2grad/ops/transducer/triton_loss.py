@@ -73,7 +73,13 @@ class _TransducerLoss(torch.autograd.Function):
         (rows, frames, width), dtype = bands[0].shape, result_dtype(*scores)
         is_regular, hands_down = rnnt_type == "regular", needs_gradient or with_occupancies
         lattice = Lattice(
-            *bands[:2], windows, boundary, labels.shape[1] - 1, is_regular, dtype == torch.float64
+            bands[0],
+            bands[1],
+            windows,
+            boundary,
+            labels.shape[1] - 1,
+            is_regular,
+            dtype == torch.float64,
         )
         swept = sweep(lattice, hands_down, rnnt_type == "constrained", delay_penalty)
         new = swept.occupancies.new_empty
@@ -95,11 +101,13 @@ class _TransducerLoss(torch.autograd.Function):
     backward = EagerBackward(_backward)
 
 
+_apply: Callable[..., Tensors] = _TransducerLoss.apply
+
+
 def fused_loss(
     given: Logits | Smoothed, options: Options, by_steps: Callable[..., Tensors]
 ) -> Tensors:
     """What `by_steps` returns: the loss, and then px and py if the options ask for them."""
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in given.scores)
     call = _Call(given._replace(scores=()), options, needs_gradient, by_steps)  # type: ignore[arg-type]
-    found: Tensors = _TransducerLoss.apply(call, *given.scores)
-    return found
+    return _apply(call, *given.scores)

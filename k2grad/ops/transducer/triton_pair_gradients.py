@@ -164,7 +164,7 @@ def pair_backward(
     right = other_exps + row * count * pitch + (k[:, None] * pitch + column)
     grad = tl.zeros((TILE, CLASSES), kind)
     for low in range(0, stop, DEPTH):
-        exps = tl.load(right + low.to(tl.int64) * pitch, column < pitch, 0.0)
+        exps = tl.load(right + low * pitch.to(tl.int64), column < pitch, 0.0)
         grad -= product(tl.load(cells + low * step + tile), exps, PRECISION)
 
     sums += row * (count // TILE) * _SUMS * length + i0
@@ -228,7 +228,8 @@ def pair_gradients(
     )
     pair_factors(
         size, cells, by_frame, by_position, *given[:4], exps.am_notes, exps.lm_notes, labels,
-        boundary, given.stride, bits_of(given.scale * (1 - lm_scale)), frames, width, blank, warps=8,
+        boundary, given.stride, bits_of(given.scale * (1 - lm_scale)), frames, width, blank,
+        warps=8,
     )  # fmt: skip
     across, depth = (32, 4) if am.dtype == torch.float64 else (64, 32)
     grads = torch.empty_like(am), torch.empty_like(lm)

@@ -222,7 +222,7 @@ class Exponentials(NamedTuple):
 
 
 def tiles_in(size: int) -> int:
-    return -(-size // TILE.value)
+    return -(-size // int(TILE.value))
 
 
 @functools.cache
@@ -233,7 +233,8 @@ def precision_on(device: torch.device) -> str:
 
 
 def exponentials(pairs: Pairs) -> Exponentials:
-    found, dtype = [], result_dtype(pairs.am)
+    found: list[Tensor] = []
+    dtype = result_dtype(pairs.am)
     for is_lm, logits in enumerate(pairs[:2]):
         rows, count, classes = logits.shape
         length = tiles_in(count) * TILE.value

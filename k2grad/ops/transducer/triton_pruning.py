@@ -1,5 +1,6 @@
 """Chooses a band, and gathers the decoder's vectors for it, with no wait for the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def find_windows(
     positions: tl.int64,
     width: tl.int64,
 ) -> None:
-    """Grid (rows x tiles of frames): the first start with the most blanks, less the emit into it."""
+    """Grid (rows x tiles of frames): the first window with most blanks, less the emit into it."""
     length, count = frames.to(tl.int32), (positions - width + 1).to(tl.int32)
     tiles = (length + _FRAMES - 1) // _FRAMES
     row = (tl.program_id(0) // tiles).to(tl.int64)
@@ -181,6 +182,20 @@ def _vectors(values: Tensor) -> tuple[int, int]:
     return (size, 1) if size % vector else (size // vector, vector)
 
 
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    (kept,), (rows, frames, width, size) = ctx.saved_tensors, grad.shape
+    if torch.is_grad_enabled() or is_transformed():
+        index = (kept.long() + 1).view(rows, -1, 1).expand(-1, -1, size)
+        sums = grad.new_zeros((rows, ctx.positions + 1, size))
+        return sums.scatter_add(1, index, grad.reshape(index.shape))[:, 1:], None
+    out = grad.new_empty((rows, ctx.positions, size))
+    sum_vectors(
+        rows * ctx.positions, out, grad.contiguous().resolve_neg(), kept, frames, width,
+        ctx.positions, *_vectors(grad), tasks=-(-size // _COLUMNS.value),
+    )  # fmt: skip
+    return out, None
+
+
 class _PrunedLm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lm: Tensor, ranges: Tensor) -> Tensor:
@@ -194,22 +209,8 @@ class _PrunedLm(torch.autograd.Function):
         ctx.save_for_backward(kept)
         return out
 
-    @staticmethod
-    def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (kept,), (rows, frames, width, size) = ctx.saved_tensors, grad.shape
-        if torch.is_grad_enabled() or is_transformed():
-            index = (kept.long() + 1).view(rows, -1, 1).expand(-1, -1, size)
-            sums = grad.new_zeros((rows, ctx.positions + 1, size))
-            return sums.scatter_add(1, index, grad.reshape(index.shape))[:, 1:], None
-        out = grad.new_empty((rows, ctx.positions, size))
-        sum_vectors(
-            rows * ctx.positions, out, grad.contiguous().resolve_neg(), kept, frames, width,
-            ctx.positions, *_vectors(grad), tasks=-(-size // _COLUMNS.value),
-        )  # fmt: skip
-        return out, None
-
-    backward = EagerBackward(_backward.__func__)
+    backward = EagerBackward(_backward)
 
 
 # (lm, ranges) -> lm[b, ranges[b, t, r]], for eager calls on floats that are not empty.
-pruned_lm = _PrunedLm.apply
+pruned_lm: Callable[[Tensor, Tensor], Tensor] = _PrunedLm.apply

@@ -101,8 +101,8 @@ def flagged_targets(
     flag = symbols.new_zeros((), dtype=torch.int64)
     found = Targets.empty(flag.new_empty((rows, 4)), count, frames, width, ranges is not None)
     tiles = -(-max(frames * width, count + 1) // _TILE.value)
+    given = [x if x is None else x.contiguous() for x in (boundary, ranges)]
     check_targets(
-        rows * tiles, flag, *found, symbols, boundary if boundary is None else boundary.contiguous(),
-        ranges if ranges is None else ranges.contiguous(), *symbols.stride(), tiles, count, *sizes,
-    )  # fmt: skip
+        rows * tiles, flag, *found, symbols, *given, *symbols.stride(), tiles, count, *sizes
+    )
     return flag, found

@@ -105,7 +105,9 @@ def step(am, lm, symbols=SYMBOLS, boundary=BOUNDARY, with_joint=True):
         swoosh_l(am).mean(),
     ]
     if with_joint:
-        losses.append(functional.joint_rnnt_loss(am, lm, lambda x, y: x * y, symbols, *lengths, blank=0))
+        losses.append(
+            functional.joint_rnnt_loss(am, lm, lambda x, y: x * y, symbols, *lengths, blank=0)
+        )
     return torch.stack(losses).sum()
 
 

@@ -265,3 +265,40 @@ def test_reductions_and_a_blank_from_the_end():
     same_with_gradients(loss(case.logits, case.symbols, -1, case.boundary), expected.mean(), inputs)
     summed = loss(case.logits, case.symbols, 4, case.boundary, reduction="sum")
     same_with_gradients(summed, expected.sum(), inputs)
+
+
+@pytest.mark.parametrize("is_regular", [True, False])
+@pytest.mark.parametrize(
+    ("frames", "shift", "dtype"),
+    [
+        (200, -1e10, torch.float32),
+        (30, 1e15, torch.float32),
+        (30, -9e11, torch.float64),
+        (20000, -9.9e11, torch.float32),
+    ],
+)
+def test_a_huge_total_changes_no_occupancy(kernels, is_regular, frames, shift, dtype):
+    """Every path crosses each frame once, so a number added to all those arcs cancels."""
+    if frames > 1000 and (not is_regular or (kernels, route.device) == ("torch", "cuda")):
+        pytest.skip("slow, and it shows nothing more")
+    px, py = (noise(1, 3 + n, frames + is_regular * (1 - n), seed=n, dtype=dtype) for n in (0, 1))
+    results = []
+    for value in (shift, 0.0):
+        for band in [py] if is_regular else [px, py]:
+            band.data[..., 1::2] = value
+        totals = recursion(px, py)
+        results.append([totals.double() - frames // 2 * value, *grads(totals, [px, py])])
+    assert abs(results[0][0] - results[1][0]) < 1e-6 * abs(shift) * frames
+    for found, wanted in zip(results[0][1:], results[1][1:], strict=True):
+        close(found, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -3e10])
+@pytest.mark.parametrize("kind", ["simple", "smoothed"])
+def test_am_and_lm_that_between_them_mask_every_class(kind, mask):
+    case = batch([(3, 5), (2, 4)], 37)
+    case.am.data[0, 2, 1:] = case.lm.data[0, :, 0] = mask
+    if kind == "smoothed":  # lm alone would put the mask on every path
+        case.lm.data[0, :, 0], case.am.data[0, 2, 0] = 1.0, mask
+        case.am.data[0, 2, 1:20], case.lm.data[0, :, 1:20], case.symbols[0] = 0.5, mask, 30
+    same_with_gradients(*both(kind, case, scales=(0.25, 0.0)))
