@@ -116,7 +116,7 @@ def test_one_wait_for_the_gpu(name, counted):
     results(call, inputs)
     with counted() as seen:
         results(call, inputs)
-    assert len(seen.waits) == (4 if name == "pruned" else 1), seen.waits
+    assert len(seen.waits) == (3 if name == "pruned" else 1), seen.waits
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -74,7 +74,7 @@ def test_the_guard_demotes_only_the_operation_that_fails(monkeypatch, broken, va
 @pytest.mark.parametrize(
     ("home", "launcher"),
     [
-        (transducer, "transducer.triton_softmax.pair_gradient"),
+        (transducer, "transducer.triton_pair_gradients.pair_backward"),
         (swoosh, "swoosh.triton_kernels.swoosh"),
     ],
 )

@@ -16,14 +16,13 @@ from k2grad.ops.transducer.triton_pairs import (
     exponentials,
     lowest_gap,
     padded,
-    precision_on,
     product,
     sum_above,
     tiles_in,
 )
 from k2grad.ops.transducer.triton_sweeps import read_row
 from k2grad.runtime.fused import Tensors
-from k2grad.runtime.triton.launch import Kernel, bits_of, from_bits, helper
+from k2grad.runtime.triton.launch import Kernel, bits_of, dot_precision, from_bits, helper
 from k2grad.runtime.triton.softmax import exp, own_gradient, times, widened
 
 # The planes of `cells`: the factor, or else for a hard cell its numerator and its norm in two
@@ -241,6 +240,6 @@ def pair_gradients(
         pair_backward(
             rows * tiles_in(own) * -(-classes // across), grads[is_lm], *side, cells, exps.lm_notes,
             labels, boundary, own, other, classes, blank, bits_of(lm_scale / (1 - lm_scale)),
-            is_lm, across, depth, precision_on(am.device),
+            is_lm, across, depth, dot_precision(am.get_device()),
         )  # fmt: skip
     return grads

@@ -8,7 +8,6 @@ same launch. The blank is kept out of all sums, since a trained model gives it n
 probability of most cells.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from k2grad.ops.transducer.inputs import result_dtype
 from k2grad.ops.transducer.lattice import Pairs, empty_bands
 from k2grad.ops.transducer.triton_sweeps import read_row
 from k2grad.runtime.fused import Tensors
-from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, from_bits, helper
+from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, dot_precision, from_bits, helper
 from k2grad.runtime.triton.softmax import NO_TOP, add_columns, add_term, exp, log1p, widened
 
 # Of frames, positions and classes. The exponentials are padded with zeros to whole tiles.
@@ -225,13 +224,6 @@ def tiles_in(size: int) -> int:
     return -(-size // int(TILE.value))
 
 
-@functools.cache
-def precision_on(device: torch.device) -> str:
-    """Three TF32 products are as precise as one in float32. Neither heeds torch's TF32 setting."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return "tf32x3" if is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8 else "ieee"
-
-
 def exponentials(pairs: Pairs) -> Exponentials:
     found: list[Tensor] = []
     dtype = result_dtype(pairs.am)
@@ -256,7 +248,7 @@ def pair_scores(pairs: Pairs, exps: Exponentials | None = None, lm_scale: float 
     down, depth = (32, 4) if am.dtype == torch.float64 else (64, 32)
     pair_products(
         rows * -(-length // down) * across, products, exps.am, exps.lm, boundary,
-        frames, width, classes, down, depth, precision_on(am.device),
+        frames, width, classes, down, depth, dot_precision(am.get_device()),
     )  # fmt: skip
     bands = empty_bands(am, (rows, frames, width))
     pair_forward(

@@ -37,6 +37,18 @@ def _options(device: int, warps: int) -> dict[str, Any]:
     return {"num_warps": max(warps * 32 // lanes, 1), "enable_fp_fusion": True}
 
 
+@functools.cache
+def dot_precision(device: int) -> str:
+    """Three TF32 products are about as precise as one in float32. Neither heeds torch's setting."""
+    if IS_INTERPRETED:
+        return "ieee"
+    if device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return dot_precision(device)
+    target = triton.runtime.driver.active.get_current_target()
+    return "tf32x3" if target.backend == "cuda" and target.arch >= 80 else "ieee"
+
+
 class Kernel:
     """Declares a kernel whose parameters are tensors, then int64 sizes, then constants.
 

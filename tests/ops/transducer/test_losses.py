@@ -8,7 +8,7 @@ from hypothesis import given
 
 import k2grad
 from k2grad.ops.transducer import torch_kernels
-from support import INF, NAN, close, grads, on_all_kernels, rngs, same_with_gradients
+from support import INF, NAN, close, grads, on_all_kernels, rngs, route, same_with_gradients
 from support import rnnt as plain
 from support.rnnt import RNNT_TYPES, batch, noise, on_device, random_boundaries, spoil_padding
 
