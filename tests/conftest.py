@@ -46,8 +46,8 @@ def pytest_runtest_setup(item):
     # The compilers leave millions of objects, which each later collection would walk again.
     gc.collect()
     gc.freeze()
-    if item.get_closest_marker("cuda") and not gpu.IS_REAL and gpu.why_not_simulated():
-        skip_outside_ci(f"there is no GPU, and {gpu.why_not_simulated()}")
+    if item.get_closest_marker("cuda") and not gpu.IS_REAL and gpu.WHY_NO_SIMGPU:
+        skip_outside_ci(f"there is no GPU, and {gpu.WHY_NO_SIMGPU}")
     if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
         skip_outside_ci("needs Triton")
 

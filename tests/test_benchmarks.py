@@ -22,7 +22,7 @@ def test_workloads_run_and_agree():
     assert {line.split()[1] for line in output.splitlines()[4:]} == set(NAMES.split())
 
 
-@pytest.mark.skipif(bool(gpu.why_not_simulated()), reason=str(gpu.why_not_simulated()))
+@gpu.needs_simgpu
 def test_estimates_are_printed():
     names = "rnnt-step rnnt-full rnnt-joint ctc swoosh-bfloat16".split()
     output = run_python(ROOT / "benchmarks" / "run.py", "--simulate", "--scale", "0.03", *names)

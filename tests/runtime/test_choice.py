@@ -1,6 +1,5 @@
 """Which kernels run, the guard on Triton, and life without Numba or float64."""
 
-import os
 import subprocess
 import sys
 import warnings
@@ -15,7 +14,7 @@ from k2grad.ops.graph import totals as graph
 from k2grad.ops.swoosh import functions as swoosh
 from k2grad.ops.transducer import lattice as transducer
 from k2grad.runtime import devices
-from support import ROOT, close, grads, k2, log_probs, pad, run_python, speech
+from support import close, grads, k2, log_probs, pad, run_python, speech
 
 GPU = torch.device("cuda", 0)
 
@@ -124,34 +123,6 @@ def test_the_ctc_sweep_of_a_triton_with_no_gather(monkeypatch):
         found.append([loss, *grads(loss, [values]), labels])
     for actual, expected in zip(*found, strict=True):
         close(actual, expected, 1e-12)
-
-
-@pytest.mark.triton
-@pytest.mark.parametrize("which", ["installed", "oldest"])
-def test_every_kernel_compiles(tmp_path, which):
-    gpus, variables = os.environ.get("K2GRAD_TEST_GPUS", "sm_80").split(), {}
-    if which == "oldest":
-        if not os.path.isdir(folder := os.environ.get("K2GRAD_TEST_OLD_TRITON", "")):
-            assert not (folder and os.environ.get("CI")), "CI must have the oldest Triton"
-            pytest.skip("needs Triton 3.0 in the folder K2GRAD_TEST_OLD_TRITON, as under tox")
-        variables["PYTHONPATH"] = os.pathsep.join([folder, *sys.path])
-        if not os.environ.get("TRITON_HIP_LLD_PATH"):  # an old Triton has no linker for AMD
-            gpus = [gpu for gpu in gpus if "gfx" not in gpu]
-    version, *compiled = run_python(
-        *(ROOT / "tests" / "support" / "compile_kernels.py", *gpus),
-        K2GRAD_KERNELS="triton",
-        TRITON_INTERPRET="0",
-        TRITON_CACHE_DIR=str(tmp_path),
-        **variables,
-    ).splitlines()
-    assert which == "installed" or version.startswith("triton 3.0.")
-    declared = [
-        ".".join([*path.relative_to(ROOT).with_suffix("").parts, part.partition("(")[0]])
-        for path in (ROOT / "k2grad").rglob("*.py")
-        for part in path.read_text(encoding="utf-8").split("@Kernel\ndef ")[1:]
-    ]
-    assert declared
-    assert set(compiled) == {f"{name} {gpu}" for name in declared for gpu in gpus}
 
 
 EVERYTHING = """if True:

@@ -1,13 +1,13 @@
 """The GPU of the `cuda` tests: a real one if there is one, or else tools/simgpu."""
 
 import contextlib
-import functools
 import importlib.util
 import shutil
 import sys
 import warnings
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import k2grad
@@ -15,8 +15,7 @@ import k2grad
 IS_REAL = torch.cuda.is_available()
 
 
-@functools.cache
-def why_not_simulated():
+def _unmet_need():
     """What keeps simgpu from running here, or None."""
     needs = {
         "Linux": sys.platform == "linux",
@@ -27,6 +26,10 @@ def why_not_simulated():
         "gcc and g++": shutil.which("gcc") and shutil.which("g++"),
     }
     return next((f"simgpu needs {need}" for need, is_met in needs.items() if not is_met), None)
+
+
+WHY_NO_SIMGPU = _unmet_need()
+needs_simgpu = pytest.mark.skipif(bool(WHY_NO_SIMGPU), reason=str(WHY_NO_SIMGPU))
 
 
 def simulate():
