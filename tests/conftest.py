@@ -85,7 +85,7 @@ def _seed():
 
 @pytest.fixture
 def as_device(monkeypatch):
-    """CPU tensors take the routes of CUDA ones, in child processes too."""
+    """For real k2: CPU tensors take the routes of CUDA ones, in child processes too."""
     monkeypatch.setattr(devices, "_as_device", True)
     monkeypatch.setenv("_K2GRAD_AS_DEVICE", "1")
 
@@ -107,7 +107,7 @@ def patched():
 @pytest.fixture(
     params=[
         "numba",
-        "torch",
+        pytest.param("torch", marks=pytest.mark.real_k2),  # with no k2, "cuda" is this route
         pytest.param("k2", marks=pytest.mark.real_k2),
         pytest.param("cuda", marks=pytest.mark.cuda),
     ]

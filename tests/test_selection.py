@@ -13,7 +13,7 @@ import k2grad
 from k2grad.diagnosis import k2_faults
 from k2grad.diagnosis.k2_build import find_build
 from k2grad.ops.index import k2_kernels
-from support import backend_free, needs_posix, run_python
+from support import backend_free, gpu, needs_posix, run_python
 
 BOTH_CHOICES = """
 import os, warnings, k2grad
@@ -64,15 +64,17 @@ def fake_k2(tmp_path):
     return install
 
 
+@gpu.needs_simgpu
 def test_the_cuda_index_route_does_not_import_k2(fake_k2):
     code = """if True:
-        import k2grad, torch
-        x = torch.tensor([1.0, 2.0], requires_grad=True)
-        picked = k2grad.index_select(x, torch.tensor([1, -1, 1]))
-        picked.sum().backward()
-        print(picked.tolist(), x.grad.tolist())
+        import k2grad, simgpu, torch
+        with simgpu.device():
+            x = torch.tensor([1.0, 2.0], device="cuda", requires_grad=True)
+            picked = k2grad.index_select(x, torch.tensor([1, -1, 1], device="cuda"))
+            picked.sum().backward()
+            print(picked.tolist(), x.grad.tolist())
     """
-    variables = {"K2GRAD_BACKEND": "fallback", "_K2GRAD_AS_DEVICE": "1"}
+    variables = {"K2GRAD_BACKEND": "fallback", "PYTHONPATH": gpu.PYTHONPATH}
     output = run_python("-c", code, cwd=fake_k2(KILLS), **variables)
     assert output == "[2.0, 0.0, 2.0] [0.0, 2.0]\n"
 

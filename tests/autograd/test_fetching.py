@@ -22,11 +22,15 @@ from support import (
 from support.traffic import Traffic
 
 LENGTHS = [5, 4, 0]
+# Real k2 cannot use simgpu, so there CPU tensors take the routes of CUDA ones.
+DEVICE = "cpu" if k2.__name__ == "k2" else "cuda"
+marks = pytest.mark
+pytestmark = [marks.cuda, marks.triton] if DEVICE == "cuda" else marks.usefixtures("as_device")
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_gpu(monkeypatch, as_device):
-    monkeypatch.setenv("K2GRAD_KERNELS", "torch")
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setenv("K2GRAD_KERNELS", "triton" if DEVICE == "cuda" else "torch")
     monkeypatch.setattr(copies, "MIN_ARCS_EACH", 1)
     monkeypatch.setattr(copies, "_recent", [])
 
@@ -42,7 +46,7 @@ def layouts(monkeypatch):
 def denominators():
     graph = k2.ctc_topo(3)
     graph.scores = torch.linspace(-2, 0, graph.num_arcs)
-    return k2.create_fsa_vec([graph] * 3)
+    return k2.create_fsa_vec([graph] * 3).to(DEVICE)
 
 
 def by_fuse(graphs, values):
@@ -51,7 +55,7 @@ def by_fuse(graphs, values):
         return k2.intersect_dense(graphs, dense, 1.0).get_tot_scores(True, True)
 
 
-def check(graphs, total=lambda *both: k2grad.intersect_tot_scores(*both, LENGTHS), device="cpu"):
+def check(graphs, total=lambda *both: k2grad.intersect_tot_scores(*both, LENGTHS), device=DEVICE):
     values = log_probs(3, 5, 4)
     with k2grad.patch():
         expected = reference_totals([graphs[i].to("cpu") for i in range(3)], values, LENGTHS)
@@ -72,11 +76,11 @@ def test_new_copies_of_a_denominator_are_laid_out_once(call, layouts):
 def test_a_layout_from_inference_mode_serves_training(layouts):
     graph, values = k2.ctc_topo(3), log_probs(3, 5, 4)
     with torch.inference_mode():
-        k2grad.intersect_tot_scores(graph, values)
+        k2grad.intersect_tot_scores(graph, values.to(DEVICE))
     found, expected = (
         torch.autograd.grad(totals.sum(), values, create_graph=True)[0]
         for totals in (
-            k2grad.intersect_tot_scores(graph.requires_grad_(True), values),
+            k2grad.intersect_tot_scores(graph.requires_grad_(True), values.to(DEVICE)),
             reference_totals([graph] * 3, values, [5] * 3),
         )
     )
@@ -118,25 +122,26 @@ def test_an_invalid_copy_is_refused(place, call):
     graphs.arcs.values()[place, 1] = 99
     total = call[0] if call else k2grad.intersect_tot_scores
     with pytest.raises(ValueError, match="edited in place"):
-        total(graphs, log_probs(3, 5, 4))
+        total(graphs, log_probs(3, 5, 4).to(DEVICE))
 
 
 def test_copies_must_still_fit_the_rows_and_classes():
     check(denominators())
     with pytest.raises(ValueError, match="3 graphs for 2 rows"):
-        k2grad.intersect_tot_scores(denominators(), log_probs(2, 5, 4))
+        k2grad.intersect_tot_scores(denominators(), log_probs(2, 5, 4).to(DEVICE))
     with pytest.raises(ValueError, match="graph 0 has label 3"):
-        k2grad.intersect_tot_scores(denominators(), log_probs(3, 5, 3))
+        k2grad.intersect_tot_scores(denominators(), log_probs(3, 5, 3).to(DEVICE))
+    dense = k2.DenseFsaVec(log_probs(1, 5, 4).to(DEVICE), segments_of([5]))
     with k2grad.patch(fuse=True), pytest.raises(ValueError, match="3 graphs, but b_fsas has 1"):
-        k2.intersect_dense(denominators(), k2.DenseFsaVec(log_probs(1, 5, 4), segments_of([5])), 1)
+        k2.intersect_dense(denominators(), dense, 1)
 
 
 @pytest.mark.parametrize("differs", [False, True])
 def test_the_lattice_of_copies_is_that_of_the_call(differs):
-    graphs, options = denominators(), {"output_beam": 3.0, "a_to_b_map": ints([1, 1, 0])}
+    graphs, options = denominators(), {"output_beam": 3.0, "a_to_b_map": ints([1, 1, 0], DEVICE)}
     graphs.aux_labels[40:] += 7 * differs
     with k2grad.patch(fuse=True):
-        dense = k2.DenseFsaVec(log_probs(2, 5, 4), segments_of([5, 4]))
+        dense = k2.DenseFsaVec(log_probs(2, 5, 4).to(DEVICE), segments_of([5, 4]))
         lazy, built = (x.intersect_dense(graphs, dense, **options) for x in (k2, k2grad))
         graphs.aux_labels.zero_(), graphs.scores.zero_()
         assert str(lazy) == str(built)

@@ -1,7 +1,6 @@
 """Every kernel runs on the oldest Triton, and compiles for GPUs that simgpu cannot stand for."""
 
 import os
-import sys
 
 import pytest
 
@@ -15,9 +14,11 @@ DECLARED = [
 ]
 
 
-def version_after_every_kernel(*target, **variables):
+def version_after_every_kernel(*target, path=gpu.PYTHONPATH):
     script = ROOT / "tests" / "support" / "compile_kernels.py"
-    version, *done = run_python(script, *target, K2GRAD_KERNELS="triton", **variables).splitlines()
+    version, *done = run_python(
+        script, *target, K2GRAD_KERNELS="triton", PYTHONPATH=path
+    ).splitlines()
     assert DECLARED
     assert set(done) == {f"{name} {place}" for name in DECLARED for place in ("simgpu", *target)}
     return version
@@ -32,5 +33,5 @@ def test_every_kernel_runs_on_the_oldest_triton():
     if not os.path.isdir(folder := os.environ.get("K2GRAD_TEST_OLD_TRITON", "")):
         assert not (folder and os.environ.get("CI")), "CI must have the oldest Triton"
         pytest.skip("needs Triton 3.0 in the folder K2GRAD_TEST_OLD_TRITON, as under tox")
-    path = os.pathsep.join([folder, *sys.path])
-    assert version_after_every_kernel(PYTHONPATH=path).startswith("triton 3.0.")
+    path = os.pathsep.join([folder, gpu.PYTHONPATH])
+    assert version_after_every_kernel(path=path).startswith("triton 3.0.")

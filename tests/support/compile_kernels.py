@@ -15,10 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import k2grad
-from k2grad.runtime.triton.launch import Kernel
-
-sys.path.append(str(Path(__file__).parents[2] / "tools"))
 import simgpu
+from k2grad.runtime.triton.launch import Kernel
 
 GPU = "".join(sys.argv[1:])
 launch, run = Kernel.__call__, triton.runtime.JITFunction.run

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import shutil
 import sys
 import warnings
@@ -11,8 +12,11 @@ import pytest
 import torch
 
 import k2grad
+from support import ROOT
 
 IS_REAL = torch.cuda.is_available()
+# With this a child process can import simgpu.
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))
 
 
 def _unmet_need():
