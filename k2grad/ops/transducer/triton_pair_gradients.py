@@ -115,6 +115,18 @@ def _total(sums: tl.tensor, length: tl.tensor, tiles: tl.tensor) -> tl.tensor:
     return tl.sum(total, 0)
 
 
+@helper
+def _by_class(by_position: tl.tensor, is_label: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Adds up the positions that have one label, in a fixed order."""
+    ones = tl.where(is_label, 1.0, 0.0).to(by_position.dtype)
+    if PRECISION == "tf32x3" and ones.dtype == tl.float32:  # ones need no second part
+        high = (by_position.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+        found = product(by_position - high, ones, "tf32") + product(high, ones, "tf32")
+    else:
+        found = product(by_position, ones, PRECISION)
+    return found
+
+
 @Kernel
 def pair_backward(
     out: tl.tensor,
@@ -189,7 +201,7 @@ def pair_backward(
             label = tl.load(labels + row * other_size + low + k, low + k < stop, -1).to(tl.int32)
             if tl.max(((label >= c0) & (label < c0 + CLASSES)).to(tl.int32)) > 0:
                 by_label = tl.load(cells + _LABEL * plane + low + tile)
-                grad += product(by_label, (label[:, None] == column).to(kind), PRECISION)
+                grad += _by_class(by_label, label[:, None] == column, PRECISION)
     grad = tl.where(column == blank, to_blank_logit[:, None], grad)
 
     out += (row * own_size + i0) * classes
