@@ -242,7 +242,7 @@ def pair_gradients(
         boundary, given.stride, bits_of(given.scale * (1 - lm_scale)), frames, width, blank,
         warps=8,
     )  # fmt: skip
-    across, depth = (32, 4) if am.dtype == torch.float64 else (64, 32)
+    across, depth = 64, 1 if am.dtype == torch.float64 else 32
     grads = torch.empty_like(am), torch.empty_like(lm)
     for is_lm, *side in (
         (False, am, lm, exps.am, exps.lm, by_frame),

@@ -40,8 +40,8 @@ def padded(size: tl.tensor) -> tl.tensor:
 @helper
 def product(left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """Callers subtract it. An addition would move into the tensor cores, whose sums round down."""
-    if left.dtype == tl.float64:  # which has no `dot` on most GPUs
-        found = tl.sum(left[:, None, :] * tl.trans(right)[None, :, :], 2)
+    if left.dtype == tl.float64:  # which has no `dot` on most GPUs, so its depth is 1
+        found = left * right
     else:
         found = tl.dot(left, right, input_precision=PRECISION)
     return found
@@ -245,7 +245,7 @@ def pair_scores(pairs: Pairs, exps: Exponentials | None = None, lm_scale: float 
     (rows, frames, classes), width, exps = am.shape, lm.shape[1], exps or exponentials(pairs)
     length, across = exps.am.shape[1], tiles_in(width)
     products = exps.am.new_empty((rows, exps.lm.shape[1], length))
-    down, depth = (32, 4) if am.dtype == torch.float64 else (64, 32)
+    down, depth = (64, 1) if am.dtype == torch.float64 else (64, 32)
     pair_products(
         rows * -(-length // down) * across, products, exps.am, exps.lm, boundary,
         frames, width, classes, down, depth, dot_precision(am.get_device()),

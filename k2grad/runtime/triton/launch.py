@@ -40,7 +40,7 @@ def _options(device: int, warps: int) -> dict[str, Any]:
 @functools.cache
 def dot_precision(device: int) -> str:
     """Three TF32 products are about as precise as one in float32. Neither heeds torch's setting."""
-    if IS_INTERPRETED:
+    if device < 0:  # the interpreter's tensors
         return "ieee"
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
