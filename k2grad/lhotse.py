@@ -155,7 +155,7 @@ def _intervals(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
 def _checked_lengths(batch: Batch, output_lengths: Integers, rows: Tensor) -> Tensor:
     lengths, inputs = as_integers("output_lengths", output_lengths), batch.get("inputs")
     count = len(inputs) if isinstance(inputs, Tensor) else lengths.numel()
-    lengths = one_per_row("output_lengths", lengths, count).long()
+    lengths = one_per_row("output_lengths", lengths, count).cpu().long()
     for row in (lengths < 0).nonzero().flatten().tolist():
         raise ValueError(f"output_lengths[{row}] is {int(lengths[row])}; it cannot be negative")
     for i in ((rows < 0) | (rows >= count)).nonzero().flatten().tolist():
