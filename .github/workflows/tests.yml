@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 env:
-  K2GRAD_TEST_GPUS: sm_80 gfx942
+  K2GRAD_TEST_GPUS: sm_90 gfx942
   PYTHONUTF8: "1"
 
 defaults:
@@ -47,6 +47,11 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install -y --no-install-recommends pocketsphinx-testdata
+
+      # PyPI's torch for Linux is a CUDA build, on which the simulated GPU cannot run.
+      - name: Prefer torch's CPU build
+        if: runner.os == 'Linux' && (matrix.env == 'fallback' || matrix.env == 'newest')
+        run: echo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu >> "$GITHUB_ENV"
 
       - name: Find the wheel in k2's own index
         if: matrix.torch

@@ -1,7 +1,8 @@
-"""decode.py and align.py on recorded speech, through the real model."""
+"""The examples on recorded speech: decode.py and align.py through the real model, and train.py."""
 
 import functools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -171,3 +172,37 @@ def test_a_model_of_another_kind(run, write):
 def test_a_folder_that_is_no_model(run):
     status, _, err = run("decode", CARDS / "001.wav", "--model", Path.cwd())
     assert status == 2 and "as a CTC model" in err
+
+
+@pytest.mark.cuda
+@pytest.mark.triton
+@pytest.mark.parametrize("loss", ["ctc", "mmi", "rnnt"])
+def test_training_on_a_gpu_gives_the_cpu_s_losses(run, references, counted, monkeypatch, loss):
+    from lhotse import CutSet, Recording, SupervisionSegment
+
+    cuts = [Recording.from_file(CARDS / f"00{n}.wav").to_cut() for n in range(1, 5)]
+    for cut in cuts:
+        text = " ".join(references[f"cards-{cut.recording_id}"])
+        cut.supervisions = [SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, 0, text)]
+    CutSet.from_cuts(cuts).to_file("cuts.jsonl")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+    def losses(device):
+        options = "--loss", loss, "--epochs", 3, "--device", device, "--exp-dir", device
+        status, out, err = run("train", "--cuts", "cuts.jsonl", *options)
+        assert status == 0, err
+        return [float(x) for x in re.findall(r"loss (\S+)", out)]
+
+    with counted() as seen:
+        found = losses("cuda")
+    assert len(found) == 3 and found == pytest.approx(losses("cpu"), abs=2e-3)
+    assert ("transducer_sweep" if loss == "rnnt" else "sweep") in seen.launches
+
+
+@pytest.mark.cuda
+def test_the_commands_with_the_model_on_a_gpu(run, write):
+    clip, text = CARDS / "001.wav", write("text", "001 ten of clubs")
+    assert run("decode", clip, "--device", "cuda")[:2] == (0, "001 TEN OF CLUBS\n")
+    found, expected = (run("align", clip, "--text", text, "--device", x) for x in ("cuda", "cpu"))
+    assert len(words_and_starts(found.out)) == 3
+    assert_same_times(words_and_starts(found.out), words_and_starts(expected.out))

@@ -1,9 +1,12 @@
 """What only a GPU can show. The invariant suites run there through the `kernels` fixture."""
 
+import os
+
 import pytest
 import torch
 
 import k2grad
+from k2grad.cli import self_check
 from k2grad.ops.ctc import totals as ctc
 from k2grad.ops.graph import totals as graph
 from k2grad.ops.swoosh import functions as swoosh
@@ -77,6 +80,14 @@ def test_auto_chooses_triton(monkeypatch):
     assert {each.kernels.name(torch.device("cuda", 0)) for each in operations} == {"triton"}
 
 
+@pytest.mark.triton
+def test_the_doctor_reports_the_gpu():
+    report, expected = {}, {"auto": "triton"}.get(os.environ["K2GRAD_KERNELS"], "torch")
+    self_check.check(report.__setitem__)
+    assert report["kernels"].endswith(f"{expected} on {torch.cuda.get_device_name(0)}")
+    assert report["gradient"].startswith("ok")
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_everything_on_the_gpu_agrees_with_the_cpu(monkeypatch, name):
     found = results(*make_call(name, "cuda"))
@@ -103,6 +114,14 @@ def test_a_patched_lattice_pipeline(fuse):
     for actual, expected in zip(run("cuda"), run("cpu"), strict=True):
         assert actual.is_cuda
         close(actual, expected)
+
+
+def test_the_fallback_compares_graphs_on_a_gpu():
+    a, b = (k2grad.fallback.linear_fsa([1, label], device="cuda") for label in (2, 3))
+    assert [k2grad.fallback.is_rand_equivalent(a, x, True, npath=2) for x in (a, b)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -192,8 +211,8 @@ def test_torch_func(name):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["ctc", "graph"])
 def test_histories_and_gradients_past_32_bits(monkeypatch, name):
-    if torch.cuda.get_device_properties(0).total_memory < 70 << 30:
-        pytest.skip("needs 70 GiB")
+    if not gpu.IS_REAL or torch.cuda.get_device_properties(0).total_memory < 70 << 30:
+        pytest.skip("needs a real GPU with 70 GiB")
     monkeypatch.setenv("K2GRAD_KERNELS", "triton")
     monkeypatch.setattr("k2grad.runtime.blocks.HISTORY_BYTES", 20 << 30)
     targets = torch.randint(1, 1100, (1, 300))

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
@@ -19,6 +20,13 @@ IS_REAL = torch.cuda.is_available()
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))
 
 
+def _version_of(compiler):
+    if not shutil.which(compiler):
+        return 0
+    found = subprocess.run([compiler, "-dumpversion"], capture_output=True, text=True)
+    return int(found.stdout.partition(".")[0] or 0)
+
+
 def _unmet_need():
     """What keeps simgpu from running here, or None."""
     needs = {
@@ -27,7 +35,7 @@ def _unmet_need():
         "a CPU-only torch": not torch.backends.cuda.is_built(),
         "torch 2.13 or newer": torch.__version__ >= "2.13",
         "Triton": importlib.util.find_spec("triton"),
-        "gcc and g++": shutil.which("gcc") and shutil.which("g++"),
+        "gcc and g++ 12 or newer": all(_version_of(name) >= 12 for name in ("gcc", "g++")),
     }
     return next((f"simgpu needs {need}" for need, is_met in needs.items() if not is_met), None)
 

@@ -268,7 +268,7 @@ def is_rand_equivalent(
         return all(is_rand_equivalent(a[i], b[i], *options) for i in range(a.arcs.dim0()))
     if len(a.shape) != 2 or len(b.shape) != 2:
         raise ValueError("a and b must both be single graphs, or hold equally many")
-    graphs = [arc_sort(Fsa(fsa.arcs)) for fsa in (a, b)]
+    graphs = [arc_sort(Fsa(fsa.arcs).to("cpu")) for fsa in (a, b)]
     walks = [walk for fsa in graphs for walk in _walks(fsa, npath, treat_epsilons_specially)]
     if not walks:
         return True
