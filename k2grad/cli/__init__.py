@@ -36,10 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     runner = commands.add_parser(
         "run",
-        help="run an unchanged k2 script",
-        usage="k2grad run [-h] [--fuse] script [args ...]",
-        description="Run a script as Python would, with `import k2` giving patched real k2, or "
-        "else the fallback, in its worker processes too. All that follows the script is its own.",
+        help="run an unchanged k2 script, module or recipe",
+        usage="k2grad run [-h] [--fuse] (script | -m module | command) [args ...]",
+        description="Run a script or a module as Python would, or any other command. In each "
+        "Python that starts, `import k2` gives patched real k2, or else the fallback. All that "
+        "follows the name is passed on.",
         allow_abbrev=False,
     )
     runner.add_argument(
@@ -47,7 +48,13 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="take the totals of intersect_dense and ctc_loss with no lattice, and unpruned",
     )
-    runner.add_argument("script", help="a Python file, or a folder or zip file with a __main__.py")
+    target = runner.add_mutually_exclusive_group(required=True)
+    target.add_argument("-m", dest="module", metavar="module", help="a module, as for python -m")
+    target.add_argument(
+        "script",
+        nargs="?",
+        help="a Python file, a folder or zip file with a __main__.py, or any other command",
+    )
     return parser
 
 
@@ -55,7 +62,8 @@ def _count_own_words(words: Sequence[str]) -> int:
     """The words up to the script's name. argparse would take `--` and our flags from the rest."""
     if words[:1] == ["run"]:
         for i in range(1, len(words)):
-            if words[i - 1] == "--" or words[i] == "-" or not words[i].startswith("-"):
+            is_name = words[i - 1] == "--" or words[i] == "-" or not words[i].startswith("-")
+            if is_name or (words[i].startswith("-m") and words[i] != "-m"):
                 return i + 1
     return len(words)
 
@@ -75,6 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = _parser().parse_args(words[:own])
         if options.command == "doctor":
             return doctor()
-        return run(options.script, words[own:], options.fuse)
+        is_module = options.module is not None
+        target = options.module if is_module else options.script
+        return run(target, words[own:], options.fuse, is_module)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

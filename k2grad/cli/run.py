@@ -1,13 +1,17 @@
-"""`k2grad run`: becomes a Python that runs the script, with a hook on its first `import k2`.
+"""`k2grad run`: becomes the script, module or command, with a hook on each first `import k2`.
 
-Python itself runs the script, so `__main__`, sys.path, tracebacks, signals and the exit status are
-those of `python script.py`. The hook travels in the environment, and so reaches every worker.
+Python itself runs a script, so `__main__`, sys.path, tracebacks, signals and the exit status are
+those of `python script.py`. The hook travels in the environment, and so reaches every worker, and
+every Python that a command starts.
 """
 
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,17 +22,24 @@ _STARTUP = Path(__file__).resolve().parent / "startup"
 _USAGE_ERROR = 2
 
 
-def run(script: str, arguments: Sequence[str], fuse: bool) -> int:
-    if script != "-" and not os.path.exists(script):
-        return _fail(f"there is no file {script!r}", _USAGE_ERROR)
+def run(target: str, arguments: Sequence[str], fuse: bool, is_module: bool) -> int:
+    flags, environment = _interpreter()
+    python, folder = [sys.executable, *flags], Path()
     try:
         choice = selection.backend_choice()
-    except ValueError as error:
+        if is_module:
+            command = [*python, "-m", target]
+        elif _is_python_script(target):
+            command = [*python, *["--"] * target.startswith("-"), target]
+            path = Path(target).resolve()
+            folder = path if path.is_dir() else path.parent
+        else:
+            command = [_find_program(target)]
+    except (ValueError, OSError) as error:
         return _fail(str(error), _USAGE_ERROR)
 
-    flags, environment = _interpreter()
     # Tried once here, so that a broken k2 is reported once and can crash no worker.
-    failure = None if choice == "fallback" else _k2_failure(script)
+    failure = None if choice == "fallback" else _k2_failure(folder)
     if failure and choice == "k2":
         return _fail(selection.refusal(failure), 1)
     if failure and not trial.is_absent("k2", failure):
@@ -38,11 +49,46 @@ def run(script: str, arguments: Sequence[str], fuse: bool) -> int:
     search_path = [str(_STARTUP), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     environment[trial.RUN_VARIABLE] = f"{'fuse' if fuse else 'patch'}:{sys.prefix}"
-    command = [sys.executable, *flags, *["--"] * script.startswith("-"), script, *arguments]
+    try:
+        return _become([*command, *arguments], environment)
+    except OSError as error:
+        is_first_line = error.errno in (errno.ENOEXEC, errno.ENOENT)
+        reason = "its first line must be #! and a program that exists" if is_first_line else error
+        return _fail(f"{target!r} does not start: {reason}", _USAGE_ERROR)
+
+
+def _is_python_script(target: str) -> bool:
+    """Whether it is for this Python to run. Any file is, unless it shows that it is a program."""
+    path = Path(target)
+    if os.path.isdir(target):  # a folder named python must not hide the command
+        return any(path.glob("__main__.py*")) or not shutil.which(target)
+    if not path.is_file():  # a pipe is not opened, since that would use it up
+        return target == "-" or os.path.exists(target)
+    if path.suffix in (".py", ".pyw", ".pyc") or zipfile.is_zipfile(path):
+        return True
+    with path.open("rb") as file:
+        line = file.readline(256)
+    if line.startswith(b"#!"):
+        return b"python" in line
+    return b"\0" not in line and path.suffix not in (".sh", ".bat", ".cmd")
+
+
+def _find_program(target: str) -> str:
+    is_file = os.path.isfile(target)
+    if found := shutil.which(os.path.join(os.curdir, target) if is_file else target):
+        return found
+    if is_file:
+        raise ValueError(f"{target!r} is not executable: use chmod +x, or put its shell before it")
+    raise ValueError(f"there is no file or command {target!r}")
+
+
+def _become(command: list[str], environment: dict[str, str]) -> int:
     if os.name == "nt":  # where exec would return to the shell at once
-        signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C itself
+        signal.signal(signal.SIGINT, lambda *_: None)  # the command gets Ctrl-C itself
         return subprocess.call(command, env=environment)
-    os.execve(sys.executable, command, environment)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(command[0], command, environment)
 
 
 def _fail(message: str, status: int) -> int:
@@ -50,11 +96,10 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _k2_failure(script: str) -> str | None:
-    """The error of `import k2` as the script would see it, whose folder starts sys.path."""
+def _k2_failure(folder: Path) -> str | None:
+    """The error of `import k2` in a Python whose sys.path starts with `folder`."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        path = Path(script).resolve()
-        sys.path[0] = str(path if path.is_dir() else path.parent)
+        sys.path[0] = str(folder.resolve())
     return trial.try_import("k2", "Fsa").error
 
 

@@ -58,12 +58,15 @@ print(sys.stdin.read(), sys.flags.optimize, sys.warnoptions, sys.stdout.write_th
         ([], ["recipe é/__main__.py", "--", "--fuse", "--"]),
         ([], ["recipe é", "-x"]),
         ([], ["--", "-odd.py", "--fuse"]),
+        ([], ["-m", "module", "--fuse", "-m", "x"]),
+        (["-u"], ["-mmodule", "x"]),
+        ([], ["no_suffix", "x"]),
         (["-u", "-O", "-W", "error::BytesWarning"], ["recipe é/__main__.py"]),
     ],
 )
 def test_the_script_sees_what_python_shows_it(call, write, flags, words):
-    for name in ("recipe é/__main__.py", "-odd.py"):
-        write(name, SURROUNDINGS)
+    for name in ("recipe é/__main__.py", "-odd.py", "module.py", "no_suffix"):
+        write(name, "#!/missing/python3" + SURROUNDINGS)
         write(Path(name).with_name("neighbour.py"), "")
     expected = call(sys.executable, *flags, *words, stdin="typed")
     assert expected[0] == 0 and "typed" in expected[1]
@@ -156,6 +159,46 @@ def test_a_subprocess_is_patched_and_not_fused_unasked(call, write):
     assert (status, out) == (0, f"{k2.__name__} fused=False\n"), err
 
 
+@needs_posix
+def test_a_recipe_s_pythons_are_patched(call, write, tmp_path):
+    write("recipe/train.py", WORKERS)
+    write("run.sh", '#!/bin/sh\ncd recipe && PYTHONPATH=.:$PYTHONPATH "$1" -m train; exit 5')
+    (tmp_path / "run.sh").chmod(0o755)
+    status, out, err = call(*COMMAND, "run", "--fuse", "./run.sh", sys.executable)
+    assert (status, out) == (5, f"{k2.__name__} fused=True\n"), err
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    "start", [["./recipe"], ["recipe"], ["sh", "recipe"], ["/bin/sh", "recipe"]]
+)
+def test_a_command_runs_as_from_a_shell(call, write, tmp_path, start):
+    # `yes` complains if it inherits Python's way with a closed pipe.
+    write("recipe", '#!/bin/sh\nprintf "[%s]" "$@"; cat; yes | head -n 1; exit 9')
+    (tmp_path / "recipe").chmod(0o755)
+    (tmp_path / "sh").mkdir()
+    found = call(*COMMAND, "run", *start, "--fuse", "", "a b", "-m", stdin="typed ", **NO_TRIAL)
+    assert found == (9, "[--fuse][][a b][-m]typed y\n", "")
+
+
+@needs_posix
+@pytest.mark.parametrize("name", ["-", "/dev/stdin"])
+def test_a_script_from_a_pipe(call, name):
+    assert call(*COMMAND, "run", name, stdin="print(7)", **NO_TRIAL) == (0, "7\n", "")
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    ("text", "mode", "named"),
+    [("#!/bin/sh", 0o644, "chmod +x"), ("true", 0o755, "#!"), ("#!/missing/sh", 0o755, "#!")],
+)
+def test_a_recipe_that_cannot_start(call, write, tmp_path, text, mode, named):
+    write("run.sh", text)
+    (tmp_path / "run.sh").chmod(mode)
+    status, _, err = call(*COMMAND, "run", "./run.sh", **NO_TRIAL)
+    assert status == 2 and named in err and len(err.splitlines()) == 1
+
+
 @backend_free
 @needs_posix
 def test_a_crashing_k2_gives_the_fallback_and_one_warning(call, write):
@@ -187,10 +230,11 @@ def test_a_script_that_asks_first_and_uses_get_backend(call, write):
 @needs_posix
 def test_another_installation_s_python_is_left_alone(call, write):
     assert call(sys.executable, "-m", "venv", "--without-pip", "other")[0] == 0
-    write("script.py", "import os; os.execv('other/bin/python', ['other/bin/python', 'inner.py'])")
-    write("inner.py", "import k2")
-    status, _, err = call(*COMMAND, "run", "script.py", **NO_TRIAL)
+    command = [*COMMAND, "run", "other/bin/python", "-c"]
+    assert call(*command, "import json", **NO_TRIAL) == (0, "", "")
+    status, _, err = call(*command, "import k2", **NO_TRIAL)
     assert status == 1 and err.endswith("No module named 'k2'\n")
+    assert err.count("has no effect on") == 1
 
 
 @pytest.mark.parametrize(
@@ -198,6 +242,8 @@ def test_another_installation_s_python_is_left_alone(call, write):
     [
         ([], "auto", "command"),
         (["run"], "auto", "script"),
+        (["run", "-m"], "auto", "-m"),
+        (["run", ""], "auto", "''"),
         (["run", "missing.py"], "auto", "missing.py"),
         (["run", "--fus", "script.py"], "auto", "--fus"),
         (["doctor", "script.py"], "auto", "script.py"),

@@ -50,6 +50,21 @@ class _FirstUse:
             module.__spec__ = module.__spec__.loader_state
 
 
+class _OtherPython:
+    """Says so if k2 is imported in another installation, whose packages k2grad may not suit."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix, self._has_warned = prefix, False
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "k2" and not self._has_warned:
+            self._has_warned = True
+            sys.stderr.write(
+                f"k2grad: warning: `k2grad run` belongs to the Python in {self._prefix}, and has "
+                f"no effect on {sys.executable}. Install k2grad there, and run that one.\n"
+            )
+
+
 def _load(name: str, folders: "list[str]") -> None:
     spec = PathFinder.find_spec(name, folders)
     if spec is not None and spec.loader is not None:
@@ -77,3 +92,5 @@ if __name__ == "sitecustomize":
     finally:
         if _prefix and os.path.realpath(_prefix) == os.path.realpath(sys.prefix):
             sys.meta_path.insert(0, _FirstUse(_mode == "fuse"))
+        elif _prefix:
+            sys.meta_path.insert(0, _OtherPython(_prefix))
