@@ -11,6 +11,7 @@ from k2grad.fallback import version
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.graphs.symbol_table import SymbolTable
 from k2grad.fallback.missing import refuse
+from k2grad.fallback.native import intersect_dense
 from k2grad.fallback.short_names import INNER_MODULES
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
@@ -43,6 +44,7 @@ def _native_module() -> ModuleType:
     package = sys.modules[_PACKAGE]
     names = [*_NATIVE.split(), *(name for name in package.__all__ if name.startswith("swoosh_"))]
     vars(native).update({name: getattr(package, name) for name in names}, RaggedArc=RaggedArc)
+    vars(native).update(intersect_dense=intersect_dense)
     vars(native).update(
         ragged=ragged, version=version, __getattr__=lambda name: refuse("_k2", name)
     )

@@ -9,6 +9,7 @@ import torch
 from hypothesis import assume, given
 
 from k2grad import fallback
+from k2grad.fallback import native
 from support import (
     ROOT,
     close,
@@ -107,6 +108,27 @@ def test_dense_intersections_prune_alike(rng):
         ),
         *texts,
     )
+
+
+@given(rngs)
+def test_the_private_names_that_espnet_uses(rng):
+    import _k2
+    import k2
+
+    values, segments = log_probs(2, 9, 4, seed=rng.randrange(99)), segments_of([9, 7])
+    targets = [rng.choices([1, 2, 3], k=rng.randint(0, 4)) for _ in range(2)]
+    pairs, beam = rng.choice([None, ints([0, 1]), ints([0, 0])]), rng.choice([3.0, 1e20])
+    found = []
+    for library, private in ((fallback, native), (k2, _k2)):
+        arcs, *maps = private.intersect_dense(
+            a_fsas=library.ctc_graph(targets).arcs,
+            b_fsas=library.DenseFsaVec(values, segments).dense_fsa_vec,
+            a_to_b_map=pairs,
+            output_beam=beam,
+        )
+        entering = [library.Fsa(arcs)._get_entering_arcs(double) for double in (False, True)]
+        found.append([(x.dtype, x.tolist()) for x in (arcs.values(), *maps, *entering)])
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("modified", [False, True])

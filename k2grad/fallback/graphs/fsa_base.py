@@ -8,10 +8,12 @@ from torch import Tensor
 
 from k2grad.autograd import scores as scoring
 from k2grad.backend.arcs import score_column
+from k2grad.backend.checks import checked_arrays
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
+from k2grad.ops.dag.sweep import best_arcs, make_dag
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -246,6 +248,12 @@ class FsaBase:
             ValueError: If a graph has a cycle or a self-loop.
         """
         return scoring.get_arc_post(self, use_double_scores, log_semiring)
+
+    def _get_entering_arcs(self, use_double_scores: bool) -> Tensor:
+        """int32 (num_states,): each state's best entering arc, or -1. ESPnet calls it."""
+        graphs = make_dag(*checked_arrays(ragged_arc.flatten(self._arcs)))
+        dtype = torch.float64 if use_double_scores else torch.float32
+        return torch.from_numpy(best_arcs(graphs, self.scores, dtype)[1]).to(self.device)
 
     def arcs_as_tensor(self) -> Tensor:
         """Copy the arcs and their scores into one tensor, which `Fsa` takes back.
