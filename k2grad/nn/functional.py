@@ -11,7 +11,7 @@ from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.ops.ctc.targets import ctc_arguments
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
 from k2grad.ops.transducer import inputs, joint, totals
-from k2grad.ops.transducer.checks import Names, boundary_from_lengths
+from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
@@ -23,7 +23,9 @@ from k2grad.runtime.checks import (
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager_on_old_torch
 
-__all__ = ["ctc_loss", "joint_rnnt_loss", "lfmmi_loss", "rnnt_loss"]
+__all__ = ["ctc_loss", "joint_rnnt_loss", "lfmmi_loss", "rnnt_loss", "tdt_loss"]
+
+_NAMES = Names("targets", "target_lengths", "logit_lengths")
 
 
 def _in_loss_dtype(loss: Tensor, log_probs: Tensor) -> Tensor:
@@ -174,6 +176,8 @@ def rnnt_loss(
     clamp: float = -1,
     reduction: str = "mean",
     fused_log_softmax: bool = True,
+    *,
+    fastemit_lambda: float = 0.0,
 ) -> Tensor:
     """A joiner's (N, T, U + 1, C) logits -> the transducer loss, with torchaudio's arguments.
 
@@ -190,6 +194,9 @@ def rnnt_loss(
             scales that. There is then no second derivative.
         reduction: "none", "sum" or "mean", which is over the rows.
         fused_log_softmax: Whether to apply the log-softmax. If not, `logits` are log-probabilities.
+        fastemit_lambda: FastEmit (Yu et al., 2021) multiplies the gradient of each token's
+            log-probability by 1 + this, so that a streaming model learns to emit early. The loss
+            stays the same, so its gradient is then not its derivative, and has no second one.
 
     Returns:
         (N,) losses with "none", else one. They are float64 for float64 input, else float32.
@@ -205,12 +212,79 @@ def rnnt_loss(
         0.25
     """
     check_floats("logits", logits, 4, "(N, T, U + 1, C)")
-    names = Names("targets", "target_lengths", "logit_lengths")
-    boundary = boundary_from_lengths(names, target_lengths, logit_lengths, logits)
+    boundary = boundary_from_lengths(_NAMES, target_lengths, logit_lengths, logits)
     options = totals.checked_options("regular", 0.0, reduction)
     given = inputs.of_logits(
-        logits, targets, blank, boundary, normalize=fused_log_softmax, clamp=clamp, names=names
+        logits,
+        targets,
+        blank,
+        boundary,
+        normalize=fused_log_softmax,
+        clamp=clamp,
+        names=_NAMES,
+        fastemit_lambda=fastemit_lambda,
     )
+    return totals.loss(given, options)[0]
+
+
+@eager_on_old_torch
+def tdt_loss(
+    logits: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    durations: Integers,
+    *,
+    blank: int = -1,
+    sigma: float = 0.0,
+    fastemit_lambda: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """A joiner's (N, T, U + 1, C + D) logits -> the token-and-duration transducer (TDT) loss.
+
+    As in Xu et al., 2023, each cell (t, u) has one log-softmax over its C tokens and another over
+    its D durations, and an arc's score is the sum of the two. For a duration d, the next target
+    leads to (t + d, u + 1) if t + d < T, and the blank to (t + d, u) if d > 0. A path ends with a
+    blank that lands exactly on (T, U). A row with no path has loss +inf and gradient 0.
+
+    It keeps no copy of the logits, so do not edit them before backward.
+
+    Args:
+        logits: (N, T, U + 1, C + D): rows, frames, tokens so far, and tokens then durations.
+        targets: (N, U) integers, with anything as padding. They hold no blank.
+        logit_lengths: (N,): the frames of each row.
+        target_lengths: (N,): the tokens of each row.
+        durations: The D distinct numbers of frames, from 0 up, that the last logits stand for.
+        blank: The blank among the C tokens. A negative one counts from their end.
+        sigma: What is taken from each token's log-probability, the blank's too. It favours paths
+            of few arcs, and so long durations.
+        fastemit_lambda: As in `rnnt_loss`. It leaves the gradient of the durations alone.
+        reduction: "none", "sum" or "mean", which is over the rows.
+
+    Returns:
+        (N,) losses with "none", else one. They are float64 for float64 input, else float32.
+
+    Raises:
+        ValueError: A shape, a length or a target does not fit `logits`, a duration is negative or
+            repeated, or `sigma` or `fastemit_lambda` is negative.
+        TypeError: `logits` does not hold floats, or a length, target or duration is no integer.
+
+    Examples:
+        Two frames of silence take one blank of duration 2, or two of duration 1:
+
+        >>> import torch, k2grad
+        >>> logits, targets = torch.zeros(1, 2, 1, 2 + 2), torch.zeros(1, 0, dtype=torch.int64)
+        >>> loss = k2grad.nn.functional.tdt_loss(logits, targets, [2], [0], durations=[1, 2])
+        >>> round(loss.neg().exp().item(), 4)
+        0.3125
+    """
+    check_floats("logits", logits, 4, "(N, T, U + 1, C + D)")
+    boundary = boundary_from_lengths(_NAMES, target_lengths, logit_lengths, logits)
+    options = totals.checked_options("regular", 0.0, reduction, sigma=sigma)
+    given = inputs.of_logits(
+        logits, targets, blank, boundary,
+        names=_NAMES, durations=checked_durations(durations), fastemit_lambda=fastemit_lambda,
+    )  # fmt: skip
     return totals.loss(given, options)[0]
 
 
@@ -224,6 +298,11 @@ def joint_rnnt_loss(
     target_lengths: Integers,
     *,
     blank: int,
+    durations: Integers | None = None,
+    sigma: float = 0.0,
+    fastemit_lambda: float = 0.0,
+    delay_penalty: float = 0.0,
+    rnnt_type: str = "regular",
     reduction: str = "mean",
     piece_cells: int | None = None,
 ) -> Tensor:
@@ -242,6 +321,11 @@ def joint_rnnt_loss(
         input_lengths: (N,): the frames of each row.
         target_lengths: (N,): the tokens of each row.
         blank: The class of the blank. A negative one counts from the end.
+        durations: With these, the joiner returns C + D logits, and the loss is `tdt_loss`.
+        sigma: As in `tdt_loss`. It needs `durations`.
+        fastemit_lambda: As in `rnnt_loss`.
+        delay_penalty: As in `k2grad.rnnt_loss`.
+        rnnt_type: As in `k2grad.rnnt_loss`. With `durations` it must be "regular".
         reduction: "none", "sum" or "mean", which is over the rows.
         piece_cells: The most that `n * t * u` may be. By default 2,048 on a CPU, else 32,768.
 
@@ -265,7 +349,22 @@ def joint_rnnt_loss(
         >>> layer.weight.grad.shape
         torch.Size([5, 8])
     """
-    options = totals.checked_options("regular", 0.0, reduction)
+    options = totals.checked_options(rnnt_type, delay_penalty, reduction, sigma=sigma)
+    if durations is None and sigma:
+        raise ValueError("sigma belongs to the TDT loss, so it needs durations")
+    if durations is not None and rnnt_type != "regular":
+        raise ValueError(f"with durations, rnnt_type must be 'regular', not {rnnt_type!r}")
+    steps = [] if durations is None else checked_durations(durations)
     lengths = target_lengths, input_lengths
-    found = joint.of_joiner(encoder_out, decoder_out, joiner, targets, lengths, blank, piece_cells)
+    found = joint.of_joiner(
+        encoder_out,
+        decoder_out,
+        joiner,
+        targets,
+        lengths,
+        blank,
+        piece_cells,
+        steps,
+        fastemit_lambda,
+    )
     return totals.of_bands(found, options)[0]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.prepared import PreparedGraphs, prepare_graphs
-from k2grad.nn.functional import ctc_loss, lfmmi_loss, rnnt_loss
+from k2grad.nn.functional import ctc_loss, lfmmi_loss, rnnt_loss, tdt_loss
+from k2grad.ops.transducer.checks import checked_durations, checked_weight
 from k2grad.runtime.checks import Integers, check_reduction
 from k2grad.runtime.k2_types import Fsa
 
@@ -153,10 +154,13 @@ class RNNTLoss(torch.nn.Module):
         clamp: If positive, it bounds each entry of a row's gradient.
         reduction: "none", "sum" or "mean", which is over the rows.
         fused_log_softmax: Whether to apply the log-softmax.
+        fastemit_lambda: FastEmit's weight, as in `k2grad.nn.functional.rnnt_loss`.
 
     Raises:
-        ValueError: The reduction is unknown.
+        ValueError: The reduction is unknown, or `fastemit_lambda` is negative.
     """
+
+    fastemit_lambda = 0.0  # for a stored module that has none
 
     def __init__(
         self,
@@ -164,11 +168,14 @@ class RNNTLoss(torch.nn.Module):
         clamp: float = -1.0,
         reduction: str = "mean",
         fused_log_softmax: bool = True,
+        *,
+        fastemit_lambda: float = 0.0,
     ) -> None:
         super().__init__()
         check_reduction(reduction)
         self.blank, self.clamp, self.reduction = blank, clamp, reduction
         self.fused_log_softmax = fused_log_softmax
+        self.fastemit_lambda = checked_weight("fastemit_lambda", fastemit_lambda)
 
     def forward(
         self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
@@ -189,4 +196,60 @@ class RNNTLoss(torch.nn.Module):
             TypeError: `logits` does not hold floats, or a length or target is no integer.
         """
         options = (self.blank, self.clamp, self.reduction, self.fused_log_softmax)
-        return rnnt_loss(logits, targets, logit_lengths, target_lengths, *options)
+        given = logits, targets, logit_lengths, target_lengths
+        return rnnt_loss(*given, *options, fastemit_lambda=self.fastemit_lambda)
+
+
+class TDTLoss(torch.nn.Module):
+    """(N, T, U + 1, C + D) logits -> the token-and-duration transducer loss.
+
+    Args:
+        durations: The D distinct numbers of frames, from 0 up, that the last logits stand for.
+        blank: The blank among the C tokens. A negative one counts from their end.
+        sigma: What is taken from each token's log-probability.
+        fastemit_lambda: FastEmit's weight, as in `k2grad.nn.functional.rnnt_loss`.
+        reduction: "none", "sum" or "mean", which is over the rows.
+
+    Raises:
+        ValueError: The reduction is unknown, a duration is negative or repeated, or `sigma` or
+            `fastemit_lambda` is negative.
+        TypeError: A duration is no integer.
+    """
+
+    def __init__(
+        self,
+        durations: Integers,
+        *,
+        blank: int = -1,
+        sigma: float = 0.0,
+        fastemit_lambda: float = 0.0,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        check_reduction(reduction)
+        self.durations, self.blank, self.reduction = checked_durations(durations), blank, reduction
+        self.sigma = checked_weight("sigma", sigma)
+        self.fastemit_lambda = checked_weight("fastemit_lambda", fastemit_lambda)
+
+    def forward(
+        self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
+    ) -> Tensor:
+        """Compute `k2grad.nn.functional.tdt_loss`, which has the details.
+
+        Args:
+            logits: (N, T, U + 1, C + D).
+            targets: (N, U), padded.
+            logit_lengths: (N,): the frames of each row.
+            target_lengths: (N,): the tokens of each row.
+
+        Returns:
+            (N,) losses with the reduction "none", else one.
+
+        Raises:
+            ValueError: A shape, a length or a target does not fit `logits`.
+            TypeError: `logits` does not hold floats, or a length or target is no integer.
+        """
+        return tdt_loss(
+            logits, targets, logit_lengths, target_lengths, self.durations, blank=self.blank,
+            sigma=self.sigma, fastemit_lambda=self.fastemit_lambda, reduction=self.reduction,
+        )  # fmt: skip

@@ -125,6 +125,14 @@ CALLS = {
     "supports_tensorlist": lambda x: Doubled.apply([x, x + 1])[1],
     "transducer": transducer,
     "RNNTLoss": lambda x: RNNT(x[:, :, None] * x[:, None, :4], TARGETS, LENGTHS, SIZES),
+    "tdt_loss": lambda x: functional.tdt_loss(
+        torch.cat([x, x[..., :1]], 2)[:, :, None] * x[:, None, :4, :1],
+        TARGETS,
+        LENGTHS,
+        SIZES,
+        [1],
+        blank=0,
+    ),
     "joint_rnnt_loss": lambda x: functional.joint_rnnt_loss(
         x, x[:, :4], torch.add, TARGETS, LENGTHS, SIZES, blank=0
     ),

@@ -140,3 +140,28 @@ def smoothed(lm, am, boundary, lm_only=0.0, am_only=0.0):
         return sum(scale * logits.log_softmax(0) for scale, logits in terms if scale)
 
     return log_probs
+
+
+def tdt_losses(logits, symbols, boundary, durations, blank=0, sigma=0.0, delay=0.0, fastemit=0.0):
+    """Cell by cell, from the paper's definition."""
+
+    def row_loss(b, count, frames):
+        entering = {(0, 0): [torch.zeros((), dtype=torch.float64)]}
+        for t, u in ((t, u) for t in range(frames) for u in range(count + 1)):
+            terms = [x for x in entering.get((t, u), []) if x != -INF]
+            if not terms:
+                continue
+            alpha, cell = torch.stack(terms).logsumexp(0), logits[b, t, u].double()
+            tokens = cell[: -len(durations)].log_softmax(0) - sigma
+            for d, score in zip(durations, cell[-len(durations) :].log_softmax(0), strict=True):
+                if d:
+                    entering.setdefault((t + d, u), []).append(alpha + tokens[blank] + score)
+                if u < count and t + d < frames:
+                    token = tokens[symbols[b][u]]
+                    token = token + fastemit * (token - token.detach())
+                    token = token + delay * ((frames - 1) / 2 - t)
+                    entering.setdefault((t + d, u + 1), []).append(alpha + token + score)
+        terms = [x for x in entering.get((frames, count), []) if x != -INF]
+        return -torch.stack(terms).logsumexp(0) if terms else torch.tensor(INF).double()
+
+    return torch.stack([row_loss(b, *row[2:]) for b, row in enumerate(boundary.tolist())])

@@ -75,7 +75,7 @@ def _px_and_py(
         starts = ranges[:, :, 0]
     cells = checks.cell_labels(labels, whole, frames, cells.shape[2], ranges)
     computed = Targets(labels, whole, cells, starts)
-    emit, blank, _, boundary, count, dtype = (
+    emit, blank, _, boundary, count, dtype, _ = (
         bands.of_logits(given, computed)
         if isinstance(given, inputs.Logits)
         else bands.of_pairs(given, computed)

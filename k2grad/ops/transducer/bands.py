@@ -23,17 +23,28 @@ class Bands(NamedTuple):
     boundary: Tensor
     symbols: int
     dtype: torch.dtype  # of what the caller gets
+    durations: list[int]
 
 
 def of_logits(given: Logits, computed: Targets | None = None) -> Bands:
     """Here and in `of_pairs`, `computed` may name more cells than lie within the rows."""
     (logits,), targets = given.scores, given.targets
     _, _, cells, starts = targets if computed is None else computed
-    emit, stay = softmax_scores(logits, cells, given.blank, given.first, given.clamp)
+    emit, stay = softmax_scores(
+        logits,
+        cells,
+        given.blank,
+        given.first,
+        len(given.durations),
+        given.clamp,
+        given.fastemit_lambda,
+    )
     if given.use_hat:
         emit, stay = _by_hat(emit, stay, cells)
     windows, symbols = starts if given.is_pruned else None, targets.labels.shape[1] - 1
-    return Bands(emit, stay, windows, targets.boundary, symbols, result_dtype(logits))
+    return Bands(
+        emit, stay, windows, targets.boundary, symbols, result_dtype(logits), given.durations
+    )
 
 
 def _by_hat(share: Tensor, logit: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +62,7 @@ def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
     am, lm, terms = am.to(dtype), lm.to(dtype), []
     if lm_only_scale:
         cells = torch.where(_has_position(filled, width), labels, -1)[:, None]
-        terms.append((lm_only_scale, softmax_scores(lm[:, None], cells, blank, 0, -1.0)))
+        terms.append((lm_only_scale, softmax_scores(lm[:, None], cells, blank, 0, 0, -1.0, 0.0)))
     emit, stay = pair_scores(am, lm, labels, filled, blank)
     if am_only_scale:
         unigram = _log_unigram(lm, _has_position(edges, width)).to(dtype)
@@ -67,7 +78,7 @@ def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
         emit = _mixed(emit, scale, weight * more_emit)
         stay = _mixed(stay, scale, weight * more_stay)
         scale = 1.0
-    return Bands(emit, stay, None, edges, width - 1, dtype)
+    return Bands(emit, stay, None, edges, width - 1, dtype, [])
 
 
 def _mixed(band: Tensor, scale: float, rest: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The transducer's checks. Those of values are one step, so a call waits for a GPU once."""
 
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -54,6 +55,31 @@ def checked_blank(name: str, blank: Any, classes: int) -> int:
     if not -classes <= index < classes:
         raise ValueError(f"{name} is {index}, but there are {classes} classes")
     return index + classes if index < 0 else index
+
+
+def checked_durations(durations: Integers) -> list[int]:
+    try:
+        found = [as_int("each duration", each) for each in durations]  # type: ignore[union-attr]
+    except TypeError:
+        raise TypeError(f"durations must be a list of integers, not {durations!r}") from None
+    if not found or min(found) < 0 or any(d in found[:i] for i, d in enumerate(found)):
+        raise ValueError(f"durations must be distinct numbers of frames from 0 up, not {found}")
+    return [min(each, MAX_FRAMES + 1) for each in found]
+
+
+def token_count(size: int, durations: list[int]) -> int:
+    if durations and size <= len(durations):
+        raise ValueError(
+            f"a cell has {size} logits, but needs one for each token and then one for each of "
+            f"the {len(durations)} durations"
+        )
+    return size - len(durations)
+
+
+def checked_weight(name: str, value: float) -> float:
+    if not 0.0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number from 0 up, not {value}")
+    return float(value)
 
 
 def shaped_integers(name: str, values: Integers, letters: str, *shape: int | None) -> Tensor:

@@ -22,6 +22,8 @@ class Logits(NamedTuple):
     use_hat: bool
     clamp: float
     is_pruned: bool
+    durations: list[int]
+    fastemit_lambda: float
 
 
 class Smoothed(NamedTuple):
@@ -43,13 +45,16 @@ def of_logits(
     normalize: bool = True,
     clamp: float = -1.0,
     names: checks.Names = checks.K2_NAMES,
+    durations: list[int] | None = None,
+    fastemit_lambda: float = 0.0,
 ) -> Logits:
-    """A joiner's output, for every position or for those in `ranges`."""
+    """A joiner's output, for every position or for those in `ranges`. `durations` are checked."""
     check_floats("logits", logits, 4, "(B, T, S + 1, C)" if ranges is None else "(B, T, R, C)")
     rows, frames, width, classes = logits.shape
     checks.check_size(frames, width, classes)
     if not width:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, with no position in a frame")
+    classes = checks.token_count(classes, durations := durations or [])
     blank = checks.checked_blank("the blank", blank, classes)
     if use_hat and blank != 0:
         raise ValueError(f"the HAT loss needs the blank to be class 0, but it is {blank}")
@@ -61,7 +66,17 @@ def of_logits(
     given, sizes = checks.boundary_of(boundary, rows), [frames, width, classes, blank]
     targets = checks.checked_targets(symbols, given, ranges, sizes, names, logits.device)
     first = int(use_hat) if normalize else classes
-    return Logits((logits,), targets, blank, first, use_hat, float(clamp), ranges is not None)
+    return Logits(
+        (logits,),
+        targets,
+        blank,
+        first,
+        use_hat,
+        float(clamp),
+        ranges is not None,
+        durations,
+        checks.checked_weight("fastemit_lambda", fastemit_lambda),
+    )
 
 
 def of_pairs(

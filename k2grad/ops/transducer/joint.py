@@ -35,11 +35,12 @@ class _Setting(NamedTuple):
     blank: int
     labels: Tensor
     boundary: Tensor
+    options: tuple[Any, ...]  # the softmax's last three
 
     def of_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """(2, n, t, u): emit and blank."""
+        """(2, n, t, u), with an axis more for any durations: emit and blank."""
         cells = labels[:, None].expand(logits.shape[:3]).contiguous()
-        return torch.stack(list(softmax_scores(logits, cells, self.blank, 0, -1.0)))
+        return torch.stack(list(softmax_scores(logits, cells, self.blank, 0, *self.options)))
 
     def scores(self, frames: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
         return self.of_logits(logits_of(self.joiner, frames, positions, self.classes), labels)
@@ -51,12 +52,14 @@ class _Call(NamedTuple):
     targets: Tensor
     boundary: Tensor
     frames: int
+    durations: list[int]
+    fastemit_lambda: float
 
     def first(self, frames: Tensor, positions: Tensor, watch: Any) -> tuple[Tensor, _Setting]:
         """The first piece's logits, and the setting that they decide. It keeps its activations."""
         with watch:
             logits = logits_of(self.joiner, frames, positions, None)
-        classes, joiner = logits.shape[3], self.joiner
+        classes, joiner = checks.token_count(logits.shape[3], self.durations), self.joiner
         checks.check_size(self.frames, self.targets.shape[1] + 1, classes)
         blank = checks.checked_blank("blank", self.blank, classes)
         labels, boundary, _, _ = checks.checked_targets(
@@ -70,7 +73,8 @@ class _Call(NamedTuple):
         # Each call of the wrapper talks to the other ranks, which have other numbers of pieces.
         if not is_compiling() and isinstance(joiner, DistributedDataParallel):
             joiner = joiner.module
-        return logits, _Setting(joiner, classes, result_dtype(logits), blank, labels, boundary)
+        dtype, options = result_dtype(logits), (len(self.durations), -1.0, self.fastemit_lambda)
+        return logits, _Setting(joiner, logits.shape[3], dtype, blank, labels, boundary, options)
 
 
 class _Replay:
@@ -166,7 +170,8 @@ def _no_scores(call: _Call, encoded: Tensor, decoded: Tensor) -> tuple[Tensor, _
     """No row has a frame, but other ranks still expect a gradient for the joiner."""
     frame, position = (pad(x.flatten(0, 1)[:0], (0, 0, 0, 1))[None] for x in (encoded, decoded))
     logits, setting = call.first(frame, position, contextlib.nullcontext())
-    shape = 2, *encoded.shape[:2], decoded.shape[1]
+    columns = [len(call.durations)] if call.durations else []
+    shape = 2, *encoded.shape[:2], decoded.shape[1], *columns
     return logits[:0].sum(dtype=setting.dtype).expand(shape), setting
 
 
@@ -186,7 +191,7 @@ def _eager_scores(
     record, watch, (place, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
     logits, setting = call.first(piece[0], piece[1], watch)
     scores = setting.of_logits(logits, setting.labels[place[0], place[2]])
-    bands = _write(scores.new_zeros((2, rows, frames, width)), scores, place)
+    bands = _write(scores.new_zeros((2, rows, frames, width, *scores.shape[4:])), scores, place)
     del logits
     # From torch 2.1, a replay would end before its check.
     with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
@@ -238,6 +243,8 @@ def of_joiner(
     lengths: tuple[Integers, Integers],
     blank: int,
     piece_cells: Any,
+    durations: list[int],
+    fastemit_lambda: float,
 ) -> Bands:
     check_floats("encoder_out", encoded, 3, "(N, T, E)")
     check_floats("decoder_out", decoded, 3, "(N, U + 1, D)")
@@ -252,12 +259,12 @@ def of_joiner(
     if (most := default if piece_cells is None else as_int("piece_cells", piece_cells)) < 1:
         raise ValueError(f"piece_cells must be at least 1, not {most}")
     targets = checks.shaped_integers("targets", targets, "(N, U)", rows, width - 1)
-    call = _Call(
-        joiner, blank, targets, checks.boundary_from_lengths(_NAMES, *lengths, encoded), frames
-    )
+    boundary = checks.boundary_from_lengths(_NAMES, *lengths, encoded)
+    fastemit_lambda = checks.checked_weight("fastemit_lambda", fastemit_lambda)
+    call = _Call(joiner, blank, targets, boundary, frames, durations, fastemit_lambda)
     if is_compiling() or is_transformed():
         scores, setting = _traced_scores(call, encoded, decoded, most)
     else:
         scores, setting = _eager_scores(call, encoded, decoded, most)
     emit, stay = scores.unbind()
-    return Bands(emit, stay, None, setting.boundary, width - 1, setting.dtype)
+    return Bands(emit, stay, None, setting.boundary, width - 1, setting.dtype, durations)

@@ -4,6 +4,10 @@ A *cell* is a frame t and a position s, the number of symbols so far. Two arcs l
 to (t + 1, s), and *emit* to (t, s + 1) if the lattice is *regular*, else to (t + 1, s + 1). A
 *band* is a tensor (B, T, R) whose entry [b, t, r] is for position `starts[b, t] + r`. A full
 lattice is the band that starts at 0 and holds every position.
+
+The token-and-duration transducer (TDT; Xu et al., 2023, arXiv:2304.06795) is the regular lattice
+with more arcs. Its bands are (B, T, R, D): for each duration d, emit leads to (t + d, s + 1) if
+that is a cell, and blank to (t + d, s) if d > 0.
 """
 
 import importlib
@@ -20,6 +24,21 @@ from k2grad.runtime.versions import is_compiling, is_transformed
 MAX_CELLS = 2**27
 # Triton's softmax has a form for fewer classes than the first, and one for more than the second.
 FEW_CLASSES, MANY_CLASSES = 128, 2048
+MAX_DURATIONS = 16  # for Triton, which keeps a step's arcs in registers
+
+
+class Kind(NamedTuple):
+    """The arcs of one band that have one duration."""
+
+    rise: int  # the positions that they add: 1 for emit, and 0 for blank
+    column: int | None  # of the durations
+    steps: int  # the frames that they add, plus in a regular lattice the positions
+    room: int  # the frames that a row must have left, counting the one that they leave
+
+    def among(self, bands: Tensors) -> Tensor:
+        """Its (B, T, R) part of the emit and blank bands."""
+        band = bands[1 - self.rise]
+        return band if self.column is None else band[..., self.column]
 
 
 class Lattice(NamedTuple):
@@ -35,6 +54,18 @@ class Lattice(NamedTuple):
     symbols: int  # the most that a row can have
     is_regular: bool
     is_double: bool  # whether the results must be as precise as float64, or only as float32
+    durations: Sequence[int] = ()
+
+    def kinds(self) -> list[Kind]:
+        if not self.durations:
+            return [
+                Kind(0, None, 1, 1),
+                Kind(1, None, 1, 1 + self.blank.shape[1] - self.emit.shape[1]),
+            ]
+        # No arc is longer than the frames, so one more stands for all such durations.
+        lengths = list(enumerate(min(d, self.blank.shape[1] + 1) for d in self.durations))
+        blanks = [Kind(0, column, d, d) for column, d in lengths if d]
+        return blanks + [Kind(1, column, d + 1, d + 1) for column, d in lengths]
 
     def empty_slopes(self, is_wanted: bool) -> Tensors:
         """Contiguous tensors like `emit` and `blank`, or like none of their rows."""
@@ -44,13 +75,18 @@ class Lattice(NamedTuple):
 class Softmax(NamedTuple):
     """The logits of a band, and the two classes of each cell that matter.
 
-    The softmax is over the classes from `first` on. An earlier class is taken as it is.
+    The softmax is over the classes from `first` on. An earlier class is taken as it is. The last
+    `durations` logits are no classes. They have a softmax of their own, which both bands add.
     """
 
     logits: Tensor  # (B, T, R, C), of any float type and with any strides
     labels: Tensor  # (B, T, R) int64, contiguous: the class to emit, and -1 in padding
     blank: int
     first: int
+    durations: int = 0
+
+    def empty_bands(self) -> Tensors:
+        return empty_bands(self.logits, self.logits.shape[:3], self.durations)
 
 
 class Pairs(NamedTuple):
@@ -71,6 +107,9 @@ class Weighted(NamedTuple):
     normalizers: Tensor
     weights: Tensor | None = None  # only Triton's kernels take any, and None stands for 1
     scale: float = 1.0
+    fastemit_lambda: float = (
+        0.0  # the emit arcs' gradient counts 1 + this many times for their class
+    )
 
     @property
     def stride(self) -> int:
@@ -100,11 +139,13 @@ class Options(NamedTuple):
     delay_penalty: float
     reduction: str
     with_occupancies: bool
+    sigma: float = 0.0  # what each arc's score is lowered by
 
 
-def empty_bands(like: Tensor, shape: Sequence[int]) -> Tensors:
+def empty_bands(like: Tensor, shape: Sequence[int], durations: int = 0) -> Tensors:
     """Room for log-probabilities, as the kernels return them."""
-    return [like.new_empty(shape, dtype=widest_float(like.device)) for _ in range(3)]
+    arcs, dtype = (*shape, durations) if durations else shape, widest_float(like.device)
+    return [like.new_empty(size, dtype=dtype) for size in (arcs, arcs, shape)]
 
 
 class Kernels(Protocol):
@@ -146,29 +187,31 @@ class Kernels(Protocol):
 kernels = KernelChoice[Kernels](__package__)
 
 
-def _passes(part: str, values: Tensor) -> bool:
+def _passes(part: str, values: Tensor, durations: int) -> bool:
     """Runs the self-check, once, on a part of the Triton kernels as these values compile it."""
-    size = values.shape[-1]
+    if durations > MAX_DURATIONS:
+        return False
+    size = values.shape[-1] - durations
     if part == "recursion":
         size = 0
     elif part == "pruning":
         size = 515 if size * values.element_size() % 16 else 520
     else:
         size = 29 if size < FEW_CLASSES else 500 if size <= MANY_CLASSES else MANY_CLASSES + 1
-    return kernels.passes(values.device, part, values.dtype, size)
+    return kernels.passes(values.device, part, values.dtype, size, durations)
 
 
-def kernels_for(part: str, values: Tensor) -> Kernels:
+def kernels_for(part: str, values: Tensor, durations: int = 0) -> Kernels:
     """The kernels that take these values, for one of the parts that `self_check.py` names."""
-    if kernels.name(values.device) == "triton" and not _passes(part, values):
+    if kernels.name(values.device) == "triton" and not _passes(part, values, durations):
         plain: Any = importlib.import_module(f"{__package__}.torch_kernels")
         return plain  # type: ignore[no-any-return]
     return kernels(values.device)
 
 
-def eager_triton(part: str, values: Tensor, *others: Tensor) -> Any:
+def eager_triton(part: str, values: Tensor, *others: Tensor, durations: int = 0) -> Any:
     """The Triton kernels, if their own autograd Functions can take these values. Else None."""
     if is_compiling() or is_transformed() or kernels.name(values.device) != "triton":
         return None
-    is_served = all(x.numel() for x in (values, *others)) and _passes(part, values)
+    is_served = all(x.numel() for x in (values, *others)) and _passes(part, values, durations)
     return kernels(values.device) if is_served else None

@@ -53,24 +53,37 @@ def _log_sum_exp(values: Array, begin: int, end: int, ahead: int) -> float:
     return top + math.log(total)
 
 
+@inlined
+def _normalized(logit: float, normalizer: float) -> float:
+    return -np.inf if normalizer == -np.inf else np.float64(logit) - normalizer
+
+
 @kernel
 def _scores(
-    logits: Array, labels: Array, blank: int, first: int, begin: int, end: int, out: Array
+    logits: Array,
+    labels: Array,
+    blank: int,
+    first: int,
+    durations: int,
+    begin: int,
+    end: int,
+    bands: tuple[Array, Array],
+    normalizers: Array,
 ) -> None:
-    classes = logits.shape[1]
+    size, classes = logits.shape[1], logits.shape[1] - durations
     for cell in range(begin, end):
-        label, start = labels[cell], cell * classes
-        if label < 0:
-            out[0, cell], out[1, cell], out[2, cell] = -np.inf, -np.inf, 0.0
-            continue
-        normalizer = _log_sum_exp(logits, start + first, start + classes, 2 * classes)
-        is_dead = normalizer == -np.inf
-        for kind, column in enumerate((label, blank)):
-            score: float = np.float64(logits[cell, column])
-            if column >= first:
-                score = -np.inf if is_dead else score - normalizer
-            out[kind, cell] = score
-        out[2, cell] = 0.0 if is_dead else normalizer
+        label, start = labels[cell], cell * size
+        emit, stay, normalizer, of_durations = -np.inf, -np.inf, -np.inf, -np.inf
+        if label >= 0:
+            normalizer = _log_sum_exp(logits, start + first, start + classes, 2 * size)
+            emit = _normalized(logits[cell, label], 0.0 if label < first else normalizer)
+            stay = _normalized(logits[cell, blank], 0.0 if blank < first else normalizer)
+            if durations:
+                of_durations = _log_sum_exp(logits, start + classes, start + size, 0)
+        for i in range(max(durations, 1)):
+            extra = _normalized(logits[cell, classes + i], of_durations) if durations else 0.0
+            bands[0][cell, i], bands[1][cell, i] = emit + extra, stay + extra
+        normalizers[cell] = 0.0 if normalizer == -np.inf else normalizer
 
 
 @kernel
@@ -79,27 +92,41 @@ def _gradient(
     labels: Array,
     blank: int,
     first: int,
+    durations: int,
     begin: int,
     end: int,
-    given: tuple[Array, Array, Array],
+    given: tuple[Array, Array],
+    normalizers: Array,
+    emit_scale: float,
     bounds: Array,
     out: Array,
 ) -> None:
-    classes, width, tiny = logits.shape[1], lanes.width(logits), 4 * np.finfo(logits.dtype).tiny
-    cells_in_row = len(labels) // len(bounds)
+    size, width, tiny = logits.shape[1], lanes.width(logits), 4 * np.finfo(logits.dtype).tiny
+    cells_in_row, classes = len(labels) // len(bounds), size - durations
     for cell in range(begin, end):
-        label, start, stop = labels[cell], cell * classes, (cell + 1) * classes
-        to_emit, to_blank = (0.0, 0.0) if label < 0 else (given[0][cell], given[1][cell])
+        label, start, stop = labels[cell], cell * size, cell * size + classes
+        to_emit = to_blank = 0.0
+        for i in range(given[0].shape[1] if label >= 0 else 0):
+            to_emit, to_blank = to_emit + given[0][cell, i], to_blank + given[1][cell, i]
+        if durations:
+            to_all = 0.0 if abs(to_emit + to_blank) < tiny else to_emit + to_blank
+            of_durations = _log_sum_exp(logits, stop, start + size, 0) if to_all else 0.0
+            for i in range(durations):
+                grad = given[0][cell, i] + given[1][cell, i] if label >= 0 else 0.0
+                if to_all:
+                    grad -= to_all * math.exp(_normalized(logits[cell, classes + i], of_durations))
+                out[cell, classes + i] = 0.0 if abs(grad) < tiny else grad
+        to_emit *= emit_scale
         to_sum = (to_emit if label >= first else 0.0) + (to_blank if blank >= first else 0.0)
         if abs(to_sum) < tiny:
             for at in range(start, stop, width):
                 lanes.store_until(out, at, stop, 0.0)
         else:
-            rounded = np.float64(logits.dtype.type(given[2][cell]))
-            factor = -to_sum * math.exp(rounded - given[2][cell])
+            rounded = np.float64(logits.dtype.type(normalizers[cell]))
+            factor = -to_sum * math.exp(rounded - normalizers[cell])
             lowest = math.log(tiny / min(abs(factor), 1.0))  # so that no product is denormal
             for at in range(start, stop, width):
-                prefetch(logits, at + 2 * classes)
+                prefetch(logits, at + 2 * size)
                 share = lanes.exp(lanes.load_until(logits, at, stop, 0.0) - rounded, lowest)
                 lanes.store_until(out, at, stop, share * factor)
             for column in range(first):
@@ -107,22 +134,22 @@ def _gradient(
         if label < 0:
             continue
         if blank >= first and to_sum != 0.0:  # in float64, as the two terms can be large and cancel
-            to_blank -= to_sum * math.exp(logits[cell, blank] - given[2][cell])
+            to_blank -= to_sum * math.exp(logits[cell, blank] - normalizers[cell])
         out[cell, blank] = 0.0 if abs(to_blank) < tiny else to_blank
         if not abs(to_emit) < tiny:
             out[cell, label] += to_emit
         bound = bounds[cell // cells_in_row]
         if bound < np.inf:
             for at in range(start, stop, width):
-                grad = lanes.load_until(out, at, stop, 0.0)
-                grad = lanes.maximum(-bound, lanes.if_above(grad, bound, bound, grad))
-                lanes.store_until(out, at, stop, grad)
+                free = lanes.load_until(out, at, stop, 0.0)
+                held = lanes.maximum(-bound, lanes.if_above(free, bound, bound, free))
+                lanes.store_until(out, at, stop, held)
 
 
 def _run(work: Callable[..., None], softmax: Softmax, *rest: Any) -> None:
-    logits, labels, blank, first = softmax
+    logits, labels, *numbers = softmax
     cells = logits.numpy(force=True).reshape(-1, logits.shape[3])
-    arguments = cells, labels.numpy(force=True).ravel(), blank, first
+    arguments = cells, labels.numpy(force=True).ravel(), *numbers
     count, steps = len(cells), cells.size // 4
     size = max(min(_JOB // cells.shape[1], -(-count // thread_count(steps))), 1)
 
@@ -137,15 +164,17 @@ def _is_readable(logits: Tensor) -> bool:
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    shape = softmax.labels.shape
-    out = np.empty((3, *shape))
+    shape, durations = softmax.labels.shape, softmax.durations
+    emit, blank = np.empty((2, *shape, durations) if durations else (2, *shape))
+    normalizers = np.empty(shape)
     if _is_readable(softmax.logits):
-        _run(_scores, softmax, out.reshape(3, -1))
-        return tensors_like(softmax.logits, *out)
-    for at, piece in pieces(softmax):
-        for band, part in zip(out, softmax_scores(piece), strict=True):
-            band[at] = part.numpy(force=True)
-    return tensors_like(softmax.logits, *out)
+        bands = tuple(band.reshape(-1, max(durations, 1)) for band in (emit, blank))
+        _run(_scores, softmax, bands, normalizers.ravel())
+    else:
+        for at, piece in pieces(softmax):
+            for band, part in zip((emit, blank, normalizers), softmax_scores(piece), strict=True):
+                band[at] = part.numpy(force=True)
+    return tensors_like(softmax.logits, emit, blank, normalizers)
 
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
@@ -153,12 +182,16 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
     # NumPy asks for huge pages, which cost a fraction of torch's to fault in.
     grad = torch.from_numpy(np.empty(logits.shape, f"i{logits.element_size()}")).view(logits.dtype)
     if _is_readable(logits):
-        bands = tuple(array_of(band, np.float64).ravel() for band in given[:3])
+        columns = max(softmax.durations, 1)
+        bands = tuple(array_of(band, np.float64).reshape(-1, columns) for band in given[:2])
+        notes = array_of(given.normalizers, np.float64).ravel(), 1.0 + given.fastemit_lambda
         out = grad.numpy().reshape(-1, logits.shape[3])
         limits = np.full(len(logits), np.inf) if bounds is None else array_of(bounds, np.float64)
-        _run(_gradient, softmax, bands, limits, out)
+        _run(_gradient, softmax, bands, *notes, limits, out)
     else:
         for at, piece in pieces(softmax):
-            part = Weighted(given.emit[at], given.blank[at], given.normalizers[at])
+            part = given._replace(
+                emit=given.emit[at], blank=given.blank[at], normalizers=given.normalizers[at]
+            )
             grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
     return grad.to(logits.device)

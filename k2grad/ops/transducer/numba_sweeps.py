@@ -3,12 +3,14 @@
 It goes by *steps*: a frame, or in a regular lattice a frame plus a position. From one step to the
 next, blank keeps the position and emit adds one. A row's arcs are first copied into *planes*, step
 after step, with only the packs that the band meets. Positions count from the row's first.
+An arc of several steps lies in its plane as if it took only the last, from a state that is older.
 
 The forward sweep is in the Wide ring, which cannot underflow. It replaces each arc's score by its
 share of the cell that it enters. The backward sweep hands the total down by those shares, which
 needs only plain numbers, and leaves each arc's occupancy.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,11 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.transducer import torch_sweeps
-from k2grad.ops.transducer.lattice import Lattice
+from k2grad.ops.transducer.lattice import Kind, Lattice
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import frames_of, tensors_like
+from k2grad.runtime.numba.frames import frames_of
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
 from k2grad.runtime.numba.rings import Scaled, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, stoppably, thread_count
@@ -32,7 +34,7 @@ _RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, T
 
 
 class _Band(NamedTuple):
-    """The emit or the blank arcs. The direction and the slopes share the second strides."""
+    """The arcs of one kind. The direction and the slopes share the second strides."""
 
     scores: Array
     strides: tuple[int, int, int]
@@ -40,8 +42,9 @@ class _Band(NamedTuple):
     slopes: Array
     slope_strides: tuple[int, int, int]
     width: int
-    late: int  # 1 if its arcs can leave the end frame
-    rise: int  # the positions that an arc adds
+    rise: int
+    delay: int  # the steps that an arc takes, less one
+    room: int
 
 
 class _Row(NamedTuple):
@@ -58,14 +61,14 @@ class _Row(NamedTuple):
 
 
 @inlined
-def _window(row: _Row, band: _Band, time: int) -> tuple[int, int, int]:
+def _window(row: _Row, width: int, rise: int, time: int) -> tuple[int, int, int]:
     """The position at which a frame's window starts, and those that its arcs leave, low to high."""
     start = row.starts[row.begin + time] - row.first
-    return start, max(start, 0), min(start + band.width, row.last + 1 - band.rise)
+    return start, max(start, 0), min(start + width, row.last + 1 - rise)
 
 
 @helper
-def _plan(row: _Row, blank: _Band, late: int) -> int:
+def _plan(row: _Row, width: int, late: int) -> int:
     """Fill in the row's steps. Returns the size of a plane."""
     lows, highs, size = row.lows, row.highs, 0
     for step in range(len(lows)):
@@ -73,7 +76,7 @@ def _plan(row: _Row, blank: _Band, late: int) -> int:
     # Of the frames that meet a step, the first has its highest position, and the last its lowest.
     done, undone = 0, len(lows)
     for time in range(row.frames + late):
-        _, low, high = _window(row, blank, time)
+        _, low, high = _window(row, width, 0, time)
         if low < high and not row.skew:
             lows[time], highs[time] = low, high
         elif low < high:
@@ -81,7 +84,7 @@ def _plan(row: _Row, blank: _Band, late: int) -> int:
                 highs[step] = step - time + 1
             done = max(done, time + high)
     for time in range((row.frames + late) * row.skew - 1, -1, -1):
-        _, low, high = _window(row, blank, time)
+        _, low, high = _window(row, width, 0, time)
         if low < high:
             for step in range(time + low, undone):
                 lows[step] = step - time
@@ -108,22 +111,22 @@ def _read(row: _Row, band: _Band, values: Array, strides: Any, fill: float, plan
         for offset in range(min(band.width, row.first + row.last + 1)):
             for time in range(0, row.frames, 8):
                 packs.prefetch(values, _frame_start(row, strides, time, -offset))
-    for time in range(row.frames + band.late):
-        start, low, high = _window(row, band, time)
+    for time in range(row.frames + 1 - band.room):
+        start, low, high = _window(row, band.width, band.rise, time)
         at = _frame_start(row, strides, time, start)
         for position in range(low, high):
-            place = origins[np.uint64(time + skew * position)] + position
+            place = origins[np.uint64(time + band.delay + skew * position)] + position
             plane[np.uint64(place)] = values[np.uint64(at + position * stride)]
 
 
 @helper
 def _write(row: _Row, band: _Band, plane: Array) -> None:
     origins, skew, slopes, stride = row.origins, row.skew, band.slopes, band.slope_strides[2]
-    for time in range(row.frames + band.late):
-        start, low, high = _window(row, band, time)
+    for time in range(row.frames + 1 - band.room):
+        start, low, high = _window(row, band.width, band.rise, time)
         at = _frame_start(row, band.slope_strides, time, start)
         for position in range(low, high):
-            place = origins[np.uint64(time + skew * position)] + position
+            place = origins[np.uint64(time + band.delay + skew * position)] + position
             slopes[np.uint64(at + position * stride)] = plane[np.uint64(place)]
 
 
@@ -136,90 +139,105 @@ def _start_at(ring: Any, state: Array, position: int) -> int:
 
 
 @inlined
-def _clear_stale(ring: Any, state: Array, old: tuple[int, int], new: tuple[int, int]) -> None:
+def _clear_stale(
+    ring: Any, states: Array, start: int, old: tuple[int, int], new: tuple[int, int]
+) -> None:
     """Clear the `new` packs that the step before, which had the `old` ones, did not write."""
     for pack in range(new[0], min(old[0], new[1] + 1)):
-        packs.store(packs.zero(ring), state, pack)
+        packs.store(packs.zero(ring), states, start + pack)
     for pack in range(max(old[1] + 1, new[0]), new[1] + 1):
-        packs.store(packs.zero(ring), state, pack)
+        packs.store(packs.zero(ring), states, start + pack)
 
 
 @helper
-def _advance(stop: Array, ring: Any, row: _Row, state: Array, planes: Array) -> float:
-    emits, blanks, emit_gains, blank_gains = planes[0], planes[1], planes[-2], planes[-1]
-    old, arcs = (_start_at(ring, state, 0), 0), np.empty(2 * len(state))
+def _advance(stop: Array, ring: Any, row: _Row, bands: Any, states: Array, planes: Array) -> float:
+    """`states` is a ring of the last steps' sums. `planes` has each kind, then any derivatives."""
+    kinds, turn = len(bands), len(states) - 1
+    count, gains = states.shape[1] // packs.size(ring), len(planes) - kinds
+    leaving, entering = np.empty((2, kinds * (count + 1) * packs.size(ring)))
+    for pack in range(len(states) * count):
+        packs.store(packs.zero(ring), states, pack)
+    old = _start_at(ring, states, 0), 0
     for step in range(len(row.lows) - 1):
         if is_set(stop):
             break
         new, origin = (row.lows[step], row.highs[step]), row.origins[step] // _WIDTH
-        _clear_stale(ring, state, old, new)
-        before, old = packs.zero(ring), new
-        # Three short loops, since the CPU cannot overlap the turns of one long one.
+        _clear_stale(ring, states, (step & turn) * count, old, new)
+        old, following = new, ((step + 1) & turn) * count
+        # Short loops, since the CPU cannot overlap the turns of one long one.
+        for kind in range(kinds):
+            state = ((step - bands[kind].delay) & turn) * count
+            packs.store(packs.zero(ring), leaving, new[0] * kinds + kind)
+            for pack in range(new[0], new[1] + 1):
+                arcs = packs.from_scores(ring, planes[kind], planes[gains + kind], origin + pack)
+                here = packs.load(ring, states, state + pack)
+                packs.store(packs.times(here, arcs), leaving, (pack + 1) * kinds + kind)
         for pack in range(new[0], new[1] + 1):
-            packs.store(packs.from_scores(ring, emits, emit_gains, origin + pack), arcs, 2 * pack)
-            blank = packs.from_scores(ring, blanks, blank_gains, origin + pack)
-            packs.store(blank, arcs, 2 * pack + 1)
+            arriving = packs.zero(ring)
+            for kind in range(kinds):
+                term = packs.load(ring, leaving, (pack + 1) * kinds + kind)
+                if bands[kind].rise:
+                    term = packs.previous_lanes(
+                        packs.load(ring, leaving, pack * kinds + kind), term
+                    )
+                packs.store(term, entering, pack * kinds + kind)
+                arriving = packs.plus(arriving, term) if kind else term
+            packs.store(arriving, states, following + pack)
         for pack in range(new[0], new[1] + 1):
-            here = packs.load(ring, state, pack)
-            rising = packs.times(here, packs.load(ring, arcs, 2 * pack))
-            by_blank = packs.times(here, packs.load(ring, arcs, 2 * pack + 1))
-            by_emit, before = packs.previous_lanes(before, rising), rising
-            packs.store(by_emit, arcs, 2 * pack)
-            packs.store(by_blank, arcs, 2 * pack + 1)
-            packs.store(packs.plus(by_emit, by_blank), state, pack)
-        for pack in range(new[0], new[1] + 1):
-            arriving, at = packs.load(ring, state, pack), origin + pack
-            packs.store(packs.settle(arriving), state, pack)
+            arriving = packs.load(ring, states, following + pack)
+            packs.store(packs.settle(arriving), states, following + pack)
             per_sum = packs.inverse(arriving)
-            by_emit, by_blank = (
-                packs.load(ring, arcs, 2 * pack),
-                packs.load(ring, arcs, 2 * pack + 1),
-            )
-            packs.store_ratio(packs.times(by_emit, per_sum), emits, emit_gains, at)
-            packs.store_ratio(packs.times(by_blank, per_sum), blanks, blank_gains, at)
+            for kind in range(kinds):
+                share = packs.times(packs.load(ring, entering, pack * kinds + kind), per_sum)
+                packs.store_ratio(share, planes[kind], planes[gains + kind], origin + pack)
     if not old[0] <= row.last // _WIDTH <= old[1]:
         return -np.inf
-    return packs.to_log(packs.load(ring, state, row.last // _WIDTH), row.last % _WIDTH)
+    last = ((len(row.lows) - 1) & turn) * count + row.last // _WIDTH
+    return packs.to_log(packs.load(ring, states, last), row.last % _WIDTH)
 
 
 @helper
-def _retreat(ring: Any, row: _Row, state: Array, planes: Array) -> None:
-    emits, blanks, emit_gains, blank_gains = planes[0], planes[1], planes[-2], planes[-1]
-    old = _start_at(ring, state, row.last), row.last // _WIDTH
+def _retreat(ring: Any, row: _Row, bands: Any, states: Array, planes: Array) -> None:
+    kinds, turn = len(bands), len(states) - 1
+    count, gains = row.last // _WIDTH + 2, len(planes) - kinds
+    for pack in range(len(states) * count):
+        packs.store(packs.zero(ring), states, pack)
+    _start_at(ring, states, ((len(row.lows) - 1) & turn) * count * _WIDTH + row.last)
     for step in range(len(row.lows) - 2, -1, -1):
-        new, origin = (row.lows[step], row.highs[step]), row.origins[step] // _WIDTH
-        _clear_stale(ring, state, old, new)
-        after, old = packs.zero(ring), new
-        for pack in range(new[1], new[0] - 1, -1):
-            onward, at = packs.load(ring, state, pack), origin + pack
-            entering = packs.times(onward, packs.load_ratio(ring, emits, emit_gains, at))
-            by_blank = packs.times(onward, packs.load_ratio(ring, blanks, blank_gains, at))
-            by_emit, after = packs.next_lanes(entering, after), entering
-            packs.store(packs.settle(packs.plus(by_emit, by_blank)), state, pack)
-            packs.store_share(by_emit, emits, at)
-            packs.store_share(by_blank, blanks, at)
+        low, high, origin = row.lows[step], row.highs[step], row.origins[step] // _WIDTH
+        following = ((step + 1) & turn) * count
+        for kind in range(kinds):
+            after, state = packs.zero(ring), ((step - bands[kind].delay) & turn) * count
+            for pack in range(high, low - 1, -1):
+                shares = packs.load_ratio(ring, planes[kind], planes[gains + kind], origin + pack)
+                flow = packs.times(packs.settle(packs.load(ring, states, following + pack)), shares)
+                if bands[kind].rise:
+                    flow, after = packs.next_lanes(flow, after), flow
+                packs.store_share(flow, planes[kind], origin + pack)
+                flow = packs.plus(packs.load(ring, states, state + pack), flow)
+                packs.store(flow, states, state + pack)
+        for pack in range(low, high + 1):
+            packs.store(packs.zero(ring), states, following + pack)
 
 
 @helper
-def _sweep(stop: Array, wide: Any, plain: Any, row: _Row, bands: tuple[_Band, _Band]) -> float:
-    state = np.empty(((row.last + 1) // _WIDTH + 1) * packs.size(wide))
-    # Emit and blank, and then in a dual ring their derivatives.
-    planes = np.empty((2 + 2 * packs.is_dual(wide), _plan(row, bands[1], bands[0].late)))
+def _sweep(
+    stop: Array, wide: Any, plain: Any, row: _Row, bands: Any, width: int, depth: int
+) -> float:
+    states = np.empty((depth, (row.last // _WIDTH + 2) * packs.size(wide)))
+    size = _plan(row, width, int(bands[-1].room == 0))
+    planes = np.empty((len(bands) * (1 + packs.is_dual(wide)), size))
     for kind, band in enumerate(bands):
         _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
         if packs.is_dual(wide):
-            _read(row, band, band.direction, band.slope_strides, 0.0, planes[2 + kind])
-    score = _advance(stop, wide, row, state, planes)
-    has_slopes = len(bands[1].slopes) + len(bands[0].slopes) > 0
+            _read(row, band, band.direction, band.slope_strides, 0.0, planes[len(bands) + kind])
+    score = _advance(stop, wide, row, bands, states, planes)
+    has_slopes = len(bands[0].slopes) + len(bands[-1].slopes) > 0
     if has_slopes and score > -np.inf and not is_set(stop):
-        _retreat(plain, row, state, planes)
-    for kind, band in enumerate(bands):
-        slopes = band.slopes[row.number * band.slope_strides[0] :][: band.slope_strides[0]]
-        for i in range(len(slopes)):
-            slopes[i] = 0.0
-        for i in range(planes.shape[1] if score > EXTREME else 0):
-            planes[kind, i] = np.nan
-        if has_slopes and score > -np.inf:
+        _retreat(plain, row, bands, states, planes)
+        if score > EXTREME:
+            planes[:] = np.nan
+        for kind, band in enumerate(bands):
             _write(row, band, planes[kind])
     return np.nan if score > EXTREME else score
 
@@ -233,8 +251,9 @@ def _sweep_rows(
     starts: Array,
     boundary: Array,
     skew: int,
-    emit: _Band,
-    blank: _Band,
+    bands: Any,
+    width: int,
+    depth: int,
     totals: Array,
 ) -> None:
     for number in rows:
@@ -245,27 +264,32 @@ def _sweep_rows(
             number, first, begin, last, frames, skew, starts[number], steps[0], steps[1], steps[2]
         )
         if not is_set(stop):
-            totals[number] = _sweep(stop, wide, plain, row, (emit, blank))
+            totals[number] = _sweep(stop, wide, plain, row, bands, width, depth)
 
 
-def _in_memory_order(band: Tensor) -> tuple[int, int, int]:
+def _in_memory_order(band: Tensor) -> tuple[int, ...]:
     """The axes, with frames and positions swapped if that is how they lie. Its own inverse."""
-    return (0, 2, 1) if band.stride(1) < band.stride(2) else (0, 1, 2)
+    return (
+        (0, 2, 1)
+        if band.dim() == 3 and band.stride(1) < band.stride(2)
+        else (0, 1, 2, 3)[: band.dim()]
+    )
 
 
-def _band(
-    scores: Tensor, slopes: bool, direction: Tensor | None, late: int, rise: int
-) -> tuple[_Band, Array]:
-    frames, axes = frames_of(scores, np.empty(0)), _in_memory_order(scores)
-    shape = len(scores) * slopes, scores.shape[axes[1]], scores.shape[axes[2]]
-    out = np.empty(shape, frames.values.dtype)
-    gains = out if direction is None else direction.permute(axes).contiguous().numpy(force=True)
-    steps = shape[1] * shape[2], shape[2], 1
-    band = _Band(
-        frames.values, frames[1:4], gains.ravel(), out.ravel(),
-        (steps[0], steps[axes[1]], steps[axes[2]]), scores.shape[2], late, rise,
+def _band(kind: Kind, scores: Tensors, directions: Tensors, slopes: Tensors) -> _Band:
+    """The last two lie alike in memory."""
+    arrays = [frames_of(kind.among(bands), np.empty(0)) for bands in (scores, directions, slopes)]
+    return _Band(
+        arrays[0].values, arrays[0][1:4], arrays[1].values, arrays[2].values, arrays[2][1:4],
+        kind.among(scores).shape[2], kind.rise, kind.steps - 1, kind.room,
     )  # fmt: skip
-    return band, out.transpose(axes)
+
+
+def _zeros_like(band: Tensor, rows: int) -> Tensor:
+    """NumPy's, whose pages are made only as the threads write them."""
+    axes = _in_memory_order(band)
+    shape = rows, *(band.shape[axis] for axis in axes[1:])
+    return torch.from_numpy(np.zeros(shape, f"f{band.element_size()}").transpose(axes))
 
 
 def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
@@ -273,21 +297,24 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     starts = (
         np.zeros(lattice.emit.shape[:2], np.int64) if windows is None else windows.numpy(force=True)
     )
-    late, skew = lattice.emit.shape[1] - lattice.blank.shape[1], int(lattice.is_regular)
-    emit, emit_slopes = _band(lattice.emit, slopes, direction[0] if direction else None, late, 1)
-    blank, blank_slopes = _band(lattice.blank, slopes, direction[1] if direction else None, 0, 0)
+    scores, kinds = [band.detach().cpu() for band in lattice[:2]], lattice.kinds()
+    gains = out = [_zeros_like(band, len(band) * slopes) for band in scores]
+    if direction is not None:
+        gains = [_zeros_like(x, len(x)).copy_(y) for x, y in zip(scores, direction, strict=True)]
+    bands, width = tuple(_band(kind, scores, gains, out) for kind in kinds), lattice.blank.shape[2]
+    depth = 1 << max(kind.steps for kind in kinds).bit_length()
     rings, totals = _RINGS[direction is not None], np.empty(len(boundary))
     symbols, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    symbols = np.minimum(symbols, blank.width - 1)
+    symbols, skew = np.minimum(symbols, width - 1), int(lattice.is_regular)
 
     def run(rows: Array) -> None:
-        stoppably(_sweep_rows, *rings, rows, starts, boundary, skew, emit, blank, totals)
+        stoppably(_sweep_rows, *rings, rows, starts, boundary, skew, bands, width, depth, totals)
 
-    work = 4 * int(frames @ (symbols + 1))
+    work = 2 * len(kinds) * int(frames @ (symbols + 1))
     run_jobs(run, dealt_rows(frames, symbols, work), work)
     if (np.isfinite(totals) & (np.abs(totals) > _EXACT)).any():
         return torch_sweeps.sums(lattice, slopes, direction)
-    return tensors_like(lattice.blank, totals, emit_slopes, blank_slopes)
+    return [x.to(lattice.blank.device) for x in (torch.from_numpy(totals), *out)]
 
 
 @kernel
@@ -303,7 +330,7 @@ def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
     shares = slopes.permute(axes).contiguous().numpy(force=True)
     factors = weights.to(slopes.dtype).contiguous().numpy(force=True)
     out, rows, work = np.empty_like(shares), len(shares), shares.size // 4
-    flat, step = (rows, slopes.shape[1] * slopes.shape[2]), -(-rows // thread_count(work))
+    flat, step = (rows, math.prod(slopes.shape[1:])), -(-rows // thread_count(work))
 
     def run(begin: int) -> None:
         _weigh(shares.reshape(flat), factors, begin, min(begin + step, rows), out.reshape(flat))

@@ -25,12 +25,12 @@ class _LatticeTotals(FusedOperation):
     num_inputs, num_places = 2, 0
     schema = (
         "Tensor emit, Tensor blank, Tensor? starts, Tensor boundary, SymInt symbols, "
-        "bool is_regular, bool is_double"
+        "bool is_regular, bool is_double, SymInt[] durations"
     )
 
     def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
         lattice = Lattice(*arguments)
-        chosen = kernels_for("recursion", lattice.blank)
+        chosen = kernels_for("recursion", lattice.blank, len(lattice.durations))
         found = chosen.sums(lattice, any(wanted.slopes), wanted.direction)
         return [x.contiguous() for x in found] if wanted.static_shapes else found
 
@@ -43,36 +43,44 @@ class _LatticeTotals(FusedOperation):
         self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
         slopes = found[1 + place]
-        return (kernels_for("recursion", slopes) if is_plain else torch_kernels).weigh(
-            slopes, weights
-        )
+        return (
+            kernels_for("recursion", slopes, len(arguments[7])) if is_plain else torch_kernels
+        ).weigh(slopes, weights)
 
 
 class _SoftmaxScores(PairedOperation):
-    """The fields of a Softmax, and torchaudio's `clamp` -> the emit and blank bands."""
+    """The fields of a Softmax, torchaudio's `clamp` and FastEmit's lambda -> emit and blank."""
 
     num_inputs, num_tensors, num_outputs, num_notes = 1, 2, 2, 1
-    schema = "Tensor logits, Tensor labels, SymInt blank, SymInt first, float clamp"
+    schema = (
+        "Tensor logits, Tensor labels, SymInt blank, SymInt first, SymInt durations, "
+        "float clamp, float fastemit_lambda"
+    )
 
     def forward(self, *arguments: Any) -> Tensors:
-        return kernels_for("logits", arguments[0]).softmax_scores(Softmax(*arguments[:4]))
+        softmax = Softmax(*arguments[:5])
+        return kernels_for("logits", softmax.logits, softmax.durations).softmax_scores(softmax)
 
     def fake(self, *arguments: Any) -> Tensors:
-        return empty_bands(arguments[0], arguments[1].shape)
+        return Softmax(*arguments[:5]).empty_bands()
 
     def backward(self, *given: Any) -> Tensors:
-        to_emit, to_blank, normalizers, *fields, clamp = given
-        bounds = None
-        if clamp > 0:
-            # Every path has one blank in the first frame, so these add up to the row's weight.
-            bounds = to_blank[:, :1].sum((1, 2)).abs() * clamp
-        bands = Weighted(to_emit.contiguous(), to_blank.contiguous(), normalizers.contiguous())
-        return [kernels_for("logits", fields[0]).softmax_gradient(Softmax(*fields), bands, bounds)]
+        to_emit, to_blank, normalizers = (band.contiguous() for band in given[:3])
+        softmax, (clamp, fastemit_lambda) = Softmax(*given[3:8]), given[8:]
+        # Every path has one blank in the first frame, so these add up to the row's weight.
+        bounds = to_blank[:, :1].sum((1, 2)).abs() * clamp if clamp > 0 else None
+        bands = Weighted(to_emit, to_blank, normalizers, fastemit_lambda=fastemit_lambda)
+        chosen = kernels_for("logits", softmax.logits, softmax.durations)
+        return [chosen.softmax_gradient(softmax, bands, bounds)]
 
     def formula(self, *arguments: Any) -> Tensors:
-        if arguments[4] > 0:
+        if arguments[5] > 0:
             raise NotImplementedError("a clamped gradient has no derivative here; pass clamp=-1")
-        return torch_kernels.softmax_formula(Softmax(*arguments[:4]))[:2]
+        if arguments[6]:
+            raise NotImplementedError(
+                "FastEmit's gradient has no derivative here; pass fastemit_lambda=0"
+            )
+        return torch_kernels.softmax_formula(Softmax(*arguments[:5]))[:2]
 
 
 class _PairScores(PairedOperation):

@@ -21,7 +21,7 @@ _BOUNDARY = [[0, 0, _SYMBOLS, _FRAMES], [1, 1, 3, 3]]
 def check(device: torch.device) -> None:
     """In the forms of icefall's step."""
     for part, size in (("pairs loss", 500), ("logits loss", 500), ("pruning", 520)):
-        check_form(device, part, torch.float32, size)
+        check_form(device, part, torch.float32, size, 0)
     px, py = (_noise(torch.float32, 2, _SYMBOLS + n, _FRAMES + 1 - n).exp() for n in (0, 1))
     results = []
     for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
@@ -31,23 +31,29 @@ def check(device: torch.device) -> None:
     torch.testing.assert_close(*results, check_device=False)
 
 
-def check_form(device: torch.device, part: str, dtype: torch.dtype, size: int) -> None:
+def check_form(
+    device: torch.device, part: str, dtype: torch.dtype, size: int, durations: int
+) -> None:
     starts = torch.arange(_FRAMES) * (_SYMBOLS + 1 - _RANGE) // (_FRAMES - 1)
     ranges = (starts[:, None] + torch.arange(_RANGE)).repeat(2, 1, 1)
     if part == "pruning":
         cases = [_pruning(device, _noise(dtype, 2, _SYMBOLS + 1, size), ranges)]
     elif part == "recursion":
-        cases = [_recursion(device, dtype, width) for width in (3, _SYMBOLS + 1)]
+        cases = [_recursion(device, dtype, width, durations) for width in (3, _SYMBOLS + 1)]
     elif part.startswith("pairs"):
         am, lm = _noise(dtype, 2, _FRAMES, size), _noise(dtype, 2, _SYMBOLS + 1, size)
         am[0, 1, 0] = lm[0, 1, -1] = 800.0  # a cell whose product underflows
-        cases = [_loss(device, part, (am, lm), None)]
+        cases = [_loss(device, part, (am, lm), None, 0)]
     else:
-        pruned, full = _noise(dtype, *ranges.shape, size), _noise(dtype, 2, 3, _SYMBOLS + 1, size)
-        cases = [_loss(device, part, (pruned,), ranges), _loss(device, part, (full,), None)]
+        full = _noise(dtype, 2, 6, _SYMBOLS + 1, size + durations)
+        cases = [_loss(device, part, (full,), None, durations)]
+        if not durations:
+            cases += [_loss(device, part, (_noise(dtype, *ranges.shape, size),), ranges, 0)]
     for found, expected in cases:
         for ours, theirs in zip(found, expected, strict=True):
-            tolerance = max(2 * torch.finfo(ours.dtype).eps, 1e-10 if dtype.itemsize == 8 else 1e-4)
+            tolerance = max(
+                2 * torch.finfo(ours.dtype).eps, 1e-10 if dtype == torch.float64 else 1e-4
+            )
             torch.testing.assert_close(
                 ours.cpu().double(), theirs.double(), rtol=tolerance, atol=tolerance
             )
@@ -68,22 +74,34 @@ def _pruning(device: torch.device, lm: Tensor, ranges: Tensor) -> tuple[Tensors,
     )
 
 
-def _recursion(device: torch.device, dtype: torch.dtype, width: int) -> tuple[Tensors, Tensors]:
-    emit, blank = _noise(dtype, 2, 2, _FRAMES, width)
+def _recursion(
+    device: torch.device, dtype: torch.dtype, width: int, durations: int
+) -> tuple[Tensors, Tensors]:
+    emit, blank = _noise(dtype, 2, 2, _FRAMES, width, *[durations][:durations])
     boundary, results = torch.tensor([[0, 0, width - 1, _FRAMES], [1, 1, 2, 3]]), []
     for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
         bands = emit.to(place), blank.to(place)
-        lattice = Lattice(*bands, None, boundary.to(place), width - 1, True, dtype.itemsize == 8)
+        lattice = Lattice(
+            *bands,
+            None,
+            boundary.to(place),
+            width - 1,
+            True,
+            dtype == torch.float64,
+            range(durations),
+        )
         sums, *occupancies = kernels.sums(lattice, True, None)
         results.append([sums, *occupancies, kernels.weigh(occupancies[0], sums / 64)])
     return results[0], results[1]
 
 
 def _loss(
-    device: torch.device, part: str, scores: Tensors, ranges: Tensor | None
+    device: torch.device, part: str, scores: Tensors, ranges: Tensor | None, durations: int
 ) -> tuple[Tensors, Tensors]:
     (_, frames, *_, classes), is_pairs = scores[0].shape, len(scores) == 2
-    symbols = torch.from_numpy(np.random.default_rng(0).integers(0, classes, (2, _SYMBOLS)))
+    symbols = torch.from_numpy(
+        np.random.default_rng(0).integers(0, classes - durations, (2, _SYMBOLS))
+    )
     boundary = torch.tensor([[0, 0, _SYMBOLS, frames], _BOUNDARY[1]])
 
     exact = [x.double().clone().requires_grad_() for x in scores]
@@ -92,9 +110,18 @@ def _loss(
         bands = torch_kernels.pair_scores(Pairs(exact[0], exact[1], labels, boundary, 0))
     else:
         cells = checks.cell_labels(labels, boundary, frames, exact[0].shape[2], ranges)
-        bands = torch_kernels.softmax_formula(Softmax(exact[0], cells, 0, 0))
+        bands = torch_kernels.softmax_formula(Softmax(exact[0], cells, 0, 0, durations))
     starts = None if ranges is None else ranges[:, :, 0]
-    lattice = Lattice(bands[0].detach(), bands[1].detach(), starts, boundary, _SYMBOLS, True, True)
+    lattice = Lattice(
+        bands[0].detach(),
+        bands[1].detach(),
+        starts,
+        boundary,
+        _SYMBOLS,
+        True,
+        True,
+        range(durations),
+    )
     sums, *occupancies = torch_kernels.sums(lattice, True, None)
     grads = torch.autograd.grad(bands[:2], exact, [-x for x in occupancies])
 
@@ -104,7 +131,12 @@ def _loss(
     if is_pairs:
         given = inputs.of_pairs(moved[1], moved[0], *rest)
     else:
-        given = inputs.of_logits(moved[0], *rest, None if ranges is None else ranges.to(device))
+        given = inputs.of_logits(
+            moved[0],
+            *rest,
+            None if ranges is None else ranges.to(device),
+            durations=[*range(durations)],
+        )
     finish = totals.loss if part.endswith("loss") else totals.by_steps
     loss, *shares = finish(given, Options("regular", 0.0, "sum", is_pairs))
     found = [loss, *torch.autograd.grad(loss, moved), *shares[1:]]

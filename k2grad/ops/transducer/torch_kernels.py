@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer.lattice import Pairs, Softmax, Weighted, empty_bands
+from k2grad.ops.transducer.lattice import Pairs, Softmax, Weighted
 from k2grad.ops.transducer.torch_sweeps import sums
 from k2grad.runtime.devices import widest_float
 from k2grad.runtime.function import times
@@ -23,7 +23,7 @@ _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 24
 
 
 def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
-    return times(slopes, weights.to(slopes.dtype)[:, None, None])
+    return times(slopes, weights.to(slopes.dtype).view(-1, *[1] * (slopes.dim() - 1)))
 
 
 def _piece_size(like: Tensor) -> int:
@@ -32,7 +32,7 @@ def _piece_size(like: Tensor) -> int:
 
 def pieces(softmax: Softmax) -> Iterator[tuple[tuple[slice, slice], Softmax]]:
     """Whole rows or runs of frames: where each is, and a contiguous piece of at least float32."""
-    logits, labels, blank, first = softmax
+    logits, labels, *rest = softmax
     rows, frames, width, classes = logits.shape
     count = max(_piece_size(logits) // (width * classes), 1)
     group = max(count // max(frames, 1), 1)
@@ -40,7 +40,7 @@ def pieces(softmax: Softmax) -> Iterator[tuple[tuple[slice, slice], Softmax]]:
     for row in range(0, rows, group):
         for frame in range(0, frames, count):
             at = slice(row, row + group), slice(frame, frame + count)
-            yield at, Softmax(logits[at].to(dtype).contiguous(), labels[at], blank, first)
+            yield at, Softmax(logits[at].to(dtype).contiguous(), labels[at], *rest)
 
 
 def _log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,21 +62,32 @@ def _marked(scores: Tensor, is_dead: Tensor, is_broken: Tensor) -> Tensor:
     return scores.masked_fill(is_broken, math.nan).masked_fill(is_dead, -math.inf)
 
 
+def _log_softmax(logits: Tensor) -> Tensor:
+    normalizers, is_dead, is_broken = (x[..., None] for x in _log_sum_exp(logits))
+    return _marked(logits - normalizers, is_dead, is_broken)
+
+
 def softmax_formula(softmax: Softmax) -> Tensors:
-    logits, labels, blank, first = softmax
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    normalizers, is_dead, is_broken = _log_sum_exp(logits[..., first:])
+    logits, labels, blank, first, durations = softmax
+    logits, stop = (
+        logits.to(torch.promote_types(logits.dtype, torch.float32)),
+        logits.shape[3] - durations,
+    )
+    normalizers, is_dead, is_broken = _log_sum_exp(logits[..., first:stop])
     scores = []
     for classes in (labels.clamp(min=0), torch.full_like(labels, blank)):
         picked = logits.gather(3, classes[..., None])[..., 0].to(normalizers.dtype)
         normalized = _marked(picked - normalizers, is_dead, is_broken)
         score = torch.where(classes < first, picked, normalized)
         scores.append(score.masked_fill(labels < 0, -math.inf))
+    if durations:
+        by_duration = _log_softmax(logits[..., stop:]).masked_fill(labels[..., None] < 0, 0.0)
+        scores = [score[..., None] + by_duration for score in scores]
     return *scores, normalizers.masked_fill(is_broken, math.nan).masked_fill(labels < 0, 0.0)
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    bands = empty_bands(softmax.logits, softmax.labels.shape)
+    bands = softmax.empty_bands()
     for at, piece in pieces(softmax):
         for band, part in zip(bands, softmax_formula(piece), strict=True):
             band[at] = part
@@ -85,8 +96,18 @@ def softmax_scores(softmax: Softmax) -> Tensors:
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
     result = softmax.logits.new_empty(softmax.logits.shape)
-    for at, (logits, labels, blank, first) in pieces(softmax):
-        to_emit, to_blank, normalizers = (x[at].masked_fill(labels < 0, 0.0) for x in given[:3])
+    for at, (logits, labels, blank, first, durations) in pieces(softmax):
+        to_emit, to_blank, normalizers = (x[at] for x in given[:3])
+        if durations:
+            to_durations = (to_emit + to_blank).masked_fill_(labels[..., None] < 0, 0.0)
+            to_durations -= times(
+                to_durations.sum(3, True), _log_softmax(logits[..., -durations:]).exp()
+            )
+            to_emit, to_blank = to_emit.sum(3), to_blank.sum(3)
+        to_emit, to_blank, normalizers = (
+            x.masked_fill(labels < 0, 0.0) for x in (to_emit, to_blank, normalizers)
+        )
+        to_emit *= 1 + given.fastemit_lambda
         to_sum = to_emit.masked_fill(labels < first, 0.0) + (to_blank if blank >= first else 0.0)
         rounded = normalizers.to(logits.dtype)
         factors = (-to_sum * (rounded - normalizers).exp()).to(logits.dtype)
@@ -100,6 +121,8 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
         grad[..., blank] = to_blank
         places = labels.clamp(min=0)[..., None]
         grad.scatter_(3, places, grad.gather(3, places) + to_emit[..., None].to(grad.dtype))
+        if durations:
+            grad[..., -durations:] = to_durations
         if bounds is not None:
             limits = bounds[at[0], None, None, None].to(grad.dtype)
             grad.clamp_(-limits, limits)

@@ -1,16 +1,18 @@
 """The recursion in torch operations, on log scores.
 
-It goes by *steps*: a frame, or in a regular lattice a frame plus a position. From one step to the
-next, blank keeps the position and emit adds one.
+It goes by *steps*: a frame, or in a regular lattice a frame plus a position. Scores are tensors
+(steps, B, positions), in which each row starts at [0, :, 0], with one for each kind of arc.
 """
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from k2grad.ops.transducer.lattice import Lattice
+from k2grad.ops.transducer.lattice import Kind, Lattice
 from k2grad.runtime.devices import widest_float
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.scores import LOWEST
@@ -20,110 +22,119 @@ _LARGE = 1e5
 
 
 class _Layout:
-    """Places the arcs in tensors (steps, B, positions), where each row starts at [0, :, 0]."""
+    """Places each arc at the step and the position that it leaves."""
 
     def __init__(self, lattice: Lattice) -> None:
-        emit, blank, starts, boundary, _, is_regular, _ = lattice
-        first, begin, last, end = boundary[:, :, None, None].unbind(1)
-        self.last_position = (last - first).flatten()
-        self.last_step = (end - begin).flatten() + is_regular * self.last_position
-        self.dtype, self.rows = (
-            widest_float(blank.device),
-            torch.arange(len(blank), device=blank.device),
-        )
-        sizes = torch.stack([self.last_step, self.last_position]).amax(1).tolist()
-        self.shape = sizes[0] + 1, len(blank), sizes[1] + 1
-        late_emits = emit.shape[1] - blank.shape[1]
+        first, begin, last, end = lattice.boundary[:, :, None, None].unbind(1)
+        device, self.kinds = lattice.blank.device, lattice.kinds()
+        self.dtype, rows = widest_float(device), torch.arange(len(first), device=device)
+        last_position = (last - first).flatten()
+        last_step = (end - begin).flatten() + lattice.is_regular * last_position
+        self.ends = last_step, rows, last_position
+        sizes = torch.stack([last_step, last_position]).amax(1).tolist()
+        self.shape = sizes[0] + 1, len(rows), sizes[1] + 1
         self.places = []
-        for band, top, stop in ((emit, last - 1, end + late_emits), (blank, last, end)):
-            frames, offsets = (torch.arange(n, device=band.device) for n in band.shape[1:])
-            frames, positions = (
-                frames[:, None],
-                offsets if starts is None else starts[..., None] + offsets,
-            )
-            is_arc = (begin <= frames) & (frames < stop) & (first <= positions) & (positions <= top)
-            steps = frames - begin + is_regular * (positions - first)
-            places = (steps * len(band) + self.rows[:, None, None]) * self.shape[2]
+        for kind in self.kinds:
+            sizes = kind.among(lattice[:2]).shape[1:]
+            frames, positions = (torch.arange(size, device=device) for size in sizes)
+            if lattice.starts is not None:
+                positions = lattice.starts[..., None] + positions
+            is_arc = (begin <= frames[:, None]) & (frames[:, None] + kind.room <= end)
+            is_arc = is_arc & (first <= positions) & (positions + kind.rise <= last)
+            steps = frames[:, None] - begin + lattice.is_regular * (positions - first)
+            places = (steps * len(rows) + rows[:, None, None]) * self.shape[2]
             self.places.append(torch.where(is_arc, places + positions - first + 1, 0))
 
-    def by_step(self, bands: Tensors, fill: float) -> Tensors:
-        size = 1 + math.prod(self.shape)  # place 0 takes the padding
-        return [
-            band.new_full((size,), fill).index_put_((at,), band)[1:].view(self.shape).to(self.dtype)
-            for band, at in zip(bands, self.places, strict=True)
-        ]
+    def by_step(self, bands: Tensors, fill: float) -> list[Tensor]:
+        size, found = 1 + math.prod(self.shape), []  # place 0 takes the padding
+        for kind, at in zip(self.kinds, self.places, strict=True):
+            flat = bands[0].new_full((size,), fill).index_put_((at,), kind.among(bands))
+            found.append(flat[1:].view(self.shape).to(self.dtype))
+        return found
 
-    def as_band(self, kind: int, values: Tensor) -> Tensor:
-        return pad(values.flatten(), (1, 0))[self.places[kind]]
-
-
-def _sweep(history: Tensor, emit: Tensor, blank: Tensor, is_forward: bool) -> None:
-    """Add all paths into `history`, which holds 0 where they start."""
-    order = range(len(history) - 1) if is_forward else range(len(history) - 2, -1, -1)
-    for step in order:
-        if is_forward:
-            old, new = history[step], history[step + 1]
-            torch.add(old, blank[step], out=new)
-            torch.logaddexp(new[:, 1:], old[:, :-1] + emit[step, :, :-1], out=new[:, 1:])
-        else:
-            old, new = history[step + 1], history[step]
-            torch.logaddexp(new, old + blank[step], out=new)
-            torch.logaddexp(new[:, :-1], old[:, 1:] + emit[step, :, :-1], out=new[:, :-1])
+    def write(self, values: Tensors, bands: Tensors) -> None:
+        for kind, at, by_step in zip(self.kinds, self.places, values, strict=True):
+            kind.among(bands).copy_(pad(by_step.flatten(), (1, 0))[at])
 
 
-def _derivatives(shares: Tensors, direction: Tensors) -> Tensors:
+def _at_end(values: Tensor, kind: Kind, fill: float) -> Tensor:
+    """For each arc of a kind, the value of the cell that it enters."""
+    padded = pad(values, (0, kind.rise, 0, 0, 0, kind.steps), value=fill)
+    return padded[kind.steps :, :, kind.rise :]
+
+
+def _turns(
+    kinds: list[Kind], history: Tensor, is_forward: bool, *arcs: Tensors
+) -> Iterator[Tensors]:
+    """In a sweep's order: cells that are complete, those that they add to, and the arcs between."""
+    steps, _, width = history.shape
+    for step in range(1, steps) if is_forward else range(steps - 2, -1, -1):
+        for kind, *own in zip(kinds, *arcs, strict=True):
+            start = step - kind.steps * is_forward
+            if 0 <= start < steps - kind.steps:
+                leaving = start, slice(None), slice(width - kind.rise)
+                cells = history[leaving], history[start + kind.steps, :, kind.rise :]
+                yield *(cells if is_forward else cells[::-1]), *(x[leaving] for x in own)
+
+
+def _sweep(kinds: list[Kind], arcs: Tensors, start: Any, is_forward: bool) -> Tensor:
+    history = torch.full_like(arcs[0], -math.inf)
+    history[start] = 0.0
+    for old, new, scores in _turns(kinds, history, is_forward, arcs):
+        torch.logaddexp(new, old + scores, out=new)
+    return history
+
+
+def _derivatives(kinds: list[Kind], shares: Tensors, gains: Tensors) -> Tensors:
     """The occupancies' derivatives: their covariance with a path's sum along the direction."""
-    (emit, blank), (emit_gain, blank_gain) = shares, direction
-    tiny = torch.finfo(emit.dtype).tiny
-    leaving = (emit + blank).clamp(min=tiny)
-    entering = (blank + pad(emit[..., :-1], (1, 0))).clamp(min=tiny)
+    leaving, entering = torch.zeros_like(shares[0]), torch.zeros_like(shares[0])
+    for kind, share in zip(kinds, shares, strict=True):
+        leaving += share
+        arriving = entering[kind.steps :, :, kind.rise :]
+        arriving += share[: len(arriving), :, : arriving.shape[2]]
+    tiny = torch.finfo(leaving.dtype).tiny
     # A path's expected sum before each cell, and after it.
-    before, after = torch.zeros_like(emit), torch.zeros_like(emit)
-    for step in range(len(emit) - 1):
-        by_emit = pad((emit[step] * (before[step] + emit_gain[step]))[:, :-1], (1, 0))
-        by_blank = blank[step] * (before[step] + blank_gain[step])
-        before[step + 1] = (by_emit + by_blank) / entering[step]
-    for step in range(len(emit) - 2, -1, -1):
-        by_emit = emit[step] * (pad(after[step + 1, :, 1:], (0, 1)) + emit_gain[step])
-        after[step] = (by_emit + blank[step] * (after[step + 1] + blank_gain[step])) / leaving[step]
-    before, after = before - after[0, :, :1], after.roll(-1, 0)
-    return emit * (before + emit_gain + after.roll(-1, 2)), blank * (before + blank_gain + after)
+    before, after = torch.zeros_like(leaving), torch.zeros_like(leaving)
+    for sums, is_forward in ((before, True), (after, False)):
+        masses = [_at_end(entering, kind, 0.0) if is_forward else leaving for kind in kinds]
+        odds = [x / mass.clamp(min=tiny) for x, mass in zip(shares, masses, strict=True)]
+        for old, new, chance, gain in _turns(kinds, sums, is_forward, odds, gains):
+            new += chance * (old + gain)
+    before = before - after[0, :, :1]
+    return [
+        share * (before + gain + _at_end(after, kind, 0.0))
+        for kind, share, gain in zip(kinds, shares, gains, strict=True)
+    ]
 
 
 def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
+    results = [band.zero_() for band in lattice.empty_slopes(slopes)]
     if not len(lattice.boundary):
-        wide = widest_float(lattice.blank.device)
-        return lattice.blank.new_empty(0, dtype=wide), *lattice.empty_slopes(slopes)
+        return lattice.blank.new_empty(0, dtype=widest_float(lattice.blank.device)), *results
     layout = _Layout(lattice)
     # NaN and +inf become a poison that only -inf absorbs, and that sums cannot overflow.
-    poison = torch.finfo(layout.dtype).max ** 0.65
-    emit, blank = (
+    kinds, poison = layout.kinds, torch.finfo(layout.dtype).max ** 0.65
+    arcs = [
         torch.where(x < poison, x, poison).masked_fill_(x < LOWEST, -math.inf)
         for x in layout.by_step(lattice[:2], -math.inf)
-    )
-    ends = layout.last_step, layout.rows, layout.last_position
-    forward = torch.full_like(blank, -math.inf)
-    forward[0, :, 0] = 0.0
-    _sweep(forward, emit, blank, is_forward=True)
-    potentials = forward.masked_fill(~(forward.abs() < poison / 2), 0.0).round_()
-    is_large = bool(potentials.abs().max() > _LARGE)
-    if is_large:  # weight pushing, which changes no occupancy and leaves every sum small
-        blank[:-1] += potentials[:-1] - potentials[1:]
-        emit[:-1, :, :-1] += potentials[:-1, :, :-1] - potentials[1:, :, 1:]
-        _sweep(forward, emit, blank, is_forward=True)
-    totals = forward[ends].masked_fill(forward[ends] > poison / 2, math.nan)
-    whole_totals = totals + potentials[ends] if is_large else totals
-    if not slopes:
-        return whole_totals, *lattice.empty_slopes(False)
-    backward = torch.full_like(blank, -math.inf)
-    backward[ends] = 0.0
-    _sweep(backward, emit, blank, is_forward=False)
-    forward -= totals.masked_fill(totals == -math.inf, 0.0)[:, None]
-    after = pad(backward[1:], (0, 1, 0, 0, 0, 1), value=-math.inf)
-    shares: Tensors = [
-        (forward + arcs + rest).clamp_(max=0.0).exp_()
-        for arcs, rest in ((emit, after[..., 1:]), (blank, after[..., :-1]))
     ]
-    if direction is not None:
-        shares = _derivatives(shares, layout.by_step(direction, 0.0))
-    return whole_totals, *(layout.as_band(kind, shares[kind]).to(lattice[kind]) for kind in (0, 1))
+    forward = _sweep(kinds, arcs, (0, slice(None), 0), True)
+    potentials = forward.masked_fill(~(forward.abs() < poison / 2), 0.0).round_()
+    if potentials.abs().max() > _LARGE:  # weight pushing, which changes no occupancy
+        for kind, scores in zip(kinds, arcs, strict=True):
+            scores += potentials - _at_end(potentials, kind, 0.0)
+        forward = _sweep(kinds, arcs, (0, slice(None), 0), True)
+    else:
+        potentials.zero_()
+    totals = forward[layout.ends].masked_fill(forward[layout.ends] > poison / 2, math.nan)
+    if slopes:
+        backward = _sweep(kinds, arcs, layout.ends, False)
+        forward -= totals.masked_fill(totals == -math.inf, 0.0)[:, None]
+        shares: Tensors = [
+            (forward + scores + _at_end(backward, kind, -math.inf)).clamp_(max=0.0).exp_()
+            for kind, scores in zip(kinds, arcs, strict=True)
+        ]
+        if direction is not None:
+            shares = _derivatives(kinds, shares, layout.by_step(direction, 0.0))
+        layout.write(shares, results)
+    return totals + potentials[layout.ends], *results

@@ -17,12 +17,18 @@ from k2grad.runtime.scores import LOWEST
 
 
 def checked_options(
-    rnnt_type: str, delay_penalty: float, reduction: str, with_occupancies: bool = False
+    rnnt_type: str,
+    delay_penalty: float,
+    reduction: str,
+    with_occupancies: bool = False,
+    sigma: float = 0.0,
 ) -> Options:
     checks.check_rnnt_type(rnnt_type)
     check_reduction(reduction)
     penalty = float(delay_penalty) if delay_penalty > 0.0 else 0.0
-    return Options(rnnt_type, penalty, reduction, bool(with_occupancies))
+    return Options(
+        rnnt_type, penalty, reduction, bool(with_occupancies), checks.checked_weight("sigma", sigma)
+    )
 
 
 def constrained(emit: Tensor, blank: Tensor) -> Tensor:
@@ -39,15 +45,18 @@ def by_position(band: Tensor, dtype: torch.dtype) -> Tensor:
 
 def of_bands(found: Bands, options: Options) -> Tensors:
     """The loss, and then px and py if the options ask for them."""
-    emit, blank, starts, boundary, symbols, dtype = found
+    emit, blank, starts, boundary, symbols, dtype, durations = found
     if options.rnnt_type == "constrained":
         emit = constrained(emit, blank)
     if options.delay_penalty:
         middles = (boundary[:, 3:].to(emit.dtype) - 1) / 2
         earliness = middles - torch.arange(emit.shape[1], device=emit.device)
-        emit = emit + (options.delay_penalty * earliness)[:, :, None]
+        gains = (options.delay_penalty * earliness)[:, :, None]
+        emit = emit + (gains[..., None] if durations else gains)
+    if options.sigma:
+        emit, blank = emit - options.sigma, blank - options.sigma
     is_regular, reduction = options.rnnt_type == "regular", Reduction(options.reduction, dtype)
-    lattice = emit, blank, starts, boundary, symbols, is_regular, dtype == torch.float64
+    lattice = emit, blank, starts, boundary, symbols, is_regular, dtype == torch.float64, durations
     if not options.with_occupancies:
         return [lattice_totals(*lattice, reduction=reduction)]
     totals, emit, blank = lattice_totals.with_slopes(*lattice)
@@ -64,9 +73,11 @@ def loss(given: Logits | Smoothed, options: Options) -> Tensors:
     """As `of_bands`. On a GPU, the usual options take all the steps in one Function."""
     if isinstance(given, Logits):
         part, is_usual = "logits loss", not given.use_hat and given.clamp <= 0
+        durations = len(given.durations)
     else:
         part, is_usual = "pairs loss", not given.am_only_scale and 0 <= given.lm_only_scale < 1
-    if is_usual and (triton_kernels := eager_triton(part, *given.scores)):
+        durations = 0
+    if is_usual and (triton_kernels := eager_triton(part, *given.scores, durations=durations)):
         found: Tensors = triton_kernels.fused_loss(given, options, by_steps)
         return found
     return by_steps(given, options)

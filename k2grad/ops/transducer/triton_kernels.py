@@ -6,8 +6,8 @@ from k2grad.ops.transducer.triton_loss import fused_loss
 from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
 from k2grad.ops.transducer.triton_pairs import pair_scores
 from k2grad.ops.transducer.triton_pruning import best_windows, connected_ranges, pruned_lm
+from k2grad.ops.transducer.triton_slots import sweep, weigh
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
-from k2grad.ops.transducer.triton_sweeps import sweep, weigh
 from k2grad.ops.transducer.triton_targets import flagged_targets
 from k2grad.runtime.fused import Tensors
 

@@ -15,8 +15,8 @@ from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
 from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Weighted
 from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
 from k2grad.ops.transducer.triton_pairs import Exponentials, exponentials, pair_scores
+from k2grad.ops.transducer.triton_slots import sweep
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
-from k2grad.ops.transducer.triton_sweeps import sweep
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.paired import pull_back
 from k2grad.runtime.versions import EagerBackward, is_transformed
@@ -52,8 +52,10 @@ def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
     scale = -1.0 / len(emit) if options.reduction == "mean" else -1.0
     weighted = Weighted(emit, blank, normalizers, to_loss.resolve_neg(), scale)
     if isinstance(given, Logits):
-        softmax = Softmax(scores[0], cells, given.blank, given.first)
-        return None, softmax_gradient(softmax, weighted, None)
+        softmax = Softmax(scores[0], cells, given.blank, given.first, len(given.durations))
+        return None, softmax_gradient(
+            softmax, weighted._replace(fastemit_lambda=given.fastemit_lambda), None
+        )
     pairs = _pairs(given, *scores)
     return None, *pair_gradients(pairs, weighted, Exponentials(*exps), given.lm_only_scale)
 
@@ -61,16 +63,19 @@ def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
 class _TransducerLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *scores: Tensor) -> Any:
-        given, (rnnt_type, delay_penalty, reduction, with_occupancies), needs_gradient, _ = call
+        given, options, needs_gradient, _ = call
+        rnnt_type, _, reduction, with_occupancies, _ = options
         labels, boundary, cells, starts = given.targets
         if isinstance(given, Logits):
             exps: Any = ()
-            bands = softmax_scores(Softmax(scores[0], cells, given.blank, given.first))
-            windows = starts if given.is_pruned else None
+            bands = softmax_scores(
+                Softmax(scores[0], cells, given.blank, given.first, len(given.durations))
+            )
+            windows, durations = starts if given.is_pruned else None, given.durations
         else:
-            exps, windows = exponentials(pairs := _pairs(given, *scores)), None
+            exps, windows, durations = exponentials(pairs := _pairs(given, *scores)), None, []
             bands = pair_scores(pairs, exps, given.lm_only_scale)
-        (rows, frames, width), dtype = bands[0].shape, result_dtype(*scores)
+        (rows, frames, width), dtype = bands[2].shape, result_dtype(*scores)
         is_regular, hands_down = rnnt_type == "regular", needs_gradient or with_occupancies
         lattice = Lattice(
             bands[0],
@@ -80,11 +85,12 @@ class _TransducerLoss(torch.autograd.Function):
             labels.shape[1] - 1,
             is_regular,
             dtype == torch.float64,
+            durations,
         )
-        swept = sweep(lattice, hands_down, rnnt_type == "constrained", delay_penalty)
+        swept = sweep(lattice, hands_down, options)
         new = swept.occupancies.new_empty
         loss = new(rows if reduction == "none" else ())
-        grads = [new((rows, frames, width)) if hands_down else None for _ in range(2)]
+        grads = [new(bands[0].shape) if hands_down else None for _ in range(2)]
         shapes = (rows, width - 1, frames + is_regular), (rows, width, frames)
         occupancies = [new(shape) if with_occupancies else None for shape in shapes]
         swept.collect(loss, {"none": 0, "sum": 1, "mean": rows}[reduction], *grads, *occupancies)

@@ -9,9 +9,9 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from k2grad.ops.transducer.lattice import FEW_CLASSES, MANY_CLASSES, Softmax, Weighted, empty_bands
+from k2grad.ops.transducer.lattice import FEW_CLASSES, MANY_CLASSES, Softmax, Weighted
 from k2grad.runtime.fused import Tensors
-from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, from_bits, helper
+from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, from_bits, helper, power_of_2
 from k2grad.runtime.triton.softmax import (
     NO_TOP,
     add_columns,
@@ -63,6 +63,20 @@ def _edges(
     return column, column < size
 
 
+@helper
+def _sum_of_row(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return add_columns(tl.where(x > NO_TOP, x, NO_TOP), tl.where(x == x, 0.0, x))
+
+
+@helper
+def _log_softmax(address: tl.tensor, is_read: tl.tensor) -> tl.tensor:
+    """Of the few logits of each cell's durations."""
+    x = widened(tl.load(address, is_read, float("-inf")))
+    top, rest = _sum_of_row(x)
+    is_dead = (top < LOWEST) & (rest == rest)
+    return tl.where(is_dead[:, None], float("-inf"), (x - top[:, None]) - log1p(rest)[:, None])
+
+
 @Kernel
 def softmax_forward(
     emit_band: tl.tensor,
@@ -79,16 +93,18 @@ def softmax_forward(
     classes: tl.int64,
     blank: tl.int64,
     first: tl.int64,
+    durations: tl.int64,
     VECTOR: tl.constexpr,
     CLASSES: tl.constexpr,
     CELLS: tl.constexpr,
+    DURATIONS: tl.constexpr,
 ) -> None:
     """Grid (rows x tiles of a row's `count` cells)."""
     _, cell, exists, start = _tile_of_cells(
         count, width, row_stride, frame_stride, place_stride, CELLS
     )
     label = tl.load(labels + cell, exists, -1)
-    is_real, size = label >= 0, (classes - first).to(tl.int32)
+    is_real, size = label >= 0, (classes - durations - first).to(tl.int32)
     step = 1 if VECTOR > 1 else class_stride.to(tl.int64)
     to_emit = tl.load(logits + start + label * step, is_real, float("-inf")).to(tl.float64)
     to_stay = tl.load(logits + start + blank * step, is_real, float("-inf")).to(tl.float64)
@@ -107,15 +123,23 @@ def softmax_forward(
     if VECTOR > 1:
         column, is_edge = _edges(lead, body, size, VECTOR)
         x = tl.load(logits + start[:, None] + column, is_edge & is_real[:, None], float("-inf"))
-        x = widened(x)
-        edge_top, edge_rest = add_columns(tl.where(x > NO_TOP, x, NO_TOP), tl.where(x == x, 0.0, x))
+        edge_top, edge_rest = _sum_of_row(widened(x))
         top, rest = add_sums(top, rest, edge_top, edge_rest)
     normalizer = top.to(tl.float64) + log1p(rest).to(tl.float64)
     is_dead = normalizer < tl.full((), LOWEST, tl.float64)
     emit = tl.where(is_dead, float("-inf"), to_emit - normalizer)
     stay = tl.where(is_dead, float("-inf"), to_stay - normalizer)
-    tl.store(emit_band + cell, tl.where(label < first, to_emit, emit), exists)
-    tl.store(blank_band + cell, tl.where(blank < first, to_stay, stay), exists)
+    emit, stay = tl.where(label < first, to_emit, emit), tl.where(blank < first, to_stay, stay)
+    if DURATIONS:
+        turns = tl.arange(0, DURATIONS)[None, :]
+        at, is_arc = cell[:, None] * durations + turns, exists[:, None] & (turns < durations)
+        address = logits + (start + size * step)[:, None] + turns * step
+        extra = _log_softmax(address, is_arc & is_real[:, None]).to(tl.float64)
+        tl.store(emit_band + at, emit[:, None] + extra, is_arc)
+        tl.store(blank_band + at, stay[:, None] + extra, is_arc)
+    else:
+        tl.store(emit_band + cell, emit, exists)
+        tl.store(blank_band + cell, stay, exists)
     tl.store(normalizers + cell, tl.where(is_dead, 0.0, normalizer), exists)
 
 
@@ -136,6 +160,7 @@ def softmax_backward(
     bounds: tl.tensor,
     weight_stride: tl.int64,
     scale_bits: tl.int64,
+    emit_scale_bits: tl.int64,
     count: tl.int64,
     width: tl.int64,
     row_stride: tl.int64,
@@ -145,9 +170,11 @@ def softmax_backward(
     classes: tl.int64,
     blank: tl.int64,
     first: tl.int64,
+    durations: tl.int64,
     VECTOR: tl.constexpr,
     CLASSES: tl.constexpr,
     CELLS: tl.constexpr,
+    DURATIONS: tl.constexpr,
 ) -> None:
     """Grid (rows x tiles of cells): grad = onehots - (to_emit + to_blank) * softmax(logits).
 
@@ -157,14 +184,25 @@ def softmax_backward(
         count, width, row_stride, frame_stride, place_stride, CELLS
     )
     kind: tl.constexpr = tl.float64 if logits.dtype.element_ty == tl.float64 else tl.float32
-    label, size = tl.load(labels + cell, exists, -1), (classes - first).to(tl.int32)
+    label, size = tl.load(labels + cell, exists, -1), (classes - durations - first).to(tl.int32)
     is_real, step = label >= 0, 1 if VECTOR > 1 else class_stride.to(tl.int64)
-    to_emit = tl.load(emit_grads + cell, exists, 0.0).to(kind)
-    to_blank = tl.load(blank_grads + cell, exists, 0.0).to(kind)
-    normalizer = tl.load(normalizers + cell, exists, 0.0)
+    normalizer, weight = tl.load(normalizers + cell, exists, 0.0), from_bits(scale_bits).to(kind)
     if weights is not None:
-        weight = tl.load(weights + row * weight_stride).to(kind) * from_bits(scale_bits).to(kind)
-        to_emit, to_blank = times(to_emit, weight), times(to_blank, weight)
+        weight *= tl.load(weights + row * weight_stride).to(kind)
+    if DURATIONS:
+        turns = tl.arange(0, DURATIONS)[None, :]
+        at, is_arc = cell[:, None] * durations + turns, exists[:, None] & (turns < durations)
+        emits = times(tl.load(emit_grads + at, is_arc & is_real[:, None], 0.0).to(kind), weight)
+        blanks = times(tl.load(blank_grads + at, is_arc & is_real[:, None], 0.0).to(kind), weight)
+        to_emit, to_blank = tl.sum(emits, 1), tl.sum(blanks, 1)
+        address = logits + (start + size * step)[:, None] + turns * step
+        shares = exp(_log_softmax(address, is_arc & is_real[:, None]))
+        to_durations = emits + blanks - times((to_emit + to_blank)[:, None], shares)
+        tl.store(out + (cell * classes + size)[:, None] + turns, to_durations, is_arc)
+    else:
+        to_emit = times(tl.load(emit_grads + cell, exists, 0.0).to(kind), weight)
+        to_blank = times(tl.load(blank_grads + cell, exists, 0.0).to(kind), weight)
+    to_emit *= from_bits(emit_scale_bits).to(kind)
     to_blank = tl.where(is_real, to_blank + tl.where(label == blank, to_emit, 0.0), 0.0)
     to_emit = tl.where(is_real & (label != blank), to_emit, 0.0)
     by_emit, by_blank = (
@@ -219,18 +257,21 @@ def _vector(logits: Tensor, size: int, is_dense: bool) -> int:
 def _launch(
     kernel: Kernel, tensors: tuple[Any, ...], softmax: Softmax, vector: int, lanes: int, cells: int
 ) -> None:
-    logits, _, blank, first = softmax
+    logits, _, blank, first, durations = softmax
     rows, frames, width, classes = logits.shape
     count = frames * width
     kernel(
         rows * -(-count // cells), *tensors, count, width, *logits.stride(), classes, blank, first,
-        vector, lanes, cells,
+        durations, vector, lanes, cells, durations and power_of_2(durations),
     )  # fmt: skip
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    logits, size = softmax.logits.resolve_neg(), softmax.logits.shape[3] - softmax.first
-    bands = empty_bands(logits, logits.shape[:3])
+    logits, size = (
+        softmax.logits.resolve_neg(),
+        softmax.logits.shape[3] - softmax.first - softmax.durations,
+    )
+    bands = softmax.empty_bands()
     vector = _vector(logits, size, logits.stride(3) == 1)
     lanes = 4 if size < FEW_CLASSES else 32 if size > MANY_CLASSES or vector == 1 else 8
     tensors = *bands, logits, softmax.labels
@@ -239,12 +280,16 @@ def softmax_scores(softmax: Softmax) -> Tensors:
 
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
-    logits, size = softmax.logits.resolve_neg(), softmax.logits.shape[3] - softmax.first
+    logits, size = (
+        softmax.logits.resolve_neg(),
+        softmax.logits.shape[3] - softmax.first - softmax.durations,
+    )
     grad = logits.new_empty(logits.shape)
     if softmax.first:
         grad[..., : softmax.first].zero_()
     vector = _vector(logits, size, logits.is_contiguous())
     lanes, cells = (32, 32) if size < FEW_CLASSES else (128, 16) if vector == 1 else (256, 16)
-    tensors = grad, logits, softmax.labels, *given[:4], bounds, given.stride, bits_of(given.scale)
+    scales = bits_of(given.scale), bits_of(1.0 + given.fastemit_lambda)
+    tensors = grad, logits, softmax.labels, *given[:4], bounds, given.stride, *scales
     _launch(softmax_backward, tensors, softmax, vector, lanes, cells)
     return grad
