@@ -50,7 +50,8 @@ def mutual_information_recursion(
     if px.shape[2] > frames:  # a branch, since torch 2.4 cannot compile bool() of sizes
         is_regular = True
     bands = px.to(dtype).transpose(1, 2), py.to(dtype).transpose(1, 2)
-    lattice = *bands, None, edges, positions - 1, is_regular, dtype == torch.float64, []
+    durations: list[int] = []
+    lattice = *bands, None, edges, positions - 1, is_regular, dtype == torch.float64, durations
     if not return_grad:
         return lattice_totals(*lattice).to(dtype)
     sums, emit, blank = lattice_totals.with_slopes(*lattice)

@@ -35,8 +35,8 @@ class _Layout:
         self.shape = sizes[0] + 1, len(rows), sizes[1] + 1
         self.places = []
         for kind in self.kinds:
-            sizes = kind.among(lattice[:2]).shape[1:]
-            frames, positions = (torch.arange(size, device=device) for size in sizes)
+            band = kind.among(lattice[:2])
+            frames, positions = (torch.arange(size, device=device) for size in band.shape[1:])
             if lattice.starts is not None:
                 positions = lattice.starts[..., None] + positions
             is_arc = (begin <= frames[:, None]) & (frames[:, None] + kind.room <= end)

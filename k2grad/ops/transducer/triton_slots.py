@@ -258,7 +258,8 @@ class Swept(NamedTuple):
             outputs = self.occupancies, self.occupancies, None, None  # never written
         collect_occupancies(
             1 + rows * tiles, self.totals, self.occupancies, loss, *outputs, *self.band,
-            rows, divisor, 0 if emit is None else emit.shape[2], *self.sizes, *self.arcs, down, across,
+            rows, divisor, 0 if emit is None else emit.shape[2], *self.sizes, *self.arcs,
+            down, across,
         )  # fmt: skip
 
 

@@ -65,7 +65,8 @@ def _edges(
 
 @helper
 def _sum_of_row(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return add_columns(tl.where(x > NO_TOP, x, NO_TOP), tl.where(x == x, 0.0, x))
+    top, rest = add_columns(tl.where(x > NO_TOP, x, NO_TOP), tl.where(x == x, 0.0, x))
+    return top, rest
 
 
 @helper
