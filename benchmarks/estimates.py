@@ -135,6 +135,22 @@ def full(size: Size) -> Parts:
     return {"rnnt_loss": beside_k2(step)}
 
 
+def tdt(size: Size) -> Parts:
+    """Parakeet's durations, beside the plain loss of the same logits, whose value is another."""
+    (symbols, boundary), functional = size.targets(), k2grad.nn.functional
+    logits = size.noise(size.frames, size.tokens + 1, size.classes + 5)
+    given = logits, symbols, boundary[:, 3].clone(), boundary[:, 2].clone()
+
+    def plain() -> None:
+        with_backward(functional.rnnt_loss(*given, blank=0), logits)
+
+    def ours() -> Tensor:
+        return with_backward(functional.tdt_loss(*given, range(5), blank=0, sigma=0.05), logits)
+
+    plain()  # with its self-check
+    return {"tdt_loss": Workload({OURS: ours, "k2grad's rnnt_loss": plain})}
+
+
 def joint(size: Size) -> Parts:
     """A ReLU joiner of width 640, with its weights in the logits' type."""
     symbols, boundary = size.targets()
@@ -197,6 +213,7 @@ _PARAKEET = Size(32, 188, 45, 1025, torch.bfloat16)
 WORKLOADS: dict[str, tuple[Callable[[Size], Parts], Size]] = {
     "rnnt-step": (four_calls, Size()),
     "rnnt-full": (full, _PARAKEET),
+    "tdt": (tdt, _PARAKEET),
     "rnnt-joint": (joint, _PARAKEET),
     "ctc": (ctc, Size(32, 400)),
     **{f"swoosh-{name}": (swoosh, Size(30, 437, dtype=x)) for name, x in _TYPES.items()},

@@ -146,6 +146,25 @@ def full(scale: float) -> Workload:
     return Workload({**steps, FLOOR: read_and_rewritten(logits)})
 
 
+def tdt(scale: float) -> Workload:
+    """Parakeet's classes and durations. The plain loss of the same logits serves as the floor."""
+    frames, tokens, losses = (
+        max(round(188 * scale), 2),
+        max(round(45 * scale), 2),
+        k2grad.nn.functional,
+    )
+    logits, targets = noise(4, frames, tokens + 1, 1025 + 5), torch.randint(1024, (4, tokens))
+    rest = targets.to(device), *torch.tensor([[frames] * 4, [tokens] * 4], device=device)
+    steps = {OURS: lambda: losses.tdt_loss(logits, *rest, range(5), sigma=0.05)}
+    if importlib.util.find_spec("transformers"):
+        theirs = importlib.import_module("transformers.loss.loss_tdt").tdt_loss
+        steps["transformers"] = lambda: theirs(
+            *logits.split([1025, 5], 3), *rest, 1024, [*range(5)], 0.05, "mean_batch"
+        )
+    steps[FLOOR] = lambda: losses.rnnt_loss(logits, *rest)
+    return Workload({name: differentiated(loss, logits) for name, loss in steps.items()})
+
+
 def joint(scale: float) -> Workload:
     batch = Batch(scale)
     encoded, decoded = (noise(batch.shape[0], size, HIDDEN) for size in batch.shape[1:])
@@ -190,6 +209,7 @@ WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "rnnt-pruning": pruning,
     "rnnt-pruned": pruned,
     "rnnt-full": full,
+    "tdt": tdt,
     "rnnt-joint": joint,
     "swoosh": swoosh,
 }

@@ -19,7 +19,7 @@ _BOUNDARY = [[0, 0, _SYMBOLS, _FRAMES], [1, 1, 3, 3]]
 
 
 def check(device: torch.device) -> None:
-    """In the forms of icefall's step."""
+    """Runs every kernel, in the forms of icefall's step."""
     for part, size in (("pairs loss", 500), ("logits loss", 500), ("pruning", 520)):
         check_form(device, part, torch.float32, size, 0)
     px, py = (_noise(torch.float32, 2, _SYMBOLS + n, _FRAMES + 1 - n).exp() for n in (0, 1))
@@ -27,7 +27,8 @@ def check(device: torch.device) -> None:
     for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
         boundary = torch.tensor(_BOUNDARY, device=place)
         wanted = kernels.best_windows(px.to(place), py.to(place), boundary, _RANGE)
-        results.append([wanted, kernels.connected_ranges(wanted, boundary, _RANGE, _RANGE - 1)])
+        ranges = kernels.connected_ranges(wanted, boundary, _RANGE, _RANGE - 1)
+        results.append([wanted, ranges, kernels.weigh(py.to(place), px[:, 0, 0].to(place))])
     torch.testing.assert_close(*results, check_device=False)
 
 
