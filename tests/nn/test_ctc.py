@@ -8,6 +8,7 @@ from support import (
     INF,
     NAN,
     close,
+    gpu,
     grads,
     log_probs,
     on_all_kernels,
@@ -95,7 +96,7 @@ def hard_case(kind):
     if kind == "wrong transcript":
         _, values, lengths, targets = speech()
         return values.transpose(0, 1), targets[1:] + targets[:1], lengths
-    length = 5000 if kind == "blank dominates" else 200
+    length = gpu.shortened(5000) if kind == "blank dominates" else 200
     logits = torch.randn(length, 4, 20) * (200 if kind == "scaled" else 2)
     if kind == "blank dominates":
         logits[:, :, 0] += 25

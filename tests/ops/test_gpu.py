@@ -157,7 +157,7 @@ def test_deterministic_mode_gives_the_same_bits(name):
 def test_launches_do_not_grow_with_the_frames(monkeypatch, name, counted):
     monkeypatch.setenv("K2GRAD_KERNELS", "triton")
     launches = []
-    for frames in (100, 400):
+    for frames in (FRAMES, 4 * FRAMES):
         call, inputs = make_call(name, "cuda", frames=frames)
         results(call, inputs)
         with counted() as seen:

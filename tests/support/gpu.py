@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import k2grad
-from support import ROOT
+from support import ROOT, route
 
 IS_REAL = torch.cuda.is_available()
 # With this a child process can import simgpu.
@@ -42,6 +42,12 @@ def _unmet_need():
 
 WHY_NO_SIMGPU = _unmet_need()
 needs_simgpu = pytest.mark.skipif(bool(WHY_NO_SIMGPU), reason=str(WHY_NO_SIMGPU))
+
+
+def shortened(size):
+    """A tenth, for torch's kernels on simgpu. Their run on the CPU has the whole size."""
+    is_slow = route.device == "cuda" and not IS_REAL and os.environ["K2GRAD_KERNELS"] == "torch"
+    return -(-size // 10) if is_slow else size
 
 
 def simulate():

@@ -8,6 +8,7 @@ from support import (
     NAN,
     backend_free,
     close,
+    gpu,
     k2,
     log_probs,
     on_all_kernels,
@@ -69,6 +70,7 @@ def test_real_speech():
 @backend_free
 @pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
+    frames, tokens = gpu.shortened(frames), gpu.shortened(tokens)
     values, target = (
         log_probs(1, frames, 50, dtype=torch.float64),
         torch.randint(1, 50, (1, tokens)),

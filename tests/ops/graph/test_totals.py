@@ -15,6 +15,7 @@ from support import (
     INF,
     NAN,
     close,
+    gpu,
     grads,
     k2,
     log_probs,
@@ -226,10 +227,12 @@ def test_the_wsj_denominator(kernels):
     text = next(Path(os.environ["K2GRAD_DATA"]).rglob("den_fsm_wsj.txt")).read_text()
     graph = k2.Fsa.from_openfst(text, acceptor=False)
     graph.labels = torch.where(graph.labels > 0, graph.labels - 1, graph.labels)
-    values = log_probs(32, 100, 84)
+    is_simulated = support.route.device == "cuda" and not gpu.IS_REAL
+    rows, expected = (1, -469.50287) if is_simulated else (32, -15019.7855)
+    values = log_probs(rows, 100, 84)
     totals = tot_scores(graph, values)
-    close([totals[0], totals.sum()], [-469.50287, -15019.7855], 1e-7)
-    close(grads(totals, [values])[0].sum(2), torch.ones(32, 100))
+    close([totals[0], totals.sum()], [-469.50287, expected], 1e-7)
+    close(grads(totals, [values])[0].sum(2), torch.ones(rows, 100))
 
 
 @pytest.mark.parametrize(
