@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +13,15 @@ from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.autograd.requests import exact_search, make_request, paired_segments, read_dense
 from k2grad.autograd.scores import log_totals
 from k2grad.backend.arcs import graph_of_arcs, row_ids
-from k2grad.backend.interface import Dense
+from k2grad.backend.interface import Arcs, Dense
 from k2grad.backend.lookup import backend_of, backend_of_dense
 from k2grad.ops.ctc.totals import ctc_reduction
-from k2grad.ops.dag.k2_kernels import MAX_SCORE
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.checks import check_reduction, check_tensor
-from k2grad.runtime.devices import move
+from k2grad.runtime.devices import move, on_host
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
+from k2grad.runtime.offsets import offsets_of, sum_over, without
+from k2grad.runtime.scores import LARGE_OFFSET
 from k2grad.runtime.versions import eager
 
 
@@ -50,6 +52,27 @@ def _delayed(
     penalty = delay_penalty * move(middles - torch.arange(len(middles)), log_probs.device).float()
     widened = torch.cat([log_probs, log_probs + penalty[:, None]], dim=2)
     return PreparedGraphs(arcs._replace(values=values), graphs.scores, 2 * classes), widened
+
+
+def _without_offsets(graphs: Arcs, dense: Dense) -> tuple[Dense, Tensor | None]:
+    """For scores that are added in float32. Also returns what each segment's total then lacks."""
+    device, (rows, columns), count = dense.scores.device, dense.scores.shape, graphs.num_graphs
+    if not count or columns < 2:
+        return dense, None
+    if on_host(dense.scores):  # the blank tells, though it has -inf at the end of each segment
+        is_huge = abs(dense.scores.detach().numpy()[:, 1]) >= LARGE_OFFSET
+        if np.count_nonzero(is_huge) < len(dense.row_splits):
+            return dense, None
+    is_unused = graphs.values.new_ones(count * columns, dtype=torch.bool)
+    is_unused.index_fill_(
+        0, graph_of_arcs(graphs).long() * columns + graphs.values[:, 2] + 1, False
+    )
+    owners = move(row_ids(dense.row_splits, rows) % count, device)
+    by_frame = move(is_unused, device).view(count, columns)[:, 1:].index_select(0, owners)
+    finals, frames = dense.scores.split([1, columns - 1], 1)
+    offsets = offsets_of(frames, by_frame)
+    lacking = sum_over(offsets[None], move(as_segments(dense)[1], device))
+    return dense._replace(scores=torch.cat([finals, without(frames, offsets)], 1)), lacking
 
 
 def check_loss_arguments(reduction: str, target_lengths: Tensor | None) -> None:
@@ -126,9 +149,12 @@ def ctc_loss(
     (sizes, starts), (graphs,) = fetch_inputs(
         log_probs, [sizes, starts], rows, decoding_graph=decoding_graph
     )
+    offsets = None
     if delay_penalty > 0.0:
-        graphs, log_probs = _delayed(graphs, starts, dense, delay_penalty)
+        shifted, offsets = _without_offsets(graphs._arcs, dense)
+        graphs, log_probs = _delayed(graphs, starts, shifted, delay_penalty)
     totals = prepared_totals(graphs, log_probs, spans, log_semiring=True)
+    totals = totals if offsets is None else totals + offsets
     return _loss_of(with_final_scores(totals, dense, slice(None)), reduction, sizes, dense_fsa_vec)
 
 
@@ -159,15 +185,18 @@ def lattice_ctc_loss(
     sizes = target_lengths if self.reduction == "mean" else None
     request = make_request(decoding_graph, dense_fsa_vec, None, frame_name, integers=sizes)
     limits = exact_search(self.output_beam, MAX_STATES, MAX_ARCS)
-    lattice = exact_lattice(request, paired_segments(request, None), limits)
+    segments, dense, offsets = paired_segments(request, None), request.dense, None
+    if not request.magnitude or request.magnitude.largest >= LARGE_OFFSET:
+        dense, offsets = _without_offsets(request.graphs, dense)
+    lattice = exact_lattice(request._replace(dense=dense), segments, limits)
     if frame_name:
         rows = graph_of_arcs(request.backend.read_arcs(lattice))
         middles = (request.dense.row_splits.diff() - 1) >> 1
         lead = move(middles, rows.device)[rows] - getattr(lattice, frame_name)
         lattice.scores = lattice.scores + delay_penalty * lead * starts_token(lattice)
     penalty = max(delay_penalty, 0.0) * len(request.dense.scores)
-    is_tame = request.largest_score + penalty < MAX_SCORE
-    totals = log_totals(lattice, self.use_double_scores, is_private=is_tame)
+    totals = log_totals(lattice, self.use_double_scores, request.largest_score + penalty)
+    totals = totals if offsets is None else totals + offsets
     return _loss_of(totals, self.reduction, request.integers, dense_fsa_vec)
 
 

@@ -11,15 +11,23 @@ from torch import Tensor
 
 from k2grad.backend.arcs import graph_of_arcs
 from k2grad.backend.checks import checked_arrays
+from k2grad.backend.interface import Magnitude
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.dag.k2_kernels import DeviceDag
+from k2grad.backend.questions import magnitude
+from k2grad.ops.dag.k2_kernels import MAX_SCORE, DeviceDag
+from k2grad.ops.dag.numba_kernels import is_large
 from k2grad.ops.dag.sweep import Dag, make_dag
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.function import untransformed
 from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.scores import LARGE_OFFSET
 from k2grad.runtime.versions import eager, is_transformed
+from k2grad.runtime.waits import Question, asked_along
+
+# Each gains 16 digits, and float32 scores reach 1e38.
+_REWEIGHTINGS = 2
 
 
 class _Scorer(NamedTuple):
@@ -28,31 +36,72 @@ class _Scorer(NamedTuple):
     log_semiring: bool
     dtype: torch.dtype
     device: torch.device
+    may_be_large: bool | None  # whether its sums may; None where a look at them is free
 
-    def forward(self) -> Tensor:
+    def sweep(self) -> Tensor:
         return self.graphs.sweep(self.weights, self.log_semiring, self.dtype)
 
-    def backward(self) -> Tensor:
-        return self.graphs.reversed().sweep(self.weights, self.log_semiring, self.dtype)
+    def with_small_sums(self) -> tuple["_Scorer", Tensor, Tensor | None]:
+        """A scorer with the same posteriors, its forward scores, and what they lack of this one's.
+
+        A weight gains its tail's potential and loses its head's, so all paths between two states
+        change alike. With the forward scores for potentials, the paths that matter get small sums,
+        in which a second sweep sees what the first rounded away.
+        """
+        scorer, scores, taken = self, self.sweep(), None
+        for _ in range(_REWEIGHTINGS):
+            if not (
+                is_large(scores.detach().numpy())
+                if self.may_be_large is None
+                else self.may_be_large
+            ):
+                break
+            graphs, potentials = scorer.graphs, scores.detach().nan_to_num(0.0, 0.0, 0.0)
+            before, after = _at(potentials, graphs.tail), _at(potentials, graphs.head)
+            step = before - after
+            part = step - before  # Knuth's two-sum finds what the step rounds away
+            weights = scorer.weights + step + ((before - (step - part)) - (after + part))
+            graphs = graphs.rescored(weights) if isinstance(graphs, DeviceDag) else graphs
+            scorer = scorer._replace(graphs=graphs, weights=weights)
+            scores, taken = scorer.sweep(), potentials if taken is None else taken + potentials
+        return scorer, scores, taken
+
+    def reversed(self) -> "_Scorer":
+        return self._replace(graphs=self.graphs.reversed())
+
+    def forward(self) -> Tensor:
+        _, scores, taken = self.with_small_sums()
+        return scores if taken is None else scores + taken
 
     def finish(self, result: Tensor) -> Tensor:
         return result.to(self.device, self.dtype)
 
     def totals(self) -> Tensor:
-        return self.finish(self.graphs.totals(self.weights, self.log_semiring, self.dtype))
+        if isinstance(self.graphs, DeviceDag) and not self.may_be_large:
+            return self.finish(self.graphs.totals(self.weights, self.log_semiring, self.dtype))
+        return self.finish(_at(self.forward(), self.graphs.ends))
 
 
 def _scorer(
-    fsas: Fsa, use_double_scores: bool, log_semiring: bool, is_private: bool = False
+    fsas: Fsa, use_double_scores: bool, log_semiring: bool, largest_score: float = math.inf
 ) -> _Scorer:
     backend, scores = backend_of("fsas", fsas), fsas.scores
     options = bool(log_semiring), torch.float64 if use_double_scores else torch.float32
-    if not (on_host(scores) or is_transformed()) and (
-        in_place := backend.device_dag(fsas, is_private)
-    ):
-        return _Scorer(in_place, scores.to(torch.float64, copy=True), *options, scores.device)
+    is_wide = bool(log_semiring or use_double_scores)  # else best paths are compared as k2 does
+    if not (on_host(scores) or is_transformed()):
+        is_private = largest_score < MAX_SCORE
+        size = Question(lambda: Magnitude(0.0, largest_score)) if is_private else magnitude(scores)
+        with asked_along(size):
+            in_place = backend.device_dag(fsas, is_private)
+        if in_place:
+            weights, is_huge = (
+                scores.to(torch.float64, copy=True),
+                size.answer.largest >= LARGE_OFFSET,
+            )
+            return _Scorer(in_place, weights, *options, scores.device, is_wide and is_huge)
     graphs = untransformed(lambda: make_dag(*checked_arrays(backend.read_arcs(fsas))))
-    return _Scorer(graphs, scores.to("cpu", torch.float64), *options, scores.device)
+    may_be_large = None if is_wide and not is_transformed() else is_wide
+    return _Scorer(graphs, scores.to("cpu", torch.float64), *options, scores.device, may_be_large)
 
 
 def _at(scores: Tensor, states: Array | Tensor) -> Tensor:
@@ -60,9 +109,12 @@ def _at(scores: Tensor, states: Array | Tensor) -> Tensor:
     return gather(scores, index, -math.inf)
 
 
-def log_totals(lattices: Fsa, use_double_scores: bool, is_private: bool) -> Tensor:
-    """`get_tot_scores` in the log semiring. See `Backend.device_dag` for `is_private`."""
-    return _scorer(lattices, use_double_scores, True, is_private).totals()
+def log_totals(lattices: Fsa, use_double_scores: bool, largest_score: float) -> Tensor:
+    """`get_tot_scores` in the log semiring, of lattices that are private to the caller.
+
+    A finite bound on the size of their scores spares a device their checks.
+    """
+    return _scorer(lattices, use_double_scores, True, largest_score).totals()
 
 
 @eager
@@ -100,7 +152,7 @@ def get_backward_scores(fsas: Fsa, use_double_scores: bool, log_semiring: bool) 
         ValueError: A graph has a cycle.
     """
     scorer = _scorer(fsas, use_double_scores, log_semiring)
-    return scorer.finish(scorer.backward())
+    return scorer.finish(scorer.reversed().forward())
 
 
 @eager
@@ -145,8 +197,8 @@ def get_arc_post(fsas: Fsa, use_double_scores: bool, log_semiring: bool) -> Tens
     Raises:
         ValueError: A graph has a cycle.
     """
-    scorer = _scorer(fsas, use_double_scores, log_semiring)
-    graphs, forward, backward = scorer.graphs, scorer.forward(), scorer.backward()
+    scorer, forward, _ = _scorer(fsas, use_double_scores, log_semiring).with_small_sums()
+    graphs, backward = scorer.graphs, scorer.reversed().forward()
     before, after = _at(forward, graphs.tail), _at(backward, graphs.head)
     # The two are equal. Their mean shares the gradient between tied paths as k2 does.
     totals = (_at(forward, graphs.ends) + _at(backward, graphs.starts)) / 2

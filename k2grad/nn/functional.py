@@ -8,8 +8,8 @@ from torch import Tensor
 
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs
-from k2grad.ops.ctc.targets import ctc_arguments
-from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals
+from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
+from k2grad.ops.ctc.totals import loss_for
 from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
 from k2grad.runtime.checks import (
@@ -20,8 +20,11 @@ from k2grad.runtime.checks import (
     kernel_input,
     spans_of,
 )
+from k2grad.runtime.devices import move, on_host
 from k2grad.runtime.k2_types import Fsa
-from k2grad.runtime.versions import eager_on_old_torch
+from k2grad.runtime.offsets import offsets_of, sum_over, without
+from k2grad.runtime.scores import LARGE
+from k2grad.runtime.versions import eager_on_old_torch, is_compiling, is_transformed
 
 __all__ = ["ctc_loss", "joint_rnnt_loss", "lfmmi_loss", "rnnt_loss", "tdt_loss"]
 
@@ -81,24 +84,18 @@ def ctc_loss(
     """
     check_reduction(reduction)
     check_floats("log_probs", log_probs)
-    if log_probs.dim() not in (2, 3):
+    if (rank := log_probs.dim()) == 2:
+        tokens = as_integers("targets", targets)
+        log_probs, targets = log_probs[:, None], tokens[None] if tokens.dim() == 1 else tokens
+        reduction = "sum" if reduction == "none" else reduction
+    elif rank != 3:
         raise ValueError(
             f"log_probs must have shape (T, N, C) or (T, C), but has {tuple(log_probs.shape)}"
         )
-    is_batched = log_probs.dim() == 3
-    tokens, sizes = as_integers("targets", targets), _flat("target_lengths", target_lengths)
-    values = kernel_input(log_probs if is_batched else log_probs[:, None], time_axis=0)
-    arguments = ctc_arguments(
-        values.shape[1],
-        tokens if is_batched or tokens.dim() != 1 else tokens[None],
-        _flat("input_lengths", input_lengths),
-        sizes,
-        blank,
-    )
-    kind = "sum" if reduction == "none" and not is_batched else reduction
-    return ctc_totals(
-        values, *arguments, reduction=ctc_reduction(kind, sizes, zero_infinity, values)
-    )
+    lengths = _flat("input_lengths", input_lengths), _flat("target_lengths", target_lengths)
+    arguments = ctc_arguments(log_probs.shape[1], targets, *lengths, blank)
+    values = ctc_input(log_probs, 0, arguments)
+    return loss_for(values.device)(values, arguments, reduction, bool(zero_infinity))
 
 
 @eager_on_old_torch
@@ -149,14 +146,26 @@ def lfmmi_loss(
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     spans = spans_of(log_probs, lengths, segments)
     # Widened here, so that the two gradients cancel before they are rounded.
-    widened = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
+    widened = kernel_input(log_probs)
     (spans,), graphs = fetch_inputs(
         widened, [spans], spans.shape[0], num_graphs=num_graphs, den_graph=den_graph
     )
-    # The denominator first: a GPU sweeps it while the host lays out the numerators.
-    den, num = (prepared_totals(g, widened, spans, log_semiring=True) for g in reversed(graphs))
+
+    def totals_of(values: Tensor) -> list[Tensor]:
+        # The denominator first: a GPU sweeps it while the host lays out the numerators.
+        return [prepared_totals(each, values, spans, log_semiring=True) for each in graphs[::-1]]
+
+    # Huge totals would round their difference. Only a plain call on the host can see if they are.
+    offsets, can_look = None, on_host(widened) and not (is_compiling() or is_transformed())
+    if can_look:
+        den, num = totals_of(widened)
+    if not can_look or any(LARGE < abs(total) < math.inf for total in den.tolist()):
+        offsets = offsets_of(widened)
+        den, num = totals_of(without(widened, offsets))
     no_path = (num == -math.inf) | (den == -math.inf)
     losses = den_scale * den.masked_fill(no_path, 0.0) - num
+    if offsets is not None and den_scale != 1:
+        losses = losses + (den_scale - 1) * sum_over(offsets, move(spans, offsets.device))
     losses = losses.masked_fill(no_path, 0.0 if zero_infinity else math.inf)
     if reduction == "none":
         return _in_loss_dtype(losses, log_probs)

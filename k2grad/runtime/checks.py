@@ -75,7 +75,7 @@ def check_lengths(name: str, lengths: list[int], limit: int, what: str) -> None:
 def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
     """(N, T, C) log-probabilities in float32 or float64."""
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
-    frames, classes = log_probs.shape[time_axis], log_probs.shape[2]
+    frames, classes = (shape := log_probs.shape)[time_axis], shape[2]
     if frames > MAX_FRAMES or classes > MAX_CLASSES:
         raise ValueError(
             f"log_probs has {frames} frames and {classes} classes, "
@@ -90,7 +90,7 @@ def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
 
 def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
     result = as_integers(name, values)
-    if result.dim() != 1 or result.shape[0] != rows:
+    if result.shape != (rows,):
         raise ValueError(
             f"{name} must have shape ({rows},), an entry a row, but has {tuple(result.shape)}"
         )
@@ -114,10 +114,10 @@ def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | N
     return spans
 
 
-def segments_of(name: str, spans: Tensor, shape: torch.Size) -> Array:
+def segments_of(name: str, spans: Tensor, shape: Sequence[int]) -> Array:
     """(S, 3) int64 segments that lie within (N, T, C), from themselves or from (N,) lengths."""
     rows, frames, _ = shape
-    given = spans.numpy(force=True)
+    given = spans.numpy()
     if given.ndim == 1:
         check_lengths(name, given.tolist(), frames, "log_probs has {} frames")
         segments = np.zeros((len(given), 3), np.int64)

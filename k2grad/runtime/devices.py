@@ -31,10 +31,6 @@ class _Thread(threading.local):
 _thread, _one_check = _Thread(), threading.Lock()
 
 
-def _asked() -> str:
-    return os.environ.get("K2GRAD_KERNELS") or "auto"
-
-
 @functools.cache
 def _import_error(library: str) -> Exception | None:
     try:
@@ -113,7 +109,7 @@ class KernelChoice(Generic[_Kernels]):
     """
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._folder, self._asked = folder, "auto"  # as at the last choice, since a look is slow
         self._chosen: dict[tuple[str, torch.device], tuple[_Kernels, str, str]] = {}
         self._verdicts: dict[tuple[Hashable, ...], tuple[str, str]] = {}
 
@@ -135,12 +131,13 @@ class KernelChoice(Generic[_Kernels]):
         The first call for a form runs the folder's `check_form(device, *form)`. So every form in
         use is checked, and no other is compiled.
         """
-        if verdict := self._verdicts.get((device, *form)):
-            return verdict[0] == "triton" or _asked() == "triton"
-        return _asked() == "triton" or self._verdict(device, *form)[0] == "triton"
+        if self._asked == "triton":
+            return True
+        return (self._verdicts.get((device, *form)) or self._verdict(device, *form))[0] == "triton"
 
     def _choice(self, device: torch.device) -> tuple[_Kernels, str, str]:
-        return self._chosen.get(key := (_asked(), device)) or self._choose(*key)
+        self._asked = asked = os.environ.get("K2GRAD_KERNELS") or "auto"
+        return self._chosen.get((asked, device)) or self._choose(asked, device)
 
     def _load(self, name: str) -> Any:
         return importlib.import_module(f"{self._folder}.{name}")
@@ -219,22 +216,24 @@ def move(
 def upload(array: Array, device: torch.device) -> Tensor:
     """An array that nobody will edit, as a tensor on the device."""
     tensor = torch.from_numpy(array)
-    if device.type == "cpu" and not _as_device:
+    if not _as_device and device.type == "cpu":
         return tensor
-    if device.type == "cuda" and array.nbytes > _MAX_UNPINNED_BYTES:
+    if array.nbytes > _MAX_UNPINNED_BYTES and device.type == "cuda":
         tensor = tensor.pin_memory()
     return move(tensor, device)
 
 
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """The tensors on the CPU, after one wait for all of those on a GPU."""
-    away = [i for i, tensor in enumerate(tensors) if _as_device or not tensor.is_cpu]
     fetched = list(tensors)
-    if not away:
-        return fetched
-    # A GPU's last copy waits for the ones that were queued before it.
-    last = {tensors[i].device: i for i in away if tensors[i].numel()}
-    for i in away:
-        is_queued = (_as_device or tensors[i].is_cuda) and i not in last.values()
-        fetched[i] = tensors[i].to("cpu", non_blocking=is_queued)
+    # One copy from each GPU is made last, and so waits for the others, which are only queued.
+    lasts: dict[int, int] = {}
+    for i, tensor in enumerate(tensors):
+        if _as_device or tensor.is_cuda:
+            if not tensor.numel() or lasts.setdefault(tensor.get_device(), i) != i:
+                fetched[i] = tensor.to("cpu", non_blocking=True)
+        elif not tensor.is_cpu:
+            fetched[i] = tensor.cpu()
+    for i in lasts.values():
+        fetched[i] = tensors[i].cpu()
     return fetched

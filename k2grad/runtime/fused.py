@@ -148,10 +148,18 @@ class FusedOperation(ABC):
 
     def gradients_anew(self, weights: Tensor, *arguments: Any) -> list[Tensor | None]:
         """The inputs' gradients, from a new pass, in a form that can be differentiated."""
+        with torch.no_grad():
+            found = self.run(
+                Wanted([x.requires_grad for x in arguments[: self.num_inputs]]), *arguments
+            )
+        return self.gradients_from(found, weights, *arguments)
+
+    def gradients_from(
+        self, found: Tensors, weights: Tensor, *arguments: Any
+    ) -> list[Tensor | None]:
+        """The same, from what a pass has `found`."""
         needed = [x.requires_grad for x in arguments[: self.num_inputs]]
         call = _Call(self, Wanted(needed))
-        with torch.no_grad():
-            found = self.run(call.wanted, *arguments)
         return _gradients(call, needed, _differentiable(call, found, arguments), weights, arguments)
 
 

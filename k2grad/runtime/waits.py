@@ -33,7 +33,7 @@ class Question(Generic[_T]):
 
 def ask(*questions: Question[Any]) -> None:
     """Answer them in order, after one wait."""
-    unanswered = [question for question in questions if not question._answers]
+    unanswered = [each for each in (*questions, *_thread.riders) if not each._answers]
     fetched = iter(to_host(*(tensor for each in unanswered for tensor in each._tensors)))
     for question in unanswered:
         question._answers.append(question._read(*(next(fetched) for _ in question._tensors)))
@@ -41,6 +41,7 @@ def ask(*questions: Question[Any]) -> None:
 
 class _Thread(threading.local):
     is_vouched_for = False
+    riders: tuple[Question[Any], ...] = ()
 
 
 _thread = _Thread()
@@ -59,3 +60,14 @@ def vouched_for() -> Iterator[None]:
         yield
     finally:
         _thread.is_vouched_for = before
+
+
+@contextmanager
+def asked_along(question: Question[Any]) -> Iterator[None]:
+    """The first wait in this block answers the question too."""
+    before = _thread.riders
+    try:
+        _thread.riders = (*before, question)
+        yield
+    finally:
+        _thread.riders = before

@@ -181,6 +181,24 @@ def test_the_capture_of_a_cuda_graph_puts_the_check_off(monkeypatch, check_with)
     assert (swoosh.kernels.name(GPU), checked) == ("triton", [GPU])
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "ops.ctc.triton_sweeps.collect",
+        "ops.ctc.triton_sweeps.loss_gradient",
+        "ops.ctc.triton_sweeps.trace_back",
+        "ops.graph.triton_sweeps.sum_slots",
+        "ops.graph.triton_sweeps.count_arcs",
+        "ops.graph.triton_large.redo_rows",
+        "runtime.triton.spread.add_posteriors",
+    ],
+)
+def test_the_check_sees_a_kernel_that_does_nothing(monkeypatch, kernel):
+    monkeypatch.setattr(f"k2grad.{kernel}", lambda *_, **__: None)
+    with unusual_settings(), pytest.warns(RuntimeWarning, match="failed their check"):
+        assert (ctc if "ctc" in kernel else graph).kernels.name(GPU) == "torch"
+
+
 def break_sweeps(monkeypatch, folder, is_broken):
     """Those that `is_broken` picks by their warps read the scores of other frames."""
     sweeps = importlib.import_module(f"k2grad.ops.{folder}.triton_sweeps")

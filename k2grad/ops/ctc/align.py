@@ -6,10 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.ctc.targets import checked_ctc, checked_targets, ctc_arguments, unchecked_targets
+from k2grad.ops.ctc.targets import (
+    checked_ctc,
+    checked_targets,
+    ctc_arguments,
+    ctc_input,
+    unchecked_targets,
+)
 from k2grad.ops.ctc.totals import kernels
 from k2grad.runtime.arrays import splits_of
-from k2grad.runtime.checks import Integers, as_integers, kernel_input, one_per_row
+from k2grad.runtime.checks import Integers, as_integers, check_floats, one_per_row
 from k2grad.runtime.devices import to_host
 from k2grad.runtime.frames import Request
 from k2grad.runtime.versions import eager
@@ -47,9 +53,10 @@ def forced_align(
         >>> labels.tolist()
         [[0, 1, 0]]
     """
-    values = kernel_input(log_probs)
-    arguments = ctc_arguments(values.shape[0], targets, input_lengths, target_lengths, blank)
-    segments, spelled = checked_ctc(values.shape, *arguments)
+    check_floats("log_probs", log_probs, 3, "(N, T, C)")
+    arguments = ctc_arguments(log_probs.shape[0], targets, input_lengths, target_lengths, blank)
+    values = ctc_input(log_probs, 1, arguments)
+    segments, spelled = checked_ctc(values.shape, arguments)
     labels, scores = kernels(values.device).align(Request(values.detach(), segments), spelled)
     filler = scores.masked_fill(scores > -math.inf, 0.0).to(log_probs)
     chosen = log_probs.gather(2, labels.clamp(min=0)[:, :, None])[:, :, 0]

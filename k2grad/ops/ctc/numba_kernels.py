@@ -1,4 +1,4 @@
-"""CTC totals and posteriors, in the Wide ring: it cannot underflow, so nothing is redone."""
+"""CTC totals and posteriors, in the Wide ring, which cannot underflow. Large rows are redone."""
 
 from typing import Any, NamedTuple
 
@@ -22,13 +22,14 @@ from k2grad.runtime.numba.frames import (
     tensors_like,
 )
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
-from k2grad.runtime.numba.rings import Tropical, Wide
+from k2grad.runtime.numba.rings import Compensated, Ring, Tropical, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
-from k2grad.runtime.scores import EXTREME
+from k2grad.runtime.scores import EXTREME, LARGE
 
 __all__ = ["align", "spread", "sums"]
 
 _RINGS = {dual: Wide(8, dual) for dual in (False, True)}
+_LARGE_RINGS = {dual: Compensated(8, dual) for dual in (False, True)}
 _BEST = Tropical(4)
 _BLOCK_WITHOUT_GRADIENT = 16
 
@@ -57,14 +58,16 @@ def _advance(
     at: _Places,
     begin: int,
     end: int,
-) -> None:
+) -> float:
+    """Returns the most that a path can gain in these frames."""
+    gain = 0.0
     for time in range(begin, end):
         old = at.history + (time - begin) * at.frame
         new, start = old + at.frame, frame_start(frames, segment, time)
         if packs.is_dual(ring):
             for slot in range(target.num_slots):
                 room.slopes[slot] = direction[segment, time, slot]
-        stencil.fill_emissions(
+        gain += stencil.fill_emissions(
             ring, frames, start, target.num_slots, room, memory, new + target.span
         )
         low, high = stencil.band(ring, target.length, frames.segments[segment, 2], time)
@@ -74,6 +77,7 @@ def _advance(
             packs.store(packs.zero(ring), memory, new + high)
         for first in after:
             stencil.settle_sometimes(ring, memory, time, first + low, first + high)
+    return gain
 
 
 @borrowing
@@ -147,8 +151,13 @@ def _sweep(
     totals: Array,
     posteriors: Array,
     columns: Array,
-) -> None:
-    width, wants_gradient = packs.width(ring), len(posteriors) > 0
+    limit: float,
+) -> int:
+    """Moves the segments whose sums can pass `limit` to the front, and returns their number.
+
+    Those get no posteriors.
+    """
+    width, wants_gradient, num_large = packs.width(ring), len(posteriors) > 0, 0
     for segment in segments:
         num_frames, totals[segment] = frames.segments[segment, 2], -np.inf
         if targets.lengths[segment] > num_frames:
@@ -163,10 +172,10 @@ def _sweep(
         packs.store(packs.ones_at(ring, length % width, 1), memory, length // width)
 
         # The blocks go up, leaving checkpoints, and then down again from those.
-        last, per_total = max(num_frames - 1, 0) // block, packs.zero(ring)
+        last, per_total, gain = max(num_frames - 1, 0) // block, packs.zero(ring), 0.0
         for turn in range(-last, last + 1):
             if is_set(stop):
-                return
+                return 0
             index = last - abs(turn)
             begin, end = index * block, min((index + 1) * block, num_frames)
             checkpoint = at.history + (block + 1) * at.frame + 2 * span * index
@@ -174,7 +183,7 @@ def _sweep(
                 stencil.copy(ring, memory, checkpoint, at.blanks, 2 * span)
             elif turn < 0 and wants_gradient:
                 stencil.copy(ring, memory, at.blanks, checkpoint, 2 * span)
-            _advance(ring, frames, segment, target, room, direction, memory, at, begin, end)
+            gain += _advance(ring, frames, segment, target, room, direction, memory, at, begin, end)
             tokens = at.history + (end - begin) * at.frame
             if turn < 0:
                 stencil.copy(ring, memory, tokens, at.history, span)
@@ -188,8 +197,13 @@ def _sweep(
                         posteriors[segment, time, slot] = np.nan
                 if not (wants_gradient and -np.inf < score <= EXTREME):
                     break
+                if abs(score) + gain > limit:
+                    segments[num_large] = segment
+                    num_large += 1
+                    break
             own = posteriors[segment]
             _retreat(ring, num_frames, target, room, per_total, memory, at, begin, end, own)
+    return num_large
 
 
 def _room_for(length: int, num_classes: int, width: int) -> Room:
@@ -213,29 +227,30 @@ def align(request: Request, targets: Targets) -> Tensors:
 
 def sums(request: Request, targets: Targets) -> CtcSums:
     log_probs, segments, num_frames, slots, wants_gradient, direction = request
-    ring, frames, rows = (
-        _RINGS[direction is not None],
-        frames_of(log_probs, segments),
-        len(segments),
-    )
+    is_dual, frames, rows = direction is not None, frames_of(log_probs, segments), len(segments)
     posteriors = np.zeros((rows * wants_gradient, num_frames, slots), frames.values.dtype)
-    out = np.empty(rows), posteriors, np.zeros((rows, slots), np.int64)
+    totals, columns = np.empty(rows), np.zeros((rows, slots), np.int64)
     slopes = posteriors if direction is None else array_of(direction, posteriors.dtype)
-
     length = min(max(targets.lengths.tolist(), default=0), num_frames)
-    count = length // ring.width + 1
-    frame = count + slots // ring.width + 1
-    block, checkpoints = _BLOCK_WITHOUT_GRADIENT, 0
-    if wants_gradient:
-        block = block_length(num_frames, frame * ring.size)
-        checkpoints = num_frames // block
-    size = (3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size
+
+    def sweep(ring: Ring, job: Array, totals: Array, limit: float) -> int:
+        count = length // ring.width + 1
+        frame = count + slots // ring.width + 1
+        block, checkpoints = _BLOCK_WITHOUT_GRADIENT, 0
+        if wants_gradient:
+            block = block_length(num_frames, frame * ring.size)
+            checkpoints = num_frames // block
+        memory = scratch((3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size)
+        arguments = ring, frames, targets, job, _room_for(length, log_probs.shape[2], ring.width)
+        return stoppably(
+            _sweep, *arguments, block, slopes, memory, totals, posteriors, columns, limit
+        )
 
     def run(job: Array) -> None:
-        room = _room_for(length, log_probs.shape[2], ring.width)
-        arguments = ring, frames, targets, job, room, block, slopes
-        stoppably(_sweep, *arguments, scratch(size), *out)
+        if num_large := sweep(_RINGS[is_dual], job, totals, LARGE):
+            # The first totals stand, since a call with no gradient has only those.
+            sweep(_LARGE_RINGS[is_dual], job[:num_large], np.empty(rows), np.inf)
 
     work = rows * num_frames * (length + 8)
     run_jobs(run, dealt_rows(segments[:, 2], targets.lengths, work), work)
-    return CtcSums(*tensors_like(log_probs, *out, segments))
+    return CtcSums(*tensors_like(log_probs, totals, posteriors, columns, segments))

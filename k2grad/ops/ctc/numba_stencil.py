@@ -11,8 +11,9 @@ import numpy as np
 from k2grad.ops.ctc.targets import Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import Frames, prefetch_score, read_score
-from k2grad.runtime.numba.jit import borrowing, inlined
+from k2grad.runtime.numba.frames import Frames, prefetch_score, read_score, score_range
+from k2grad.runtime.numba.jit import borrowing, inlined, int64
+from k2grad.runtime.scores import RAISED
 
 # A mantissa grows by under 2 ** 3 a frame, so it need not be settled at every one.
 _SETTLE_EVERY = 16
@@ -67,14 +68,22 @@ def band(ring: Any, length: int, num_frames: int, time: int) -> tuple[int, int]:
 @inlined
 def fill_emissions(
     ring: Any, frames: Frames, start: int, num_slots: int, room: Room, memory: Array, table: int
-) -> None:
-    """From the frame that is at `start`."""
+) -> float:
+    """From the frame that is at `start`. Returns its highest real score, or 0 if that is more."""
+    gain = 0.0
     for slot in range(np.uint64(num_slots)):
-        room.logs[slot] = read_score(frames, start, room.columns[slot])
+        room.logs[slot] = score = read_score(frames, start, room.columns[slot])
+        gain = max(gain, score)
         # In torch's (T, N, C) order, a row's frames lie too far apart for the CPU to guess.
         prefetch_score(frames, start + 2 * frames.frame_stride, room.columns[slot])
+    if gain > RAISED:
+        lowest, gain = score_range(room.logs, int64(0), num_slots, int64(1))
+        if packs.is_compensated(ring) and RAISED < lowest <= gain:
+            for slot in range(num_slots):
+                room.logs[slot] -= lowest
     for i in range(num_slots // packs.width(ring) + 1):
         packs.store_in_table(packs.from_logs(ring, room.logs, room.slopes, i), memory, table + i)
+    return max(gain, 0.0)
 
 
 @inlined

@@ -4,11 +4,13 @@ import numpy as np
 import torch
 
 from k2grad.ops.ctc import torch_kernels, triton_kernels
-from k2grad.ops.ctc.targets import Targets
+from k2grad.ops.ctc.targets import checked_ctc
 from k2grad.runtime.frames import Request
+from k2grad.runtime.triton.spread import spread_atomically
 
 _CLASSES = 70  # more than a tile of slots
 _USUAL_SPAN = 128
+_MASK = -(2.0**39)
 
 
 def check(device: torch.device) -> None:
@@ -21,24 +23,31 @@ def check_form(device: torch.device, dtype: torch.dtype, span: int, log_semiring
     rng = np.random.default_rng(0)  # NumPy's, which leaves torch's random state alone
     longest = span - 1 if log_semiring or span < triton_kernels.WINDOW else span + 9
     frames = longest + longest // 16 + 9  # with room for a blank between equal tokens
-    values = torch.from_numpy(rng.standard_normal((2, frames, _CLASSES))).to(dtype)
-    segments = np.array([[0, 0, frames], [1, 0, 4]], np.int64)
-    tokens = np.append(rng.integers(1, _CLASSES, longest), [2, 2]).astype(np.int64)
-    starts, lengths = np.array([[0, longest], [longest, 2]], np.int64)
-    targets, log_probs = Targets(tokens, starts, lengths, 0), values.to(device)
-    if log_semiring:
-        request = Request(log_probs, segments, frames, min(span, _CLASSES), True)
-        totals, posteriors, *places = triton_kernels.sums(request, targets)
-        found = [totals, triton_kernels.spread(posteriors, -totals / totals, *places, log_probs)]
-        logits = values.double().requires_grad_()
-        losses = torch.nn.functional.ctc_loss(
-            logits.transpose(0, 1), *map(torch.from_numpy, (tokens, segments[:, 2], lengths)),
-            reduction="none",
-        )  # fmt: skip
-        (grad,) = torch.autograd.grad(losses.sum(), logits)
-        # torch adds the gradient of a log-softmax.
-        expected = [-losses, torch.where(grad == 0, grad, grad - logits.exp()).to(dtype)]
-    else:
-        found = list(triton_kernels.align(Request(log_probs, segments), targets))
-        expected = list(torch_kernels.align(Request(values, segments), targets))
+    values = torch.from_numpy(rng.standard_normal((3, frames, _CLASSES))).to(dtype)
+    tokens = np.append(rng.integers(1, _CLASSES, longest), [2, 2, 3, 1, 1, 3])
+    given = torch.from_numpy(tokens), torch.tensor([frames, 4, 9]), torch.tensor([longest, 2, 4]), 0
+    segments, targets = checked_ctc(values.shape, given)
+    if not log_semiring:
+        found = triton_kernels.align(Request(values.to(device), segments), targets)
+        _compare(list(found), list(torch_kernels.align(Request(values, segments), targets)))
+        return
+
+    # The last row is a large one: it has a frame that is masked whole, which torch gets as 0.
+    values[2, 5] = 0.0
+    logits = values.to(torch.float64, copy=True).requires_grad_()
+    losses = torch.nn.functional.ctc_loss(logits.transpose(0, 1), *given, reduction="none")
+    (grad,) = torch.autograd.grad(losses.sum(), logits)
+    grad = torch.where(grad == 0, grad, grad - logits.exp()).to(dtype)  # less a log-softmax's
+    values[2, 5], losses = _MASK, losses - losses.new_tensor([0, 0, _MASK])
+
+    log_probs = values.to(device).requires_grad_()
+    request = Request(log_probs, segments, frames, min(span, _CLASSES), True)
+    totals, posteriors, columns, places = triton_kernels.sums(request, targets)
+    spread = spread_atomically(posteriors, -torch.ones_like(totals), columns, places, log_probs)
+    _compare([-totals, spread], [losses, grad])
+    loss = triton_kernels.loss(log_probs.transpose(0, 1), given, "none", False)
+    _compare([loss, *torch.autograd.grad(loss.sum(), log_probs)], [losses.to(dtype), grad])
+
+
+def _compare(found: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6, check_device=False)

@@ -1,6 +1,7 @@
 """Targets and lengths: their checks, and the form in which the kernels take them."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from k2grad.runtime.checks import (
     as_int,
     as_integers,
     check_lengths,
+    kernel_input,
     one_per_row,
     segments_of,
 )
 from k2grad.runtime.devices import to_host
+from k2grad.runtime.versions import is_compiling, is_transformed
 
 MAX_CTC_CELLS = 2**36
 
@@ -64,7 +67,8 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
     sizes, room = target_lengths.numpy().astype(np.int64), tokens.shape[-1]
     check_lengths("target_lengths", sizes.tolist(), room, "targets has room for {} tokens")
     if tokens.ndim == 2:
-        return Targets(tokens.ravel(), np.arange(len(sizes)) * room, sizes, blank)
+        starts = np.arange(0, tokens.size, room, dtype=np.int64) if room else np.zeros_like(sizes)
+        return Targets(tokens.ravel(), starts, sizes, blank)
     if (splits := splits_of(sizes))[-1] != room:
         raise ValueError(
             f"target_lengths add up to {splits[-1]}, "
@@ -75,6 +79,10 @@ def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Ta
 
 def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
     tokens, starts, lengths, blank = targets
+    if len(tokens):  # most targets need no closer look
+        low, high = tokens.item(tokens.argmin()), tokens.item(tokens.argmax())
+        if low >= 0 and high < num_classes and not low <= blank <= high:
+            return
     is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)  # negatives wrap round
     if len(shape) == 2 and np.count_nonzero(is_bad):  # padding may hold anything
         is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
@@ -93,24 +101,29 @@ def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None
 
 
 def checked_ctc(
-    shape: torch.Size,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    blank: int,
-    *,
-    name: str = "input_lengths",
+    shape: Sequence[int], arguments: Sequence[Any], name: str = "input_lengths"
 ) -> tuple[Array, Targets]:
-    """The segments and targets for log-probabilities of this shape, from tensors on any device."""
-    targets, input_lengths, target_lengths = to_host(targets, input_lengths, target_lengths)
+    """The segments and targets for (N, T, C) log-probs, from what `ctc_arguments` returns."""
+    (targets, input_lengths, target_lengths), blank = to_host(*arguments[:3]), arguments[3]
     segments = segments_of(name, input_lengths, shape)
     if not 0 <= blank < shape[2]:
         raise ValueError(f"blank is {blank}, but log_probs has {shape[2]} classes")
     spelled = unchecked_targets(targets, target_lengths, blank)
-    _check_tokens(spelled, targets.shape, shape[2])
-    if shape[1] * targets.shape[-1] > MAX_CTC_CELLS:
+    _check_tokens(spelled, given_shape := targets.shape, shape[2])
+    if shape[1] * given_shape[-1] > MAX_CTC_CELLS:
         _check_ctc_size(segments[:, 2].tolist(), spelled.lengths.tolist())
     return segments, spelled
+
+
+def ctc_input(log_probs: Tensor, time_axis: int, arguments: tuple[Any, ...]) -> Tensor:
+    """`kernel_input`, which must not widen a half type for a row that is past the limit."""
+    if log_probs.dtype not in (torch.float32, torch.float64) and not (
+        is_compiling() or is_transformed()
+    ):
+        shape = log_probs.transpose(1, time_axis).shape
+        if shape[1] * arguments[0].shape[-1] > MAX_CTC_CELLS:
+            checked_ctc(shape, arguments)
+    return kernel_input(log_probs, time_axis)
 
 
 def _check_ctc_size(durations: list[int], lengths: list[int]) -> None:

@@ -10,10 +10,14 @@ from k2grad.ops.ctc.targets import CtcSums, Targets, checked_ctc
 from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
 from k2grad.runtime.fused import FusedOperation, Reduction, Tensors, Wanted
+from k2grad.runtime.versions import is_compiling, is_transformed
 
 
 class Kernels(Protocol):
-    """Each module of kernels. Results are on the device of the log-probs."""
+    """Each module of kernels. Results are on the device of the log-probs.
+
+    One may also have a `loss`, which is a quicker `loss_by_totals` for eager calls.
+    """
 
     spread: Callable[..., Tensor]
 
@@ -43,7 +47,7 @@ class _CtcTotals(FusedOperation):
 
     def run(self, wanted: Wanted, *arguments: Any) -> CtcSums:
         log_probs = arguments[0].transpose(0, 1)
-        segments, targets = checked_ctc(log_probs.shape, *arguments[1:], name=self._name_of_lengths)
+        segments, targets = checked_ctc(log_probs.shape, arguments[1:], self._name_of_lengths)
         (_, num_frames, classes), longest = log_probs.shape, arguments[1].shape[-1]
         if not wanted.static_shapes:
             num_frames = max(segments[:, 2].tolist(), default=0)
@@ -87,3 +91,17 @@ def ctc_reduction(
     device, rows = like.device, target_lengths.shape[0]
     divisors = target_lengths.clamp(min=1).type(widest_float(device)).mul_(-rows)
     return Reduction("sum", like.dtype, zero_infinity, move(divisors, device))
+
+
+def loss_by_totals(
+    log_probs: Tensor, arguments: tuple[Any, ...], kind: str, zero_infinity: bool
+) -> Tensor:
+    """(T, N, C) log-probs, and what `ctc_arguments` returns -> the loss."""
+    reduction = ctc_reduction(kind, arguments[2], zero_infinity, log_probs)
+    return ctc_totals(log_probs, *arguments, reduction=reduction)
+
+
+def loss_for(device: torch.device) -> Callable[[Tensor, tuple[Any, ...], str, bool], Tensor]:
+    if is_compiling() or is_transformed():
+        return loss_by_totals
+    return getattr(kernels(device), "loss", loss_by_totals)

@@ -1,4 +1,8 @@
-"""Gives the CTC stencil its plan, and launches it."""
+"""Gives the CTC stencil its plan, and launches it.
+
+A loss on a GPU waits for the host more than for the device. So it has a Function of its own, with
+three launches and no torch operation but the allocations.
+"""
 
 from typing import Any
 
@@ -9,18 +13,22 @@ from torch import Tensor
 from k2grad.ops.ctc import torch_kernels
 from k2grad.ops.ctc import triton_sweeps as kernels
 from k2grad.ops.ctc.graphs import as_graphs, without_counts
-from k2grad.ops.ctc.targets import CtcSums, Targets
+from k2grad.ops.ctc.targets import CtcSums, Targets, checked_ctc
+from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals, loss_by_totals
 from k2grad.ops.ctc.totals import kernels as choice
+from k2grad.ops.ctc.triton_tables import sums_in, table_size
 from k2grad.ops.graph import totals as any_graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.blocks import sweep_in_blocks
 from k2grad.runtime.devices import upload
 from k2grad.runtime.frames import Request
+from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.fused import Tensors
-from k2grad.runtime.triton.launch import HAS_GATHER, power_of_2
+from k2grad.runtime.triton.launch import HAS_GATHER
 from k2grad.runtime.triton.spread import spread
+from k2grad.runtime.versions import EagerBackward
 
-__all__ = ["align", "spread", "sums"]
+__all__ = ["align", "loss", "spread", "sums"]
 
 CAVEAT = None if HAS_GATHER else "in a slower form, since tl.gather needs Triton 3.3"
 
@@ -28,61 +36,66 @@ CAVEAT = None if HAS_GATHER else "in a slower form, since tl.gather needs Triton
 MAX_SPAN = 4096
 # Alignment splits a longer target than this among programs, for under OVERLAP frames a launch.
 WINDOW, OVERLAP = 1024, 256
-_MIN_SPAN = 32
 _MAX_WARPS = 16
-
-
-def _compiled_span(positions: int) -> int:
-    return power_of_2(max(positions, _MIN_SPAN))
-
-
-def _is_sound(log_probs: Tensor, positions: int, log_semiring: bool) -> bool:
-    return choice.passes(log_probs.device, log_probs.dtype, _compiled_span(positions), log_semiring)
+_FRAME_TILE = kernels.FRAME_TILE.value
 
 
 class _Stencil:
-    def __init__(self, log_probs: Tensor, segments: Array, targets: Targets, slots: int) -> None:
-        self.log_probs, self.count, self.slots = log_probs, len(segments), slots
-        self.blank, self.span = targets.blank, max(targets.lengths.tolist()) + 1
-        plan = np.concatenate((segments.ravel(), targets.starts, targets.lengths, targets.tokens))
-        self.plan = upload(plan, log_probs.device)
-        self.totals = log_probs.new_empty(self.count, dtype=torch.float64)
-        # The columns, then each segment's runs of positions.
-        self.tables = self.plan.new_empty(self.count * (3 * slots + self.span))
+    """The launches over some segments. `strides` are those of the rows, frames and classes."""
 
-    def _arguments(self, history: Tensor, begin: int, end: int) -> tuple[Tensor | int, ...]:
-        return (
-            history, self.totals, self.tables, self.log_probs, self.plan, *self.log_probs.stride(),
-            self.blank, self.slots, history.shape[2], self.span, begin, end,
-        )  # fmt: skip
+    def __init__(self, log_probs: Tensor, strides: tuple[int, ...], targets: Targets) -> None:
+        self.log_probs, self.strides, self.targets = log_probs, strides, targets
+        self.count, self.device = len(targets.lengths), log_probs.device
+        self.span = targets.lengths.item(targets.lengths.argmax()) + 1 if self.count else 1
+        # A sweep compiles for each power of 2, from a warp's 32 positions up.
+        self.lanes = 1 << ((self.span - 1) | 31).bit_length()
 
-    def _sweep(self, arguments: tuple[Any, ...], is_log: bool, positions: int, tasks: int) -> None:
-        span = _compiled_span(positions)
-        warps = min(span // 32, _MAX_WARPS)
-        exchange = None if HAS_GATHER else self.totals.new_empty(self.count * tasks * 2 * span)
+    def upload(self, segments: Array, slots: int) -> None:
+        tokens, starts, lengths, blank = self.targets
+        self.plan = upload(np.concatenate((segments.ravel(), starts, lengths, tokens)), self.device)
+        self.tables = self.plan.new_empty(table_size(self.count, slots, self.span))
+        self.shared = self.tables, self.log_probs, self.plan, *self.strides, blank, slots
+
+    def sweep(self, history: Tensor, rest: tuple[int, ...], is_log: bool, tasks: int) -> None:
+        count, lanes = self.count, self.lanes
+        exchange = None if HAS_GATHER else history.new_empty(count * tasks * 2 * lanes)
         kernels.sweep(
-            self.count, arguments[0], exchange, *arguments[1:], is_log, span, OVERLAP,
-            tasks=tasks, warps=warps,
+            count, history, exchange, *self.shared, *rest, is_log, lanes, OVERLAP,
+            tasks=tasks, warps=min(lanes // 32, _MAX_WARPS),
         )  # fmt: skip
 
 
 class _Sums(_Stencil):
-    def __init__(self, request: Request, targets: Targets) -> None:
-        super().__init__(request.log_probs, request.segments, targets, request.slots)
-        self.steps, gathers = request.num_frames, request.posteriors
-        self.posteriors = self.log_probs.new_empty((self.count * gathers, self.steps, self.slots))
-        sweep_in_blocks(
-            self, self.totals, self.steps, 2 * self.span, gathers=gathers, log_semiring=True
+    def can_run(self) -> bool:
+        is_held = self.count > 0 and self.lanes <= MAX_SPAN
+        return is_held and choice.passes(self.device, self.log_probs.dtype, self.lanes, True)
+
+    def compute(
+        self, segments: Array, steps: int, slots: int, gathers: bool, reduction: int, zero: bool
+    ) -> None:
+        """Fill `tables` and `posteriors`, and with a reduction `loss` too."""
+        self.upload(segments, slots)
+        log_probs, count = self.log_probs, self.count
+        self.posteriors = self.loss = log_probs.new_empty(count * gathers, steps, slots)
+        if reduction:
+            self.loss = log_probs.new_empty(count if reduction == kernels.NONE else ())
+        self.gathers, self.options = gathers, (count, steps, reduction, zero)
+        history = sweep_in_blocks(
+            self, log_probs, torch.float64, count, steps, 2 * self.span, gathers, True
         )
+        if reduction and not gathers:
+            self.gather(history, 0, 0)
 
     def run(self, history: Tensor, begin: int, end: int) -> None:
-        tasks = 3 if history.shape[0] == 2 else 1
-        self._sweep(self._arguments(history, begin, end), True, self.span, tasks)
+        directions, _, rows, _ = history.shape
+        self.extent = rows, self.span, begin, end
+        self.sweep(history, self.extent, True, 2 * directions - 1)
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
-        programs = self.count * -(-(end - begin) // kernels.FRAME_TILE.value)
-        arguments = self._arguments(history, begin, end)
-        kernels.collect(programs, self.posteriors, *arguments, self.count, self.steps)
+        programs = 1 + self.count * -((begin - end) // _FRAME_TILE)
+        kernels.collect(
+            programs, self.posteriors, self.loss, history, *self.shared, *self.extent, *self.options
+        )
 
 
 class _BestPaths(_Stencil):
@@ -92,42 +105,106 @@ class _BestPaths(_Stencil):
         windows = max(-(-(self.span - OVERLAP) // (WINDOW - OVERLAP)), 1)
         frames = OVERLAP - 1 if windows > 1 else end + 1
         for low in range(begin, max(end, 1), frames):
-            _, *rest = self._arguments(history, low, min(low + frames, end))
-            self._sweep(
-                (history[:, :, low - begin :], *rest), False, min(self.span, WINDOW), windows
-            )
+            extent = history.shape[2], self.span, low, min(low + frames, end)
+            self.sweep(history[:, :, low - begin :], extent, False, windows)
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
-        # With no slots, `tables` is free to carry the states between blocks.
         kernels.trace_back(
-            self.count, self.labels, self.tables, history, self.totals, self.plan, self.blank,
+            self.count, self.labels, self.tables, history, self.plan, self.targets.blank,
             self.labels.shape[1], history.shape[2], self.span, begin, end, warps=1,
         )  # fmt: skip
 
 
 def sums(request: Request, targets: Targets) -> CtcSums:
-    if request.direction is not None:
-        return torch_kernels.sums(request, targets)
-    span = max(targets.lengths.tolist(), default=MAX_SPAN) + 1
-    if span > MAX_SPAN or not _is_sound(request.log_probs, span, True):
-        graph_kernels = any_graph.kernels(request.log_probs.device)
+    log_probs, segments, steps, slots, gathers, direction = request
+    if direction is not None:  # with totals that are rounded as the first pass's were
+        totals = sums(request._replace(posteriors=False, direction=None), targets).totals
+        return torch_kernels.sums(request, targets)._replace(totals=totals)
+    found = _Sums(log_probs, log_probs.stride(), targets)
+    if not found.can_run():
+        graph_kernels = any_graph.kernels(log_probs.device)
         return without_counts(graph_kernels.sums(as_graphs(request, targets)))
-    found = _Sums(request, targets)
-    columns = found.tables.as_strided((found.count, found.slots), (found.slots, 1))
-    if not request.posteriors:
-        columns.zero_()
-    segments = found.plan.as_strided((found.count, 3), (3, 1))
-    return CtcSums(found.totals, found.posteriors, columns, segments)
+    found.compute(segments, steps, slots, gathers, 0, False)
+    totals, posteriors, columns, places = sums_in(
+        found.posteriors, found.tables, found.plan, found.count
+    )
+    # An operator's results may share no memory.
+    columns = columns.clone() if gathers else torch.zeros_like(columns)
+    return CtcSums(totals, posteriors, columns, places)
 
 
 def align(request: Request, targets: Targets) -> Tensors:
     log_probs, segments, *_ = request
-    if not (
-        len(segments) and _is_sound(log_probs, min(int(targets.lengths.max()) + 1, WINDOW), False)
-    ):
+    paths = _BestPaths(log_probs, log_probs.stride(), targets)
+    paths.lanes = min(paths.lanes, WINDOW)
+    if not (paths.count and choice.passes(paths.device, log_probs.dtype, paths.lanes, False)):
         return torch_kernels.align(request, targets)
-    paths = _BestPaths(log_probs, segments, targets, 0)
+    paths.upload(segments, 0)
     paths.labels = paths.plan.new_full(log_probs.shape[:2], -1)
     steps = int(segments[:, 2].max())
-    sweep_in_blocks(paths, paths.totals, steps, 2 * paths.span, gathers=True, log_semiring=False)
-    return paths.labels, paths.totals
+    sweep_in_blocks(
+        paths, log_probs, torch.float64, paths.count, steps, 2 * paths.span, True, False
+    )
+    return paths.labels, paths.tables[: paths.count].view(torch.float64)
+
+
+def _backward(ctx: Any, to_loss: Tensor | None, to_alias: Tensor | None) -> Any:
+    """As in `runtime.fused`, second derivatives come back through an alias of the input."""
+    if to_loss is None:
+        return None, to_alias
+    log_probs, posteriors, tables, plan = ctx.saved_tensors
+    reduction, zero_infinity, arguments = ctx.options
+    count, steps, slots = posteriors.shape
+    if torch.is_grad_enabled():
+        found, lengths = sums_in(posteriors, tables, plan, count), plan[4 * count : 5 * count]
+        reducer = ctc_reduction(kernels.REDUCTIONS[reduction], lengths, zero_infinity, log_probs)
+        weights = reducer.weights(to_loss, found.totals)
+        grad: Any = ctc_totals.gradients_from(found, weights, log_probs, *arguments)[0]
+    else:
+        # In the input's own order, or torch would copy it.
+        grad = torch.empty_like(log_probs)
+        if (strides := grad.stride())[2] != 1:
+            strides = (grad := grad.new_empty(grad.shape)).stride()
+        frames, _, classes = grad.shape
+        kernels.loss_gradient(
+            count * -(-frames // _FRAME_TILE), grad, to_loss.resolve_neg(), posteriors, tables,
+            plan, strides[0], strides[1], frames, classes, count, steps, slots,
+            to_loss.stride(0) if reduction == kernels.NONE else 0, reduction,
+        )  # fmt: skip
+    return None, grad if to_alias is None else grad + to_alias
+
+
+class _CtcLoss(torch.autograd.Function):
+    """Gives a loss that is already computed its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: tuple[_Sums, Any], log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        (found, ctx.options), alias = hidden, log_probs.data
+        ctx.save_for_backward(alias, found.posteriors, found.tables, found.plan)
+        ctx.set_materialize_grads(False)
+        return found.loss, alias
+
+    backward: Any = EagerBackward(_backward)
+
+
+# Function.apply only sees to torch.func, which never comes here.
+_attach: Any = super(torch.autograd.Function, _CtcLoss).apply
+
+
+def loss(log_probs: Tensor, arguments: tuple[Any, ...], kind: str, zero_infinity: bool) -> Tensor:
+    """As `loss_by_totals`, for an eager call."""
+    frames, rows, classes = log_probs.shape
+    frame_stride, row_stride, class_stride = log_probs.stride()
+    segments, targets = checked_ctc((rows, frames, classes), arguments)
+    found = _Sums(log_probs, (row_stride, frame_stride, class_stride), targets)
+    durations, reduction = segments[:, 2], kernels.REDUCTIONS.index(kind)
+    if not found.can_run():  # with the integers as they were fetched, to wait only once
+        fetched = targets.tokens.reshape(arguments[0].shape), durations, targets.lengths
+        on_host = *map(torch.from_numpy, fetched), targets.blank
+        return loss_by_totals(log_probs, on_host, kind, zero_infinity)
+    steps, gathers = durations.item(durations.argmax()), needs_autograd(log_probs)
+    found.compute(segments, steps, min(classes, found.span), gathers, reduction, zero_infinity)
+    if not gathers:
+        return found.loss
+    result: Tensor = _attach((found, (reduction, zero_infinity, arguments)), log_probs)[0]
+    return result

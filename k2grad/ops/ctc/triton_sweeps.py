@@ -4,24 +4,26 @@ Position u of a target of U tokens has two states: the blank before token u, and
 backward sweep is the forward one, on the target and the frames reversed. A row of history holds
 the blanks, then the tokens: packed in the log semiring, and as scores in the tropical one.
 
-A `plan` holds the segments (S, 3), then the targets' starts (S,), their lengths (S,) and tokens.
+`triton_tables.py` describes the `plan` and the `tables`.
 """
 
 import triton.language as tl
 
+from k2grad.ops.ctc.triton_large import redo_row
+from k2grad.ops.ctc.triton_tables import read_plan, tables_of, totals_in
+from k2grad.runtime.triton import pairs
 from k2grad.runtime.triton.launch import EXTREME, HAS_GATHER, ZERO, Kernel, helper
 from k2grad.runtime.triton.packed import LN2, admit, pack, split_exp, unpack
+from k2grad.runtime.triton.spread import add_tile
 
 FRAME_TILE = tl.constexpr(8)
 _SLOT_TILE = tl.constexpr(32)
-
-
-@helper
-def _read_plan(plan: tl.tensor, count: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The segment's row and frames, and its tokens and their number."""
-    target = plan + 3 * count + segment
-    row, frames = tl.load(plan + 3 * segment), tl.load(plan + 3 * segment + 2)
-    return row, frames, plan + 5 * count + tl.load(target), tl.load(target + count).to(tl.int32)
+_ROW_TILE = tl.constexpr(128)
+_CLASS_TILE = tl.constexpr(128)
+# A kernel takes a reduction as its index here, and 0 for no loss at all.
+REDUCTIONS = ("", "none", "sum", "mean")
+NONE = REDUCTIONS.index("none")
+_NONE, _MEAN = tl.constexpr(NONE), tl.constexpr(REDUCTIONS.index("mean"))
 
 
 @helper
@@ -136,7 +138,6 @@ def _write_total(
 def sweep(
     history: tl.tensor,
     exchange: tl.tensor,
-    totals: tl.tensor,
     tables: tl.tensor,
     log_probs: tl.tensor,
     plan: tl.tensor,
@@ -162,16 +163,15 @@ def sweep(
     `exchange` is None, or two rows of SPAN for each program where Triton has no `gather`.
     """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    row, frames, spelled, length = _read_plan(plan, count, segment)
+    row, frames, spelled, length = read_plan(plan, count, segment)
+    totals, tops = totals_in(tables, count)
     if LOG:
         task, window = tl.program_id(1), 0
     else:
         task, window = tl.program_id(2), tl.program_id(1) * (SPAN - OVERLAP)  # task 0
     if task == 2:
-        runs = tables + count * num_slots + segment * (2 * num_slots + span)
-        _group_positions(
-            spelled, length, blank, tables + segment * num_slots, runs, num_slots, SPAN
-        )
+        columns, runs, _ = tables_of(tables, count, segment, num_slots, span)
+        _group_positions(spelled, length, blank, columns, runs, num_slots, SPAN)
     elif (begin < frames) | (begin == 0):
         is_forward, stop = task == 0, tl.minimum(end, frames)
         way = tl.where(is_forward, 1, -1)
@@ -193,10 +193,12 @@ def sweep(
         time = tl.load(plan + 3 * segment + 1) + tl.where(is_forward, begin, stop - 1)
         frame, left = log_probs + row * row_stride + time * frame_stride, stop - begin
         offsets, blank_offset = labels * class_stride, blank.to(tl.int64) * class_stride
+        highest = tl.zeros((SPAN,), log_probs.dtype.element_ty)
         if left > 0:
             next_blank, next_tokens = tl.load(frame + blank_offset), tl.load(frame + offsets)
             while left > 0:
                 blank_score, token_scores = next_blank, next_tokens
+                highest = tl.maximum(highest, token_scores)  # position U has the blank's
                 states, left = states + way * 2 * span, left - 1
                 # A frame ahead, so that the step does not wait for memory.
                 frame += tl.where(left > 0, way * frame_stride, 0)
@@ -210,6 +212,10 @@ def sweep(
                 tl.store(states + span + positions, tokens, is_own)
         if is_forward & (frames <= end) & (first <= length) & (length < window + SPAN):
             _write_total(totals + segment, blanks, tokens, length - window, LOG)
+        if task == 1:  # which meets each block once, the last first
+            top = tl.maximum(tl.max(highest, 0), tl.load(tops + segment, frames > end, 0.0))
+            tl.debug_barrier()  # every thread has read the old one
+            tl.store(tops + segment, top)
 
 
 @helper
@@ -224,44 +230,38 @@ def _shares(
     return tl.where(is_state & (top > -1000.0), product * unpack(tl.minimum(top, 4.0)), 0.0)
 
 
-@Kernel
-def collect(
-    posteriors: tl.tensor,
-    history: tl.tensor,
-    totals: tl.tensor,
-    tables: tl.tensor,
-    log_probs: tl.tensor,
-    plan: tl.tensor,
-    row_stride: tl.int64,
-    frame_stride: tl.int64,
-    class_stride: tl.int64,
-    blank: tl.int64,
-    num_slots: tl.int64,
-    num_rows: tl.int64,
-    span: tl.int64,
-    begin: tl.int64,
-    end: tl.int64,
-    count: tl.int64,
-    num_frames: tl.int64,
+@helper
+def _collect_tile(
+    out: tl.tensor,
+    rows: tl.tensor,
+    gap: tl.tensor,
+    total: tl.tensor,
+    columns: tl.tensor,
+    runs: tl.tensor,
+    scores: tl.tensor,
+    length: tl.tensor,
+    frames: tl.tensor,
+    frame_stride: tl.tensor,
+    class_stride: tl.tensor,
+    blank: tl.tensor,
+    num_slots: tl.tensor,
+    span: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    tile: tl.tensor,
 ) -> None:
-    """Grid (segments x tiles of frames). One thread adds up a slot's positions, in their order.
+    """One thread adds up a slot's positions, in their order.
 
     Both sweeps hold a frame's emission, so it is divided out once.
     """
-    count = count.to(tl.int64)
-    tiles = tl.num_programs(0) // count
-    segment, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    row, frames, _, length = _read_plan(plan, count, segment)
-    total = tl.load(totals + segment)
     has_path = tl.abs(total) < EXTREME
     total_value, total_exponent = split_exp(tl.where(has_path, total, 0.0))
 
     times = begin + tile * FRAME_TILE + tl.arange(0, FRAME_TILE)[:, None]
     is_frame = times < tl.minimum(end, frames)
     is_open = times < tl.where(has_path, tl.minimum(end, frames), 0)
-    frame = log_probs + row * row_stride + (tl.load(plan + 3 * segment + 1) + times) * frame_stride
-    forward = history + (segment * num_rows + times - begin + 1) * 2 * span
-    backward = forward + (count * num_rows - 1) * 2 * span + length
+    frame, forward = scores + times * frame_stride, rows + (times - begin + 1) * 2 * span
+    backward = forward + gap - 2 * span + length
 
     _, blank_exponent = split_exp(
         admit(tl.load(frame + blank.to(tl.int64) * class_stride, is_open, 0.0))
@@ -274,11 +274,11 @@ def collect(
         first += _SLOT_TILE
     blank_sum = tl.sum(blank_sums, 1)[:, None]
 
-    runs, first = tables + count * num_slots + segment * (2 * num_slots + span), 0
+    first = 0
     while first < num_slots:
         slots = first + tl.arange(0, _SLOT_TILE)[None, :]
         is_slot = slots < num_slots
-        labels = tl.load(tables + segment * num_slots + slots, is_slot, 0)
+        labels = tl.load(columns + slots, is_slot, 0)
         ranks, ends = (
             tl.load(runs + slots, is_slot, 0),
             tl.load(runs + num_slots + slots, is_slot, 0),
@@ -295,17 +295,132 @@ def collect(
             ranks, left = ranks + 1, left - 1
         sums = tl.where(labels == blank, blank_sum, sums) / (values * total_value)
         sums = tl.where(is_used, sums + tl.where(total != total, total, 0.0), 0.0)
-        out = posteriors + (segment * num_frames + times) * num_slots + slots
-        tl.store(out, sums, is_slot & (times < end))
+        tl.store(out + times * num_slots + slots, sums, is_slot & (times < end))
         first += _SLOT_TILE
+
+
+@helper
+def _divisors(reduction: tl.tensor, lengths: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """What turns totals into their terms of the loss, as `ctc_reduction` has it."""
+    return -tl.where(reduction == _MEAN, tl.maximum(lengths, 1) * count, 1).to(tl.float64)
+
+
+@helper
+def _write_loss(
+    loss: tl.tensor,
+    totals: tl.tensor,
+    lengths: tl.tensor,
+    count: tl.tensor,
+    reduction: tl.tensor,
+    zero_infinity: tl.tensor,
+) -> None:
+    sums, first = tl.zeros((_ROW_TILE,), tl.float64), 0
+    while first < count:
+        rows = first + tl.arange(0, _ROW_TILE)
+        terms = tl.load(totals + rows, rows < count, 0.0)
+        terms /= _divisors(reduction, tl.load(lengths + rows, rows < count, 0), count)
+        terms = tl.where(terms == float("inf"), tl.where(zero_infinity != 0, 0.0, terms), terms)
+        tl.store(loss + rows, terms, rows < tl.where(reduction == _NONE, count, 0))
+        sums += terms
+        first += _ROW_TILE
+    tl.store(loss, tl.sum(sums, 0), reduction > _NONE)
+
+
+@Kernel
+def collect(
+    posteriors: tl.tensor,
+    loss: tl.tensor,
+    history: tl.tensor,
+    tables: tl.tensor,
+    log_probs: tl.tensor,
+    plan: tl.tensor,
+    row_stride: tl.int64,
+    frame_stride: tl.int64,
+    class_stride: tl.int64,
+    blank: tl.int64,
+    num_slots: tl.int64,
+    num_rows: tl.int64,
+    span: tl.int64,
+    begin: tl.int64,
+    end: tl.int64,
+    count: tl.int64,
+    num_frames: tl.int64,
+    reduction: tl.int64,
+    zero_infinity: tl.int64,
+) -> None:
+    """Grid (1 + segments x tiles of frames): the loss, and then the posteriors of a block.
+
+    A large row is left to its first program of the first block, which comes last.
+    """
+    count = count.to(tl.int64)
+    totals, tops = totals_in(tables, count)
+    if tl.program_id(0) == 0:
+        _write_loss(loss, totals, plan + 4 * count, count, reduction, zero_infinity)
+    else:
+        tiles = (tl.num_programs(0) - 1) // count
+        segment, tile = (tl.program_id(0) - 1) // tiles, (tl.program_id(0) - 1) % tiles
+        row, frames, spelled, length = read_plan(plan, count, segment)
+        scores = log_probs + row * row_stride + tl.load(plan + 3 * segment + 1) * frame_stride
+        columns, runs, scratch = tables_of(tables, count, segment, num_slots, span)
+        rows, gap = history + segment * num_rows * 2 * span, count * num_rows * 2 * span
+        out, total = posteriors + segment * num_frames * num_slots, tl.load(totals + segment)
+        is_large = pairs.is_large(total, frames * tl.load(tops + segment, begin < frames, 0.0))
+        if is_large & (begin == 0):
+            if tile == 0:
+                redo_row(
+                    out, rows, gap, scratch, columns, runs, scores, spelled, length, frames,
+                    frame_stride, class_stride, blank, num_slots, num_rows, num_frames, span,
+                )  # fmt: skip
+        else:
+            _collect_tile(
+                out, rows, gap, total, columns, runs, scores, length, frames,
+                frame_stride, class_stride, blank, num_slots, span, begin, end, tile,
+            )  # fmt: skip
+
+
+@Kernel
+def loss_gradient(
+    grad: tl.tensor,
+    to_loss: tl.tensor,
+    posteriors: tl.tensor,
+    tables: tl.tensor,
+    plan: tl.tensor,
+    frame_stride: tl.int64,
+    row_stride: tl.int64,
+    num_frames: tl.int64,
+    num_classes: tl.int64,
+    count: tl.int64,
+    num_steps: tl.int64,
+    num_slots: tl.int64,
+    weight_stride: tl.int64,
+    reduction: tl.int64,
+) -> None:
+    """Grid (rows x tiles of frames). Each row is one segment, so a program owns its frames."""
+    count, frame_stride = count.to(tl.int64), frame_stride.to(tl.int64)
+    tiles = tl.num_programs(0) // count
+    row, begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * FRAME_TILE
+    _, frames, _, length = read_plan(plan, count, row)
+    out = grad + row * row_stride + begin * frame_stride
+    times, first = tl.arange(0, FRAME_TILE)[:, None], 0
+    while first < num_classes:
+        classes = first + tl.arange(0, _CLASS_TILE)[None, :]
+        is_entry = (begin + times < num_frames) & (classes < num_classes)
+        tl.store(out + times * frame_stride + classes, 0.0, is_entry)
+        first += _CLASS_TILE
+    tl.debug_barrier()  # each thread now adds to entries that others cleared
+    weight = tl.load(to_loss + row * weight_stride) / _divisors(reduction, length, count)
+    add_tile(
+        out, posteriors + (row * num_steps + begin) * num_slots,
+        tables_of(tables, count, row, num_slots, 0)[0], weight,
+        tl.minimum(frames - begin, FRAME_TILE), num_slots, frame_stride,
+    )  # fmt: skip
 
 
 @Kernel
 def trace_back(
     labels: tl.tensor,
-    states: tl.tensor,
+    tables: tl.tensor,
     history: tl.tensor,
-    totals: tl.tensor,
     plan: tl.tensor,
     blank: tl.int64,
     num_frames: tl.int64,
@@ -319,7 +434,8 @@ def trace_back(
     State 2u is a blank and 2u + 1 a token. A tie stays, or else takes the blank.
     """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    _, frames, spelled, length = _read_plan(plan, count, segment)
+    _, frames, spelled, length = read_plan(plan, count, segment)
+    totals, states = totals_in(tables, count)[0], tables + count
     if (tl.abs(tl.load(totals + segment)) < EXTREME) & (begin < frames):
         # The last block starts from a blank after the last frame.
         state = tl.load(states + segment, frames > end, 2 * length)

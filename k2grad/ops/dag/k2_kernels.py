@@ -75,6 +75,15 @@ class DeviceDag:
     def reversed(self) -> "DeviceDag":
         return replace(self, is_reversed=not self.is_reversed)
 
+    def rescored(self, weights: Tensor) -> "DeviceDag":
+        """The same graphs, with these weights rounded to float32 for their scores."""
+        native, arcs, limit = self.batches.native, self.batches.arcs, torch.finfo(torch.float32).max
+        values, weights = arcs.values().clone(), weights.detach()
+        scores = torch.where(weights.isinf(), weights, weights.clamp(-limit, limit))
+        values[:, 3] = scores.float().view(torch.int32)
+        batches = replace(self.batches, arcs=native.RaggedArc(arcs.shape(), values))
+        return replace(self, batches=batches)
+
     @property
     def tail(self) -> Any:
         return self.batches.dests if self.is_reversed else self.batches.arcs.row_ids(2)

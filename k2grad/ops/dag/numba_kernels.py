@@ -10,6 +10,7 @@ import numpy as np
 
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.jit import kernel
+from k2grad.runtime.scores import LARGE
 
 
 @kernel
@@ -131,3 +132,12 @@ def trace_paths(chosen: Array, source: Array, finals: Array, path: Array, splits
         for i in range((end - begin) // 2):
             path[begin + i], path[end - 1 - i] = path[end - 1 - i], path[begin + i]
         splits[graph + 1] = end
+
+
+@kernel
+def is_large(scores: Array) -> bool:
+    """Whether some finite score is too far from 0 to tell the paths that reach it apart."""
+    found = False
+    for score in scores:
+        found |= LARGE < abs(score) < np.inf
+    return found

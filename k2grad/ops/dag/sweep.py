@@ -42,11 +42,6 @@ class Dag:
         scores: Tensor = _sweep(weights, self, log_semiring, dtype)[0]
         return scores
 
-    def totals(self, weights: Tensor, log_semiring: bool, dtype: torch.dtype) -> Tensor:
-        """The same -> (graphs,): the scores of their ends."""
-        scores = self.sweep(weights, log_semiring, dtype)
-        return gather(scores, torch.from_numpy(self.ends), -np.inf)
-
 
 def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
     source, dest, is_sorted = dag.global_ends(arcs, state_splits, arc_splits)

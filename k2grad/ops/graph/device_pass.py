@@ -16,9 +16,10 @@ from torch import Tensor
 from k2grad.ops.graph.counts import count_limit, weigh_rows
 from k2grad.ops.graph.device_layout import Layout, lay_out
 from k2grad.ops.graph.topology import GraphRequest, GraphSums, Topology
-from k2grad.runtime.blocks import sweep_in_blocks
+from k2grad.runtime.blocks import block_length, sweep_in_blocks
 from k2grad.runtime.devices import upload, widest_float
-from k2grad.runtime.scores import EXTREME, LOWEST
+from k2grad.runtime.offsets import offsets_of
+from k2grad.runtime.scores import EXTREME, LOWEST, RAISED
 
 _T = TypeVar("_T")
 
@@ -63,6 +64,12 @@ class GraphPass(ABC):
         self.count, self.slots = len(request.segments), self.layout.columns.shape[1]
         self.is_shared = len(self.layout.finals) == 1
         self.steps = int(request.segments[:, 2].max(initial=0)) + 1
+        if self.count:  # to refuse before anything large is made, if the states alone are too many
+            gathers, size = (
+                request.posteriors or self.wants_counts,
+                torch.finfo(self.dtype).bits // 8,
+            )
+            block_length(self.count, self.steps, self.layout.num_states * size, gathers, 1)
         self.segments = upload(request.segments, self.device)
 
         # Copies of one graph share a layout, and have a row of weights and of counts each.
@@ -70,6 +77,8 @@ class GraphPass(ABC):
         rows = len(graphs.sizes) if self.is_shared else 1
         self.weights = self.admit(scores.detach()).reshape(rows, arcs)
         self.totals = torch.full((self.count,), self.zero, dtype=self.dtype, device=self.device)
+        # What `emissions` takes out of each step, if it is to.
+        self.offsets = None if self.log_semiring else self.totals.new_zeros(self.count, self.steps)
         self.counts = self.totals.new_zeros(
             (self.count if self.is_shared else 1) * self.wants_counts, arcs
         )
@@ -116,7 +125,14 @@ class GraphPass(ABC):
         if log_probs.numel():
             frames = (firsts + times).clamp_(max=log_probs.shape[1] - 1)
             scores = self.admit(log_probs[rows, frames, self.tables.columns[:, None]])
-            table[:, :, :-1] = scores.masked_fill_(times >= durations, self.zero)
+            scores.masked_fill_(times >= durations, self.zero)
+            if self.offsets is not None:
+                offsets = offsets_of(scores, (scores == self.zero) | (scores == self.poison))
+                if self.log_semiring:
+                    offsets.masked_fill_(offsets <= RAISED, 0.0)
+                self.offsets[:, begin:end] = offsets[:, :, 0]
+                scores -= offsets
+            table[:, :, :-1] = scores
         table[:, :, -1:].masked_fill_(times == durations, 0.0)
         return table
 
@@ -125,13 +141,14 @@ class GraphPass(ABC):
             self.path = self.segments.new_full((self.count, self.steps), -1)
             self.states = self.tables.finals.expand(self.count).clone()
         if self.count and len(self.layout.sources):
-            options = {"gathers": gathers, "log_semiring": self.log_semiring}
-            sweep_in_blocks(self, self.totals, self.steps, self.width, **options)
+            sizes = self.count, self.steps, self.width
+            sweep_in_blocks(self, self.totals, self.dtype, *sizes, gathers, self.log_semiring)
 
     def _public_totals(self) -> Tensor:
         limit = min(EXTREME, torch.finfo(self.dtype).max)
         totals = self.totals.masked_fill(self.totals < -limit, -math.inf)
-        return totals.masked_fill_(totals > limit, math.nan)
+        totals.masked_fill_(totals > limit, math.nan)
+        return totals if self.offsets is None else totals.add_(self.offsets.sum(1))
 
     def _path_slots(self) -> Tensor:
         return self.tables.arc_slots[self.path[:, :-1]]

@@ -22,9 +22,9 @@ from k2grad.runtime.numba.frames import (
     spread,
     tensors_like,
 )
-from k2grad.runtime.numba.rings import Ring, Scaled, Tropical, Wide
+from k2grad.runtime.numba.rings import Compensated, Ring, Scaled, Tropical, Wide
 from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
-from k2grad.runtime.scores import EXTREME
+from k2grad.runtime.scores import EXTREME, LARGE
 
 __all__ = ["spread", "sums", "weighted_counts"]
 
@@ -208,20 +208,21 @@ def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:
 
 
 def _run(problem: _Problem, job: _Job) -> None:
+    """A row that a ring cannot be trusted with goes from Scaled to Wide, and on to Compensated."""
     lost = ~_Sweep(problem, job).run()
     if not lost.any():
         return
-    for first in job.first_counts[lost]:
+    ring, is_one_sum = job.ring, problem.weights is not None
+    # To a sum of all rows, a large one has added nothing.
+    for first in job.first_counts[lost & (ring.narrow_range or not is_one_sum)]:
         problem.sums.counts[first : first + len(job.scores)] = 0.0
-    items = job.ring.items
-    retries = _fill_rows(
-        job._replace(ring=_ring_of(Wide, items, min(job.ring.rows, _MAX_WIDE_ROWS), job.ring.dual)),
-        lost,
-    )
-    if problem.weights is not None:  # the other rows' counts were in the same sum
+    kind = Wide if ring.narrow_range else Compensated
+    wider = _ring_of(kind, ring.items, min(ring.rows, _MAX_WIDE_ROWS), ring.dual)
+    retries = _fill_rows(job._replace(ring=wider), lost)
+    if is_one_sum and ring.narrow_range:  # the other rows' counts were in the same sum
         retries += _fill_rows(job, ~lost)
     for retry in retries:
-        _Sweep(problem, retry).run()
+        _run(problem, retry)
 
 
 class _Sweep:
@@ -233,7 +234,7 @@ class _Sweep:
         weights = np.ones(count) if problem.weights is None else problem.weights[job.segments]
         self.lanes = sweeps.Lanes(
             job.segments, job.first_counts, weights,
-            np.zeros(count), np.zeros(count), np.ones(count, bool),
+            np.zeros(count), np.zeros(count), np.zeros(count), np.ones(count, bool),
         )  # fmt: skip
         # A narrow ring needs the backward pass even for a total, which it proves exact.
         self.goes_back = bool(job.ring.narrow_range or len(sums.posteriors) or len(sums.counts))
@@ -265,6 +266,7 @@ class _Sweep:
             "by_slot": table * ring.items,
             **dict.fromkeys(("emissions", "logs", "slopes"), table),
             "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
+            "ends": ring.size,
         }
         starts = [0, *itertools.accumulate(size + -size % _VECTOR for size in sizes.values())]
         if 8 * starts[-1] > MAX_SCRATCH_BYTES:
@@ -285,10 +287,19 @@ class _Sweep:
             self.weighing, graph.arcs, scores, first_counts, self.problem.along_arcs, self.memory
         )
         self._forward()
-        if self.goes_back:
+        if self.goes_back and isinstance(self.job.ring, Wide):
+            self._leave_large_rows()
+        if self.goes_back and self.lanes.trusted.any():
             self._backward()
-        self._write(shift)
+        if not isinstance(self.job.ring, Compensated):  # a call with no gradient has Wide's totals
+            self._write(shift)
         return self.lanes.trusted
+
+    def _leave_large_rows(self) -> None:
+        lanes, scores = self.lanes, self.job.scores
+        gains = lanes.gains + scores.max(initial=0, where=scores < EXTREME) * np.array(self.steps)
+        is_large = (abs(lanes.totals) < EXTREME) & (abs(lanes.totals) + gains > LARGE)
+        lanes.trusted[is_large], lanes.weights[is_large] = False, 0.0
 
     def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
         stoppably(

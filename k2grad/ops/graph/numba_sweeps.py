@@ -14,9 +14,10 @@ import numpy as np
 from k2grad.ops.graph.numba_layout import Graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import Frames, frame_start, read_score
+from k2grad.runtime.numba.frames import Frames, frame_start, read_score, score_range
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
 from k2grad.runtime.numba.rings import MIN_OVERLAP
+from k2grad.runtime.scores import LARGE_OFFSET, RAISED
 
 
 class Sizes(NamedTuple):
@@ -45,6 +46,7 @@ class Memory(NamedTuple):
     logs: Array
     slopes: Array
     checkpoints: Array
+    ends: Array  # an item: each row's total
 
 
 class Lanes(NamedTuple):
@@ -55,6 +57,7 @@ class Lanes(NamedTuple):
     weights: Array  # what each one's counts are multiplied by
     scales: Array  # the log of the factors that were taken out so far
     totals: Array
+    gains: Array  # in a wide ring, the sum of the frames' highest scores that are above 0
     trusted: Array  # False once a narrow ring has lost too much range
 
 
@@ -122,18 +125,29 @@ def rescale(ring: Any, sizes: Sizes, memory: Memory, new: int, total: Any) -> An
 @inlined
 def _read_row(
     ring: Any, frames: Frames, segment: int, time: int, columns: Array, logs: Array, row: int
-) -> float:
-    """Write one segment's scores to its row of `logs`. Returns what was taken out."""
-    rows, shift, start = packs.rows(ring), -np.inf, frame_start(frames, segment, time)
-    is_spoken = time < frames.segments[segment, 2]
+) -> tuple[float, float]:
+    """Write one segment's scores to its row of `logs`.
+
+    Returns what was taken out, and in a wide ring the highest real score or 0.
+    """
+    rows, start = packs.rows(ring), frame_start(frames, segment, time)
+    is_spoken, highest = time < frames.segments[segment, 2], -np.inf
     for slot in range(len(columns)):
         score = read_score(frames, start, columns[slot]) if is_spoken else -np.inf
-        logs[np.uint64(slot * rows + row)], shift = score, max(shift, score)
-    if not packs.has_narrow_range(ring) or shift == -np.inf:
-        return 0.0
+        logs[np.uint64(slot * rows + row)], highest = score, max(highest, score)
+    shift, offset = highest if packs.has_narrow_range(ring) else 0.0, highest
+    if not packs.has_narrow_range(ring) and highest > 0:
+        lowest, highest = score_range(logs, row, len(columns), rows)
+        offset = min(max(lowest, 0.0), highest)  # as `offsets_of` has it
+    if packs.is_tropical(ring) and abs(offset) >= LARGE_OFFSET:
+        shift = offset
+    if packs.is_compensated(ring) and offset > RAISED:
+        shift = offset
+    if shift == 0.0 or shift == -np.inf:
+        return 0.0, max(highest, 0.0)
     for slot in range(len(columns)):
         logs[np.uint64(slot * rows + row)] -= shift
-    return shift
+    return shift, 0.0
 
 
 @borrowing_kernel
@@ -162,13 +176,16 @@ def advance(
             )
         start = packs.ones_at(ring, graph.start % items * rows, rows)
         packs.store(start, history, graph.start // items)
+        packs.store(packs.zero(ring), memory.ends, 0)
     for time in range(begin, end):
         if is_set(stop):
             return
         old = (time - begin) * sizes.frame
         new = old + sizes.frame
         for row, segment in enumerate(lanes.segments):
-            lanes.scales[row] += _read_row(ring, frames, segment, time, graph.columns, logs, row)
+            shift, gain = _read_row(ring, frames, segment, time, graph.columns, logs, row)
+            lanes.scales[row] += shift
+            lanes.gains[row] += gain
             logs[last_slot + row] = 0.0 if time == frames.segments[segment, 2] else -np.inf
             if packs.is_dual(ring) and len(direction) and time < frames.segments[segment, 2]:
                 for slot in range(len(graph.columns)):
@@ -196,6 +213,9 @@ def advance(
                 final = packs.load(ring, history, new + graph.final // items)
                 lane = graph.final % items * rows + row
                 lanes.totals[row] = packs.to_log(final, lane) + lanes.scales[row]
+                size = packs.size(ring) // items
+                for i in range(row, size, rows):
+                    memory.ends[i] = history[(new * items + graph.final) * size + i]
             elif packs.has_narrow_range(ring):
                 lanes.scales[row] -= packs.to_log(factor, row)
 
@@ -216,15 +236,12 @@ def retreat(
     posteriors: Array,
 ) -> None:
     """Sweep back from time `end` to `begin`. It stops once no row can be trusted."""
-    width, rows, table = packs.width(ring), packs.rows(ring), sizes.slots + 1
+    rows, table = packs.rows(ring), sizes.slots + 1
     later, by_slot, shares = memory.later, memory.by_slot, memory.logs
     # A wide ring ends on the inverse of the total, so that its products are about posteriors.
-    for lane in range(width):
-        score = lanes.totals[lane % rows] if lane % rows < len(lanes.totals) else -np.inf
-        shares[lane], memory.slopes[lane] = -score if score > -np.inf else score, 0.0
     ending = packs.one(ring)
     if not packs.has_narrow_range(ring):
-        ending = packs.from_logs(ring, shares, memory.slopes, 0)
+        ending = packs.inverse(packs.repeat_item(ring, memory.ends, 0, 0))
     for pack in range((sizes.states + 2) * is_last):
         at = (end - begin) * sizes.step + pack
         packs.store(packs.zero(ring) if pack < sizes.states else ending, later, at)

@@ -5,7 +5,8 @@ import torch
 
 from k2grad.ops.graph import torch_kernels, triton_kernels
 from k2grad.ops.graph.topology import GraphRequest, Topology
-from k2grad.runtime.frames import Request
+from k2grad.runtime.frames import Request, spread_by_torch
+from k2grad.runtime.triton.spread import spread_atomically
 
 _CLASSES = 5
 
@@ -31,11 +32,16 @@ def check_form(
     graph = Topology(np.stack([sources, dests, labels], axis=1), sizes)
     scores = torch.from_numpy(rng.standard_normal(len(sources)))
     values = torch.from_numpy(rng.standard_normal((2, 3, _CLASSES))).to(dtype)
+    values[1, 1] = -(2.0**39)  # which makes a large row
     segments, results = np.array([[0, 0, 3], [1, 1, 2]], np.int64), []
-    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+    for kernels, spread, place in (
+        (triton_kernels, spread_atomically, device),
+        (torch_kernels, spread_by_torch, torch.device("cpu")),
+    ):
         frames = Request(values.to(place), segments, 3, posteriors=True)
         request = GraphRequest(frames, graph, scores.to(place), log_semiring, counts=True)
-        totals, posteriors, counts, *places = kernels.sums(request)
-        grad = kernels.spread(posteriors, -totals / 8, *places, frames.log_probs)
-        results.append([totals, posteriors, counts, grad, *places])
+        found = kernels.sums(request)
+        weights = found.totals.new_tensor([0.5, -2.0])
+        grad = spread(found.posteriors, weights, found.columns, found.segments, frames.log_probs)
+        results.append([*found, grad])
     torch.testing.assert_close(*results, rtol=1e-6, atol=1e-6, check_device=False)

@@ -10,10 +10,11 @@ from torch import Tensor
 from k2grad.ops.graph.device_layout import Groups, Layout, starts_of
 from k2grad.ops.graph.device_pass import GraphPass
 from k2grad.ops.graph.topology import GraphRequest, GraphSums
-from k2grad.ops.graph.torch_sums import GroupSum, plus, share, times
+from k2grad.ops.graph.torch_sums import GroupSum, plus, share, split, times
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.devices import upload
+from k2grad.runtime.devices import on_host, upload
 from k2grad.runtime.frames import spread_by_torch
+from k2grad.runtime.scores import LARGE
 
 _COLLECTED_VALUES = 1 << 22
 
@@ -70,19 +71,52 @@ class TorchPass(GraphPass):
 
     def __init__(self, asked: GraphRequest) -> None:
         super().__init__(asked)
-        self._plan, self._fields = self.kept(_make_plan), 1 if asked.direction is None else 2
-        self._states = self.layout.num_states
-        self._arc_weights = self.weights[None]
+        self._plan, self._states = self.kept(_make_plan), self.layout.num_states
+        self._units = self._find_units() if self.log_semiring and self.count else None
+        self._is_split = self._units is not None
+        self._fields = 1 + self._is_split + (asked.direction is not None)
+        weights = self.weights[None]
+        if (units := self._units) is not None:
+            by_arc = units[:, None] if self.is_shared else units[self.tables.arc_graphs]
+            weights = split(self.weights, by_arc)
         if (along := asked.direction) is not None:
             slopes = (
                 along.reshape(self.counts.shape) if along.numel() else self.totals.new_zeros(())
             )
-            self._arc_weights = torch.stack(torch.broadcast_tensors(self.weights, slopes))
+            weights = torch.stack(torch.broadcast_tensors(*weights, slopes))
+        self._arc_weights = weights
         self._finals = self.tables.finals.expand(self.count)[:, None]
         self._is_final = self._finals == torch.arange(self._states, device=self.device)
         # Float32 cannot hold a long input's scores, so each step's best is taken out.
         self._rescales = self.dtype == torch.float32
         self._shifts = self.totals.new_zeros(self.steps * self._rescales, self.count)
+
+    def _reach(self) -> Tensor:
+        """For each segment, a size that none of its sums passes."""
+
+        def sizes(scores: Tensor) -> Tensor:
+            return scores.nan_to_num(0.0, 0.0, 0.0).abs_()
+
+        reach = self.totals.new_ones(self.count)
+        if self.weights.numel():
+            reach += self.steps * sizes(self.weights).amax(1)
+        chunk = max(_COLLECTED_VALUES // (self.count * (self.slots + 1)), 1)
+        for begin in range(0, self.steps, chunk):
+            reach += sizes(self.emissions(begin, min(begin + chunk, self.steps))).amax(2).sum(1)
+        return reach
+
+    def _find_units(self) -> Tensor | None:
+        """For each segment, the finest power of 2 in whose multiples all its sums are exact.
+
+        None if no row is large. Only the host can tell that with no wait.
+        """
+        if on_host(self.totals) and self._reach().max() <= LARGE:
+            return None
+        self.offsets, limits = (
+            self.totals.new_zeros(self.count, self.steps),
+            torch.finfo(self.dtype),
+        )
+        return self._reach().clamp_(max=limits.max / 2).log2_().ceil_().exp2_().mul_(4 * limits.eps)
 
     @property
     def width(self) -> int:
@@ -101,7 +135,7 @@ class TorchPass(GraphPass):
     def _add_up(self, of: _Sum, values: Tensor, weights: Tensor | None = None) -> Tensor:
         terms = self._take(values, of.inputs)
         terms = of.add_up.padded(terms) if weights is None else times(terms, weights)
-        return self._apart(of.add_up(terms, self.log_semiring))
+        return self._apart(of.add_up(terms, self._is_split, self.log_semiring))
 
     def _weights_for(self, of: _Sum) -> Tensor:
         return of.add_up.padded(self._arc_weights.index_select(-1, of.members))
@@ -112,19 +146,21 @@ class TorchPass(GraphPass):
 
     def _emissions(self, begin: int, end: int) -> Tensor:
         """(fields, steps, segments, slots + 1)"""
-        table = self.emissions(begin, end)[None]
+        table = self.emissions(begin, end)
+        table = table[None] if self._units is None else split(table, self._units[:, None, None])
         if self.request.direction is not None:
-            table = torch.cat([table, torch.zeros_like(table)])
+            table = torch.cat([table, torch.zeros_like(table[:1])])
             slopes = self.request.direction[:, begin:end, : self.slots]
-            table[1, : len(slopes), : slopes.shape[1], :-1] = slopes
+            table[-1, : len(slopes), : slopes.shape[1], :-1] = slopes
         return table.transpose(1, 2)
 
     def _at_nodes(self, values: Tensor, index: Tensor) -> Tensor:
         return self._apart(self._take(values, index))
 
     def _rescale(self, values: Tensor) -> Tensor:
-        best = values[0].nan_to_num(posinf=-math.inf, neginf=-math.inf).amax(-1)
-        values[0] -= best.nan_to_num_(neginf=0.0)[:, None]
+        rests = values[int(self._is_split)]
+        best = rests.masked_fill(values[0].isinf(), -math.inf).amax(-1)
+        rests -= best.nan_to_num_(neginf=0.0)[:, None]
         return best
 
     def run(self, history: Tensor, begin: int, end: int) -> None:
@@ -148,7 +184,8 @@ class TorchPass(GraphPass):
             if plan.by_state:
                 states[:, i + 1] = self._add_up(plan.by_state, nodes)
         # Only a segment's last step reaches the final state, and no later step has a shift.
-        ends = states[0, 1:].gather(2, self._finals.expand(steps, -1, -1)).amax(0)[:, 0]
+        parts = states[: 1 + self._is_split, 1:]
+        ends = parts.gather(3, self._finals.expand(len(parts), steps, -1, -1)).sum(0).amax(0)[:, 0]
         torch.maximum(self.totals, ends + self._shifts.sum(0), out=self.totals)
 
     def _onward(self, later: Tensor, emissions: Tensor) -> Tensor:
@@ -186,7 +223,9 @@ class TorchPass(GraphPass):
         plan = self._plan
         backward = self._at_nodes(later, plan.node_states) if plan.by_state else later
         by_slot = self._add_up(plan.by_slot, times(forward[..., -backward.shape[3] :], backward))
-        shares = share(by_slot, plus(by_slot)[..., None]).transpose(0, 1)
+        shares = share(by_slot, plus(by_slot, self._is_split)[..., None], self._is_split).transpose(
+            0, 1
+        )
         wanted = self.posteriors[:, begin : begin + shares.shape[1], : self.slots]
         wanted.copy_(shares[:, : wanted.shape[1]])
 
@@ -195,9 +234,10 @@ class TorchPass(GraphPass):
         ahead = times(self._take(onward, plan.arc_nodes), self._arc_weights[:, None])
         through = times(self._take(states, plan.sources), ahead)
         by_source = plan.leaving.add_up.padded(through.index_select(-1, plan.leaving.members))
-        whole = plus(self._apart(plan.leaving.add_up(by_source)))[..., None]
+        by_state = self._apart(plan.leaving.add_up(by_source, self._is_split))
+        whole = plus(by_state, self._is_split)[..., None]
         whole = whole if self.is_shared else self._take(whole, self.tables.arc_graphs)
-        self.counts += share(through, whole).sum(0)
+        self.counts += share(through, whole, self._is_split).sum(0)
 
     def trace_back(self, history: Tensor, begin: int, end: int) -> None:
         starts, sizes, members, sources, ranks = self.kept(_make_arrivals)

@@ -1,7 +1,8 @@
 """Semiring arithmetic on tensors of scores, whose first axis holds their *fields*.
 
-The first field is the score. A second one is its derivative along a direction, which turns a
-gradient sweep into a Hessian-vector product. +inf is the poison.
+The first field is the score, where +inf is the poison. In a *split* score it is only a coarse part,
+whose sums are exact, and the second field is the rest. A last field may be the score's derivative
+along a direction, which turns a gradient sweep into a Hessian-vector product.
 """
 
 import math
@@ -13,6 +14,7 @@ from torch import Tensor
 from k2grad.ops.graph.device_layout import Groups, starts_of
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import upload
+from k2grad.runtime.scores import VAST
 
 # Padding this many terms costs about as much as the operations of one more bucket.
 _FREE_PADDING = 1 << 12
@@ -34,18 +36,39 @@ def _weighted(ratios: Tensor, slopes: Tensor) -> Tensor:
     return (ratios * slopes).masked_fill_(ratios == 0, 0.0)
 
 
-def plus(terms: Tensor, log_semiring: bool = True) -> Tensor:
+def split(scores: Tensor, units: Tensor) -> Tensor:
+    """The two fields of scores, where the first is a multiple of `units`, which are powers of 2."""
+    coarse = (scores / units).round_().mul_(units)
+    rest = (scores - coarse).nan_to_num_(0.0)
+    return torch.stack([coarse, rest.masked_fill_(coarse > VAST, 0.0)])
+
+
+def plus(terms: Tensor, is_split: bool, log_semiring: bool = True) -> Tensor:
     """The sum over the last axis."""
+    if is_split:
+        top = terms[0].amax(-1, keepdim=True)
+        # The rests stay finite, since the coarse parts alone hold -inf and the poison.
+        scores = (terms[0] - top).nan_to_num_(0.0, neginf=-math.inf).add_(terms[1])
+        best = scores.amax(-1, keepdim=True)
+        sums = scores.sub_(best).exp_().sum(-1, keepdim=True)
+        fields = [top, sums.log().add_(best)]
+        if len(terms) == 3:
+            ratios = scores.div_(sums).masked_fill_(top.isinf(), 0.0)
+            fields.append(_weighted(ratios, terms[2]).sum(-1, keepdim=True))
+        return torch.stack(fields)[..., 0]
     total = terms[:1].logsumexp(-1) if log_semiring else terms.amax(-1)
     if len(terms) == 1:
         return total
     return torch.cat([total, _weighted(_ratios(terms[:1], total[..., None]), terms[1:]).sum(-1)])
 
 
-def share(part: Tensor, whole: Tensor) -> Tensor:
-    """part / whole as a plain number; with a second field, its derivative."""
-    ratio = _ratios(part[0], whole[0])
-    return ratio if len(part) == 1 else _weighted(ratio, part[1] - whole[1])
+def share(part: Tensor, whole: Tensor, is_split: bool) -> Tensor:
+    """part / whole as a plain number; with a derivative, its own."""
+    if is_split:
+        ratio = _ratios((part[0] - whole[0]).add_(part[1]), whole[1])
+    else:
+        ratio = _ratios(part[0], whole[0])
+    return ratio if len(part) == 1 + is_split else _weighted(ratio, part[-1] - whole[-1])
 
 
 def _buckets(sizes: Array) -> list[Array]:
@@ -55,7 +78,7 @@ def _buckets(sizes: Array) -> list[Array]:
         largest = sizes[order[0]]
         padding = (largest - sizes[order]).cumsum()
         count = np.count_nonzero((2 * sizes[order] > largest) | (padding <= _FREE_PADDING))
-        buckets.append(order[:count])
+        buckets.append(np.sort(order[:count]))
         order = order[count:]
     return buckets
 
@@ -67,7 +90,7 @@ class GroupSum:
         sizes = groups.sizes.ravel()
         starts, buckets, parts = starts_of(sizes), _buckets(sizes), [groups.members[:0]]
         members = np.append(groups.members, -1)
-        self._shapes = [(len(bucket), max(int(sizes[bucket[0]]), 1)) for bucket in buckets]
+        self._shapes = [(len(bucket), max(int(sizes[bucket].max()), 1)) for bucket in buckets]
         for bucket, (_, width) in zip(buckets, self._shapes, strict=True):
             ranks = np.arange(width)
             places = np.where(ranks < sizes[bucket, None], starts[bucket, None] + ranks, -1)
@@ -85,10 +108,11 @@ class GroupSum:
         terms[0].masked_fill_(self._is_padding, -math.inf)
         return terms
 
-    def __call__(self, terms: Tensor, log_semiring: bool = True) -> Tensor:
+    def __call__(self, terms: Tensor, is_split: bool, log_semiring: bool = True) -> Tensor:
         parts = terms.split([rows * width for rows, width in self._shapes], -1)
         sums = [
-            plus(part.unflatten(-1, shape), log_semiring)
+            plus(part.unflatten(-1, shape), is_split, log_semiring)
             for part, shape in zip(parts, self._shapes, strict=True)
         ]
-        return torch.cat(sums, -1).index_select(-1, self._order)
+        # One bucket is in the order of the groups.
+        return sums[0] if len(sums) == 1 else torch.cat(sums, -1).index_select(-1, self._order)

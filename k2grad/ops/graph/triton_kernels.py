@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.ops.graph import triton_large
 from k2grad.ops.graph import triton_sweeps as kernels
 from k2grad.ops.graph.device_layout import Groups, Layout, starts_of
 from k2grad.ops.graph.device_pass import GraphPass, layout_of
@@ -56,8 +57,13 @@ def _table(groups: Groups) -> Array:
 
 
 def _upload_all(arrays: list[Array], device: torch.device) -> list[Tensor]:
-    joined = np.concatenate([array.ravel() for array in arrays], dtype=np.int32)
-    return list(upload(joined, device).split([array.size for array in arrays]))
+    """Each starts on 16 bytes, since a kernel compiles anew for other alignments."""
+    starts = splits_of([array.size + -array.size % 4 for array in arrays]).tolist()
+    joined = np.zeros(starts[-1], np.int32)
+    for start, array in zip(starts, arrays, strict=False):
+        joined[start : start + array.size] = array.ravel()
+    whole = upload(joined, device)
+    return [whole[at : at + array.size] for at, array in zip(starts, arrays, strict=False)]
 
 
 def _make_plan(layout: Layout, device: torch.device) -> _Plan:
@@ -132,6 +138,28 @@ class TritonPass(GraphPass):
                 self.counts.shape[1] * self.is_shared, self.count, self.slots,
                 *history.shape[2:], begin, end,
             )  # fmt: skip
+        if begin == 0:
+            self._redo_large_rows(history)
+
+    def _redo_large_rows(self, history: Tensor) -> None:
+        """After the last block is collected, so that the history is free."""
+        plan, layout, log_probs = self._plan, self.layout, self.request.log_probs
+        sizes = layout.num_states, layout.num_nodes, self.slots
+        scratch = self.totals.new_empty(
+            self.count, 2 * (sizes[0] + 2 * sizes[1]) + 3 * sizes[2] + 1
+        )
+        arcs = self.kept(_make_arcs) if self.wants_counts else [None] * 4
+        triton_large.redo_rows(
+            self.count, history, scratch, self.totals, self.posteriors, self.counts,
+            log_probs, self.segments, self.tables.columns, self.tables.finals,
+            plan.node_slots, plan.node_states,
+            plan.entering, plan.entering_sources, self._entering_weights,
+            plan.leaving, plan.leaving_nodes, self._leaving_weights,
+            plan.by_slot, plan.slot_nodes, plan.by_state, plan.state_nodes, *arcs, self.weights,
+            *log_probs.stride(), self._graph_step, self._weight_step, self.weights.shape[1],
+            self.counts.shape[1] * self.is_shared, *sizes, *history.shape[2:], scratch.shape[1],
+            self.posteriors.shape[1] * self.request.posteriors, self.posteriors.shape[2], warps=16,
+        )  # fmt: skip
 
     def _write_posteriors(self, history: Tensor, begin: int, end: int) -> None:
         plan, (*shape, warps) = self._plan, _SLOT_PROGRAM
@@ -157,15 +185,19 @@ class TritonPass(GraphPass):
 
 
 def _pass_for(request: GraphRequest) -> type[GraphPass]:
-    """Second derivatives take the torch kernels, and so does a form that fails its check."""
+    """A form that fails its check takes the torch kernels."""
     log_probs, layout = request.frames.log_probs, layout_of(request.graphs)
     form = log_probs.dtype, request.log_semiring, _is_large(layout), layout.by_state is not None
-    is_served = request.direction is None and choice.passes(log_probs.device, *form)
-    return TritonPass if is_served else TorchPass
+    return TritonPass if choice.passes(log_probs.device, *form) else TorchPass
 
 
 def sums(request: GraphRequest) -> GraphSums:
-    return _pass_for(request)(request).sums()
+    """Second derivatives take the torch kernels, with totals rounded as the first pass's were."""
+    if request.direction is None:
+        return _pass_for(request)(request).sums()
+    frames = request.frames._replace(posteriors=False, direction=None)
+    totals = sums(request._replace(frames=frames, counts=False, direction=None)).totals
+    return TorchPass(request).sums()._replace(totals=totals)
 
 
 def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:

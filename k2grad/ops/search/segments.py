@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from k2grad.ops.search import numba_kernels as lattice
 from k2grad.ops.search.numba_task import Task
-from k2grad.ops.search.rounding import outgrows_float32
+from k2grad.ops.search.rounding import largest_finite, outgrows_float32
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import run_jobs, stoppably
+from k2grad.runtime.offsets import offsets_of
+from k2grad.runtime.scores import LARGE
 
 # k2 searches in float32. Beyond this many frames its rounding would rival a beam.
 _MAX_FLOAT32_FRAMES = 10_000
@@ -107,6 +110,24 @@ def _dtype(past: Progress, frames: Array, largest_score: float) -> type:
     return np.float32
 
 
+def _without_offsets(task: Task) -> Array:
+    """The frames, so that even float64 sums do not round a beam away."""
+    is_left_out = np.ones(task.frames.shape[1], bool)
+    is_left_out[task.arcs[task.arc_splits[0] : task.arc_splits[-1], 2] + 1] = False
+    is_left_out[0], frames = True, torch.from_numpy(task.frames)
+    offsets = offsets_of(frames, torch.from_numpy(is_left_out) | (frames == -np.inf))
+    return (frames - offsets).numpy() if offsets.any() else task.frames
+
+
+def _allowing_for_rounding(pruning: lattice.Pruning, tokens: lattice.Tokens) -> lattice.Pruning:
+    """Where no offset explains a huge total, the beam widens by what the sums may be off by."""
+    forward = tokens.forward[: tokens.splits[-1]]
+    size = float(forward.max(initial=0)) + largest_finite(forward[tokens.splits[-2] :])
+    if size <= LARGE:
+        return pruning
+    return pruning._replace(beams=pruning.beams + len(tokens.splits) * size * 2.0**-51)
+
+
 def _next(past: Progress, frames: Array, tokens: lattice.Tokens, numbers: Array) -> Progress:
     settled = max(len(frames) - 1 - _OVERLAP, 0)
     splits = tokens.splits[settled:-1]
@@ -131,6 +152,8 @@ def _resume(
         by_state = np.full(len(task.arc_splits), -np.inf, dtype)
     tokens = past.tokens._replace(forward=past.tokens.forward.astype(dtype))
     tokens = stoppably(lattice.search, task, beam, tokens, by_state)
+    if pruning.is_exact and dtype is np.float64:
+        pruning = _allowing_for_rounding(pruning, tokens)
     numbers = np.full(tokens.splits[-1], -1, np.int32)
     numbers[: len(past.numbers)] = past.numbers
     found = stoppably(lattice.extract, task, tokens, pruning, numbers, past.num_states, by_state)
@@ -157,6 +180,8 @@ def search_segments(
             rows = np.concatenate([past.frames, rows]) if len(past.frames) else rows
             task = Task(graphs.values, *scores, states, rows, allow_partial)
             dtype = _dtype(past, rows, graphs.largest_score)
+            if dtype is np.float64 and not (pasts or beam.is_open):
+                task = task._replace(frames=_without_offsets(task))
             found[index] = _resume(past, task, dtype, beam, prune(len(rows)))
 
     work = sum(map(len, segments)) * len(graphs.values) // (len(graphs.state_splits) - 1)

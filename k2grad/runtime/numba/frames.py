@@ -13,6 +13,7 @@ from k2grad.runtime.frames import spread_by_torch
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.packs import admit, prefetch
 from k2grad.runtime.numba.threads import SCRATCH_BUDGET, run_jobs, thread_count
+from k2grad.runtime.scores import EXTREME
 
 _TILE = 1 << 15
 
@@ -67,6 +68,17 @@ def read_score(frames: Frames, start: int, column: int) -> float:
 @inlined
 def prefetch_score(frames: Frames, start: int, column: int) -> None:
     prefetch(frames.values, start + column * frames.class_stride)
+
+
+@inlined
+def score_range(logs: Array, first: int, count: int, step: int) -> tuple[float, float]:
+    """The lowest and the highest of some scores, but for -inf and the poison."""
+    lowest, highest = np.inf, -np.inf
+    for i in range(count):
+        score = logs[first + i * step]
+        if -np.inf < score < EXTREME:
+            lowest, highest = min(lowest, score), max(highest, score)
+    return lowest, highest
 
 
 def block_length(num_frames: int, frame_size: int) -> int:

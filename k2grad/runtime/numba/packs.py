@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.runtime.numba.jit import inlined
-from k2grad.runtime.numba.rings import Fields, Ring, RingType
+from k2grad.runtime.numba.rings import Compensated, Fields, Ring, RingType, Tropical
 from k2grad.runtime.numba.vector_ir import Vectors
 from k2grad.runtime.scores import EXTREME, LOWEST, POISON
 
@@ -126,6 +126,16 @@ def is_dual(site: _Site, ring: Any) -> Any:
 @_gives_int
 def has_narrow_range(site: _Site, ring: Any) -> Any:
     return _INT(int(site.ring.narrow_range))
+
+
+@_gives_int
+def is_tropical(site: _Site, ring: Any) -> Any:
+    return _INT(int(isinstance(site.ring, Tropical)))
+
+
+@_gives_int
+def is_compensated(site: _Site, ring: Any) -> Any:
+    return _INT(int(isinstance(site.ring, Compensated)))
 
 
 @_gives_pack

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeAlias
 from numba import types
 
 from k2grad.runtime.numba.vector_ir import MIN_EXPONENT, Vector, Vectors
+from k2grad.runtime.scores import DROPPED_BITS, VAST
 
 Fields: TypeAlias = list[Vector]
 
@@ -215,3 +216,72 @@ class Wide(Probabilities):
         # Even times Scaled's floor, the result is not denormal.
         scale = v.if_above(x[1], MIN_EXPONENT / 2, v.pow2(x[1]), 0.0)
         return [v.mul(mantissa, scale) for mantissa in x[::2]]
+
+
+class Compensated(Probabilities):
+    """A Wide number times exp(score), for large rows. The score is the third field.
+
+    It holds a best path's sum, and what its additions round away goes into the Wide number. Each
+    operation takes an exp or two, so a sweep is several times slower.
+    """
+
+    primal_fields = 3
+
+    @functools.cached_property
+    def _wide(self) -> Wide:
+        return Wide(self.width, self.dual, self.items)
+
+    def _times_exp(self, v: Vectors, x: Fields, score: Vector) -> Fields:
+        """The Wide part of `x`, times exp(score). NaN comes of -inf, and counts as that."""
+        mantissa, exponent = v.exp(v.max(score, -math.inf))
+        return [v.mul(x[0], mantissa), v.add(x[1], exponent), *(v.mul(y, mantissa) for y in x[3:])]
+
+    def _whole(self, v: Vectors, x: Fields) -> Fields:
+        """A posterior or a count, as a Wide number. Only sums past 32 digits can make it huge."""
+        mantissa, exponent, *slope = self._wide.settle(v, self._times_exp(v, x, x[2]))
+        return [mantissa, v.if_above(exponent, 32.0, 0.0, exponent), *slope]
+
+    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+        bits = v.builder.and_(v.bits(x), v.ints(-1 << DROPPED_BITS))
+        score = v.if_above(x, VAST, v.builder.bitcast(bits, v.type), x)
+        return [v.of(1.0), v.if_above(x, -math.inf, 0.0, x), score, slope][: self.fields]
+
+    def constant(self, v: Vectors, is_one: bool) -> Fields:
+        wide = self._wide.constant(v, is_one)
+        return _with_score(wide, wide[1])
+
+    def plus(self, v: Vectors, x: Fields, y: Fields) -> Fields:
+        top = v.max(x[2], y[2])
+        terms = (self._times_exp(v, each, v.sub(each[2], top)) for each in (x, y))
+        return _with_score(self._wide.plus(v, *terms), top)
+
+    def times(self, v: Vectors, x: Fields, y: Fields) -> Fields:
+        score = v.add(x[2], y[2])
+        part = v.sub(score, x[2])  # Knuth's two-sum
+        error = v.add(v.sub(x[2], v.sub(score, part)), v.sub(y[2], part))
+        product = _with_score(self._wide.times(v, _wide_part(x), _wide_part(y)), score)
+        return _with_score(self._times_exp(v, product, error), score)
+
+    def settle(self, v: Vectors, x: Fields) -> Fields:
+        return _with_score(self._wide.settle(v, _wide_part(x)), x[2])
+
+    def log_parts(self, v: Vectors, x: Fields) -> tuple[Vector, Vector]:
+        return x[0], v.add(self._wide.log_parts(v, x)[1], x[2])
+
+    def inverse(self, v: Vectors, x: Fields) -> Fields:
+        score = v.if_above(x[2], -math.inf, v.sub(0.0, x[2]), x[2])
+        return _with_score(self._wide.inverse(v, _wide_part(x)), score)
+
+    def share(self, v: Vectors, x: Fields) -> Vector:
+        return self._wide.share(v, self._whole(v, x))
+
+    def ratio(self, v: Vectors, x: Fields) -> Fields:
+        return self._wide.ratio(v, self._whole(v, x))
+
+
+def _wide_part(x: Fields) -> Fields:
+    return [*x[:2], *x[3:]]
+
+
+def _with_score(wide: Fields, score: Vector) -> Fields:
+    return [*wide[:2], score, *wide[2:]]
