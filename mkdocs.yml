@@ -37,6 +37,7 @@ nav:
       - examples.md
       - lhotse.md
       - moving.md
+      - toolkits.md
       - arc-maps.md
       - command-line.md
       - installing.md

@@ -40,6 +40,7 @@ _NAMES = {
     "partial_grad": ("PartialGrad",),
     "patching.switch": ("patch", "unpatch"),
     "selection": ("get_backend",),
+    "toolkits.apply": ("apply_to",),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
@@ -84,6 +85,7 @@ if TYPE_CHECKING:
     from k2grad.patching.switch import patch as patch
     from k2grad.patching.switch import unpatch as unpatch
     from k2grad.selection import get_backend as get_backend
+    from k2grad.toolkits.apply import apply_to as apply_to
 else:
     __all__ = sorted([*_HOMES, *_SUBMODULES])
 

@@ -32,6 +32,8 @@ def prose(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_run(page, tmp_path, monkeypatch):
+    if page.name == "toolkits.md":
+        pytest.skip("tests/toolkits runs each of its samples, where that toolkit is installed")
     code = samples(page)
     if re.search(r"(import|from) lhotse", code) and not importlib.util.find_spec("lhotse"):
         pytest.skip("its samples need lhotse")
