@@ -166,6 +166,19 @@ def test_launches_do_not_grow_with_the_frames(monkeypatch, name, counted):
     assert 0 < launches[1] <= launches[0]
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("name", CALLS)
+def test_other_sizes_compile_nothing_new(monkeypatch, name):
+    """Batches differ in their sizes, and so in where the tensors within one buffer start."""
+    monkeypatch.setenv("K2GRAD_KERNELS", "triton")
+    results(*make_call(name, "cuda"))
+    monkeypatch.setattr(
+        "triton.JITFunction.warmup", lambda kernel, *_, **__: pytest.fail(f"{kernel}")
+    )
+    for rows, frames in ((ROWS - 1, FRAMES + 1), (ROWS + 2, FRAMES + 3)):
+        results(*make_call(name, "cuda", rows, frames))
+
+
 @pytest.mark.parametrize("name", ["ctc", "module"])
 def test_another_stream_and_autocast(name):
     call, inputs = make_call(name, "cuda")
