@@ -40,6 +40,7 @@ class Size:
     classes: int = 500
     dtype: torch.dtype = torch.float32
     rnnt_type: str = "regular"
+    am_only_scale: float = 0.0
     shortest: float = 1  # every other row has this share of the frames and tokens
 
     def targets(self) -> tuple[Tensor, Tensor]:
@@ -90,7 +91,8 @@ def four_calls(size: Size) -> Parts:
     narrow = torch.float16 if size.dtype == torch.float32 else size.dtype
     encoded, decoded = (size.noise(n, 512, dtype=narrow) for n in lengths)
     options = {"boundary": boundary, "rnnt_type": size.rnnt_type, "reduction": "sum"}
-    smoothing = {"lm_only_scale": 0.25, "am_only_scale": 0.0, "return_grad": True, **options}
+    smoothing = {"lm_only_scale": 0.25, "am_only_scale": size.am_only_scale, "return_grad": True}
+    smoothing |= options
     _, occupancies = k2grad.rnnt_loss_smoothed(lm, am, symbols, 0, **smoothing)
     kept = k2grad.get_rnnt_prune_ranges(*occupancies, boundary, 5)
     logits, grad = size.noise(*kept.shape[1:], size.classes), size.noise(*kept.shape[1:], 512)
@@ -219,6 +221,7 @@ WORKLOADS: dict[str, tuple[Callable[[Size], Parts], Size]] = {
     **{f"swoosh-{name}": (swoosh, Size(30, 437, dtype=x)) for name, x in _TYPES.items()},
     **{f"rnnt-step-{n}-classes": (four_calls, Size(classes=n)) for n in (29, 5000)},
     **{f"rnnt-step-{n}-rows": (four_calls, Size(rows=n)) for n in (8, 200)},
+    "rnnt-step-am-only": (four_calls, Size(am_only_scale=0.1)),
     "rnnt-step-padded": (four_calls, Size(shortest=0.1)),
     **{f"rnnt-step-{x}": (four_calls, Size(rnnt_type=x)) for x in ("modified", "constrained")},
     **{f"rnnt-step-{x}": (four_calls, Size(dtype=_TYPES[x])) for x in list(_TYPES)[1:]},
