@@ -65,7 +65,7 @@ def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
         terms.append((lm_only_scale, softmax_scores(lm[:, None], cells, blank, 0, 0, -1.0, 0.0)))
     emit, stay = pair_scores(am, lm, labels, filled, blank)
     if am_only_scale:
-        unigram = _log_unigram(lm, _has_position(edges, width)).to(dtype)
+        unigram = log_unigram(given._replace(scores=(am, lm)))
         # A NaN row's gradient must not pass through the unigram to the other rows.
         is_nan = stay.isnan() & checks.is_inside(
             edges, torch.arange(width, device=am.device), frames
@@ -91,11 +91,14 @@ def _has_position(boundary: Tensor, width: int) -> Tensor:
     return (boundary[:, :1] <= positions) & (positions <= boundary[:, 2:3])
 
 
-def _log_unigram(lm: Tensor, is_real: Tensor) -> Tensor:
+def log_unigram(given: Smoothed) -> Tensor:
     """(C,): the log of the sum of softmax(lm), over the real positions that have one."""
-    tops = lm.detach().amax(2)
-    is_left_out = ~(is_real & (tops > LOWEST) & (tops.to(widest_float(lm.device)) < EXTREME))
+    lm, dtype = given.scores[1], result_dtype(*given.scores)
+    tops = lm.detach().amax(2).to(widest_float(lm.device))
+    is_real = _has_position(given.targets.boundary, lm.shape[1])
+    is_left_out = ~(is_real & (tops > LOWEST) & (tops < EXTREME))[:, :, None]
     # Finite masks, so that a class that nobody allows still has derivatives.
-    kept = lm.masked_fill(is_left_out[:, :, None], 0.0).clamp(min=10 * LOWEST)
-    log_probs = kept.log_softmax(2, dtype=widest_float(lm.device))
-    return log_probs.masked_fill(is_left_out[:, :, None], 10 * LOWEST).flatten(0, 1).logsumexp(0)
+    log_probs = lm.to(dtype).masked_fill(is_left_out, 0.0).clamp(min=10 * LOWEST).log_softmax(2)
+    log_probs = log_probs.masked_fill(is_left_out, 10 * LOWEST).flatten(0, 1)
+    # On a CPU, the order of a float32 sum would show the number of threads.
+    return log_probs.to(torch.float64 if lm.is_cpu else dtype).logsumexp(0).to(dtype)

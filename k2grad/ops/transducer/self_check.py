@@ -1,8 +1,9 @@
 """Compares the Triton kernels with the torch ones on the CPU, on small cases.
 
 A *part* of the kernels compiles in a form that depends on the dtype and the size of a last axis.
-The parts "logits loss" and "pairs loss" are whole eager losses. "logits", "pairs" and "recursion"
-are the same kernels as separate steps, and "pruning" is `do_rnnt_pruning`.
+The parts "logits loss", "pairs loss" and "smoothed loss", which has a unigram, are whole eager
+losses. "logits", "pairs" and "recursion" are the same kernels as separate steps, and "pruning" is
+`do_rnnt_pruning`.
 """
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.transducer import checks, inputs, torch_kernels, totals, triton_kernels
-from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax
+from k2grad.ops.transducer.bands import log_unigram
+from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Targets
 from k2grad.runtime.fused import Tensors
 
 # Enough frames for several tiles, and enough symbols that values pass between warps.
@@ -41,7 +43,7 @@ def check_form(
         cases = [_pruning(device, _noise(dtype, 2, _SYMBOLS + 1, size), ranges)]
     elif part == "recursion":
         cases = [_recursion(device, dtype, width, durations) for width in (3, _SYMBOLS + 1)]
-    elif part.startswith("pairs"):
+    elif not part.startswith("logits"):
         am, lm = _noise(dtype, 2, _FRAMES, size), _noise(dtype, 2, _SYMBOLS + 1, size)
         am[0, 1, 0] = lm[0, 1, -1] = 800.0  # a cell whose product underflows
         cases = [_loss(device, part, (am, lm), None, 0)]
@@ -96,6 +98,15 @@ def _recursion(
     return results[0], results[1]
 
 
+def _smoothed(pairs: Pairs, lm_scale: float, am_scale: float) -> Tensors:
+    given = inputs.Smoothed(pairs[:2], Targets(*pairs[2:4], *pairs[2:4]), 0, lm_scale, am_scale)
+    terms = [(1 - lm_scale - am_scale, pairs), (lm_scale, pairs._replace(am=0 * pairs.am))]
+    if am_scale:
+        terms += [(am_scale, pairs._replace(lm=log_unigram(given).expand_as(pairs.lm)))]
+    found = [scale * torch.stack([*torch_kernels.pair_scores(each)]) for scale, each in terms]
+    return torch.stack(found).sum(0).unbind()
+
+
 def _loss(
     device: torch.device, part: str, scores: Tensors, ranges: Tensor | None, durations: int
 ) -> tuple[Tensors, Tensors]:
@@ -107,8 +118,9 @@ def _loss(
 
     exact = [x.double().clone().requires_grad_() for x in scores]
     labels = torch.nn.functional.pad(symbols, (0, 1))
+    scales = 0.25, 0.1 * (part == "smoothed loss")
     if is_pairs:
-        bands = torch_kernels.pair_scores(Pairs(exact[0], exact[1], labels, boundary, 0))
+        bands = _smoothed(Pairs(exact[0], exact[1], labels, boundary, 0), *scales)
     else:
         cells = checks.cell_labels(labels, boundary, frames, exact[0].shape[2], ranges)
         bands = torch_kernels.softmax_formula(Softmax(exact[0], cells, 0, 0, durations))
@@ -130,7 +142,7 @@ def _loss(
     rest = symbols.to(device), 0, boundary.to(device)
     given: inputs.Logits | inputs.Smoothed
     if is_pairs:
-        given = inputs.of_pairs(moved[1], moved[0], *rest)
+        given = inputs.of_pairs(moved[1], moved[0], *rest, *scales)
     else:
         given = inputs.of_logits(
             moved[0],

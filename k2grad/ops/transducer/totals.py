@@ -75,7 +75,11 @@ def loss(given: Logits | Smoothed, options: Options) -> Tensors:
         part, is_usual = "logits loss", not given.use_hat and given.clamp <= 0
         durations = len(given.durations)
     else:
-        part, is_usual = "pairs loss", not given.am_only_scale and 0 <= given.lm_only_scale < 1
+        scales = given.lm_only_scale, given.am_only_scale
+        part, is_usual = (
+            "smoothed loss" if given.am_only_scale else "pairs loss",
+            min(scales) >= 0 and sum(scales) < 1,
+        )
         durations = 0
     if is_usual and (triton_kernels := eager_triton(part, *given.scores, durations=durations)):
         found: Tensors = triton_kernels.fused_loss(given, options, by_steps)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from k2grad.ops.transducer.bands import log_unigram
 from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
 from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Weighted
 from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
-from k2grad.ops.transducer.triton_pairs import Exponentials, exponentials, pair_scores
+from k2grad.ops.transducer.triton_pairs import Exponentials, Smoothing, exponentials, pair_scores
 from k2grad.ops.transducer.triton_slots import sweep
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
 from k2grad.runtime.fused import Tensors
@@ -29,35 +30,40 @@ class _Call(NamedTuple):
     by_steps: Callable[..., Tensors]
 
 
-def _pairs(given: Smoothed, am: Tensor, lm: Tensor) -> Pairs:
+def _pairs(given: Smoothed, am: Tensor, lm: Tensor, *unigram: Tensor) -> tuple[Pairs, Smoothing]:
     if am.dtype != lm.dtype:
         am, lm = (x.to(result_dtype(am, lm)) for x in (am, lm))
     am, lm = am.contiguous().resolve_neg(), lm.contiguous().resolve_neg()
-    return Pairs(am, lm, *given.targets[:2], given.blank)
+    pairs = Pairs(am, lm, *given.targets[:2], given.blank)
+    return pairs, Smoothing(given.lm_only_scale, given.am_only_scale, *unigram)
+
+
+def _softmax(given: Logits, logits: Tensor, cells: Tensor) -> Softmax:
+    return Softmax(logits, cells, given.blank, given.first, len(given.durations))
 
 
 def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
     (given, options, _, by_steps), saved = ctx.call, ctx.saved_tensors
-    count = 1 if isinstance(given, Logits) else 2
+    count = len(ctx.needs_input_grad) - 1
     scores, (emit, blank, normalizers, cells, *exps) = saved[:count], saved[count:]
     if to_loss is None:
         return (None,) * (1 + count)
     if isinstance(given, Logits):
         given = given._replace(targets=given.targets._replace(cells=cells))
     if torch.is_grad_enabled() or is_transformed():
-        grads = pull_back(
-            lambda *x: by_steps(given._replace(scores=x), options)[:1], count, *scores, to_loss
-        )
-        return None, *grads
+        own = scores[:2]  # the steps make their own unigram
+
+        def loss(*inputs: Tensor) -> Tensors:
+            return by_steps(given._replace(scores=inputs), options)[:1]
+
+        return None, *pull_back(loss, len(own), *own, to_loss), *[None] * (count - len(own))
     scale = -1.0 / len(emit) if options.reduction == "mean" else -1.0
     weighted = Weighted(emit, blank, normalizers, to_loss.resolve_neg(), scale)
     if isinstance(given, Logits):
-        softmax = Softmax(scores[0], cells, given.blank, given.first, len(given.durations))
-        return None, softmax_gradient(
-            softmax, weighted._replace(fastemit_lambda=given.fastemit_lambda), None
-        )
-    pairs = _pairs(given, *scores)
-    return None, *pair_gradients(pairs, weighted, Exponentials(*exps), given.lm_only_scale)
+        weighted = weighted._replace(fastemit_lambda=given.fastemit_lambda)
+        return None, softmax_gradient(_softmax(given, scores[0], cells), weighted, None)
+    pairs, smoothing = _pairs(given, *scores)
+    return None, *pair_gradients(pairs, weighted, Exponentials(*exps), smoothing)
 
 
 class _TransducerLoss(torch.autograd.Function):
@@ -68,25 +74,18 @@ class _TransducerLoss(torch.autograd.Function):
         labels, boundary, cells, starts = given.targets
         if isinstance(given, Logits):
             exps: Any = ()
-            bands = softmax_scores(
-                Softmax(scores[0], cells, given.blank, given.first, len(given.durations))
-            )
+            bands = softmax_scores(_softmax(given, scores[0], cells))
             windows, durations = starts if given.is_pruned else None, given.durations
         else:
-            exps, windows, durations = exponentials(pairs := _pairs(given, *scores)), None, []
-            bands = pair_scores(pairs, exps, given.lm_only_scale)
-        (rows, frames, width), dtype = bands[2].shape, result_dtype(*scores)
+            pairs, smoothing = _pairs(given, *scores)
+            exps, windows, durations = exponentials(pairs, smoothing.unigram), None, []
+            bands = pair_scores(pairs, exps, smoothing)
+        (rows, frames, width), is_double = bands[2].shape, result_dtype(*scores) == torch.float64
         is_regular, hands_down = rnnt_type == "regular", needs_gradient or with_occupancies
         lattice = Lattice(
-            bands[0],
-            bands[1],
-            windows,
-            boundary,
-            labels.shape[1] - 1,
-            is_regular,
-            dtype == torch.float64,
+            bands[0], bands[1], windows, boundary, labels.shape[1] - 1, is_regular, is_double,
             durations,
-        )
+        )  # fmt: skip
         swept = sweep(lattice, hands_down, options)
         new = swept.occupancies.new_empty
         loss = new(rows if reduction == "none" else ())
@@ -116,4 +115,6 @@ def fused_loss(
     """What `by_steps` returns: the loss, and then px and py if the options ask for them."""
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in given.scores)
     call = _Call(given._replace(scores=()), options, needs_gradient, by_steps)  # type: ignore[arg-type]
+    if isinstance(given, Smoothed) and given.am_only_scale:
+        return _apply(call, *given.scores, log_unigram(given))
     return _apply(call, *given.scores)

@@ -11,8 +11,12 @@ import triton.language as tl
 
 from k2grad.ops.transducer.lattice import Pairs, Weighted
 from k2grad.ops.transducer.triton_pairs import (
+    NO_SMOOTHING,
+    NOTES,
     TILE,
     Exponentials,
+    Smoothing,
+    am_alone,
     exponentials,
     lowest_gap,
     padded,
@@ -74,7 +78,7 @@ def pair_factors(
     to_blank += tl.where(is_blank, to_emit, 0.0)
     to_emit = tl.where(is_blank, 0.0, to_emit)
 
-    am_notes, lm_notes = am_notes + 3 * row * length + t, lm_notes + 3 * row * count + s
+    am_notes, lm_notes = am_notes + NOTES * row * length + t, lm_notes + NOTES * row * count + s
     gap = normalizer - tl.load(am_notes).to(tl.float64) - tl.load(lm_notes).to(tl.float64)
     to_sum = -(to_emit + to_blank)
     factor = to_sum * exp(-gap.to(kind))
@@ -95,6 +99,8 @@ def pair_factors(
     by_frame += (row * across + position_tile) * _SUMS * length + own_t
     tl.store(by_frame, tl.sum(grad, 1))
     tl.store(by_frame + length, tl.sum(is_hard.to(kind), 1))
+    tl.store(by_frame + 2 * length, tl.sum(to_emit, 1))
+    tl.store(by_frame + 3 * length, tl.sum(to_blank, 1))
     by_position += (row * down + frame_tile) * _SUMS * count + own_s
     tl.store(by_position, tl.sum(grad, 0))
     tl.store(by_position + count, tl.sum(is_hard.to(kind), 0))
@@ -136,7 +142,9 @@ def pair_backward(
     other_exps: tl.tensor,
     sums: tl.tensor,
     cells: tl.tensor,
-    lm_notes: tl.tensor,
+    notes: tl.tensor,
+    unigram: tl.tensor,
+    to_unigram: tl.tensor,
     labels: tl.tensor,
     boundary: tl.tensor,
     own_size: tl.int64,
@@ -151,7 +159,8 @@ def pair_backward(
 ) -> None:
     """Grid (rows x tiles of own vectors x tiles of classes): the gradient of am, or that of lm.
 
-    The log-softmax of lm alone has `ratio` times the weight of the pair's.
+    The log-softmax of this side alone has `ratio` times the weight of the pair's. For am that is
+    with the unigram, whose gradient each tile of frames writes apart.
     """
     kind: tl.constexpr = cells.dtype.element_ty
     length, count, pitch, size = (
@@ -179,14 +188,14 @@ def pair_backward(
         grad -= product(tl.load(cells + low * step + tile), exps, PRECISION)
 
     sums += row * (count // TILE) * _SUMS * length + i0
-    to_blank_logit = _total(sums, length, count // TILE)
+    tiles, ratio = count // TILE, from_bits(ratio_bits).to(kind)
+    notes += NOTES * row * length + i0 + tl.arange(0, TILE)
+    own, is_entry = own + (row * own_size + i0) * classes, (i0 + i < own_size) & (column < size)
+    to_blank_logit = _total(sums, length, tiles)
+    if IS_LM or unigram is not None:
+        to_emit = _total(sums + 2 * length, length, tiles)
+        to_blank = _total(sums + 3 * length, length, tiles)
     if IS_LM:
-        ratio, notes = (
-            from_bits(ratio_bits).to(kind),
-            lm_notes + 3 * row * length + i0 + tl.arange(0, TILE),
-        )
-        to_emit = _total(sums + 2 * length, length, count // TILE)
-        to_blank = _total(sums + 3 * length, length, count // TILE)
         log_sum = tl.load(notes + length)
         grad -= times(times(ratio, to_emit + to_blank), exp(-log_sum))[:, None]
         stay = (tl.load(notes + 2 * length) - tl.load(notes)) - log_sum
@@ -197,19 +206,31 @@ def pair_backward(
         label = tl.load(labels + row * own_size + i0 + i, i0 + i < own_size, -1).to(tl.int32)
         grad += tl.where(column == label, ((1.0 + ratio) * to_emit)[:, None], 0.0)
     else:
+        to_labels = tl.zeros((TILE, CLASSES), kind)
         for low in range(0, stop, DEPTH):
             label = tl.load(labels + row * other_size + low + k, low + k < stop, -1).to(tl.int32)
             if tl.max(((label >= c0) & (label < c0 + CLASSES)).to(tl.int32)) > 0:
                 by_label = tl.load(cells + _LABEL * plane + low + tile)
-                grad += _by_class(by_label, label[:, None] == column, PRECISION)
+                to_labels += _by_class(by_label, label[:, None] == column, PRECISION)
+        grad += to_labels
     grad = tl.where(column == blank, to_blank_logit[:, None], grad)
+    if unigram is not None:
+        logits = widened(tl.load(own + (i * size + column), is_entry, 0.0))
+        prior = tl.load(unigram + column, column < size, 0.0)
+        shares = exp(am_alone(logits, prior, notes[:, None], length))
+        stay = am_alone(tl.load(notes + 2 * length), tl.load(unigram + blank), notes, length)
+        alone = to_labels - times((to_emit + to_blank)[:, None], shares)
+        alone = ratio * tl.where(
+            column == blank, own_gradient(to_blank, to_emit, stay)[:, None], alone
+        )
+        grad += alone
+        # A NaN row's gradient must not pass through the unigram to the other rows.
+        alone = tl.sum(tl.where(alone == alone, alone, 0.0), 0)[None, :]
+        tl.store(to_unigram + (row * down + i0 // TILE) * classes + column, alone, column < size)
 
     out += (row * own_size + i0) * classes
-    is_entry = (i0 + i < own_size) & (column < size)
-    if tl.max(_total(sums + length, length, count // TILE)) > 0:
-        x = widened(
-            tl.load(own + (row * own_size + i0) * classes + (i * size + column), is_entry, 0.0)
-        )
+    if tl.max(_total(sums + length, length, tiles)) > 0:
+        x = widened(tl.load(own + (i * size + column), is_entry, 0.0))
         other += row * other_size * classes
         for low in range(0, stop, DEPTH):
             is_easy, j = tl.load(cells + _HARD * plane + low * step + tile) == 0.0, low + k[None, :]
@@ -227,31 +248,33 @@ def pair_backward(
 
 
 def pair_gradients(
-    pairs: Pairs, given: Weighted, exps: Exponentials | None = None, lm_scale: float = 0.0
+    pairs: Pairs,
+    given: Weighted,
+    exps: Exponentials | None = None,
+    smoothing: Smoothing = NO_SMOOTHING,
 ) -> Tensors:
-    am, lm, labels, boundary, blank = pairs
+    """Those of am and lm, and then that of any unigram."""
+    (am, lm, labels, boundary, blank), (lm_scale, am_scale, unigram) = pairs, smoothing
     (rows, frames, classes), width, exps = am.shape, lm.shape[1], exps or exponentials(pairs)
     size, new = rows * tiles_in(frames) * tiles_in(width), exps.am.new_empty
-    cells = new(size * _PLANES.value * TILE.value**2)
-    by_frame, by_position = (
-        new(size * _SUMS.value * TILE.value),
-        new(size * _SUMS.value * TILE.value),
-    )
+    cells, scale = new(size * _PLANES.value * TILE.value**2), 1 - lm_scale - am_scale
+    by_frame, by_position = (new(size * _SUMS.value * TILE.value) for _ in range(2))
     pair_factors(
         size, cells, by_frame, by_position, *given[:4], exps.am_notes, exps.lm_notes, labels,
-        boundary, given.stride, bits_of(given.scale * (1 - lm_scale)), frames, width, blank,
-        warps=8,
+        boundary, given.stride, bits_of(given.scale * scale), frames, width, blank, warps=8,
     )  # fmt: skip
     across, depth = 64, 1 if am.dtype == torch.float64 else 32
     grads = torch.empty_like(am), torch.empty_like(lm)
-    for is_lm, *side in (
-        (False, am, lm, exps.am, exps.lm, by_frame),
-        (True, lm, am, exps.lm, exps.am, by_position),
-    ):
+    to_unigram = None if unigram is None else new((rows * tiles_in(frames), classes))
+    sides = (
+        (am, lm, exps.am, exps.lm, by_frame, cells, exps.am_notes, unigram, to_unigram),
+        (lm, am, exps.lm, exps.am, by_position, cells, exps.lm_notes, None, None),
+    )
+    for is_lm, (side, weight) in enumerate(zip(sides, (am_scale, lm_scale), strict=True)):
         own, other = side[0].shape[1], side[1].shape[1]
         pair_backward(
-            rows * tiles_in(own) * -(-classes // across), grads[is_lm], *side, cells, exps.lm_notes,
-            labels, boundary, own, other, classes, blank, bits_of(lm_scale / (1 - lm_scale)),
+            rows * tiles_in(own) * -(-classes // across), grads[is_lm], *side, labels, boundary,
+            own, other, classes, blank, bits_of(weight / scale),
             is_lm, across, depth, dot_precision(am.get_device()),
         )  # fmt: skip
-    return grads
+    return grads if to_unigram is None else (*grads, to_unigram.sum(0))

@@ -23,6 +23,7 @@ from k2grad.runtime.triton.softmax import NO_TOP, add_columns, add_term, exp, lo
 
 # Of frames, positions and classes. The exponentials are padded with zeros to whole tiles.
 TILE = tl.constexpr(32)
+NOTES = tl.constexpr(6)
 _VECTORS, _CLASSES = tl.constexpr(4), tl.constexpr(128)
 
 
@@ -61,6 +62,7 @@ def exponentiate(
     exps: tl.tensor,
     notes: tl.tensor,
     logits: tl.tensor,
+    unigram: tl.tensor,
     boundary: tl.tensor,
     is_lm: tl.int64,
     count: tl.int64,
@@ -78,25 +80,46 @@ def exponentiate(
     exps += (row * length + i0) * pitch
     tops = widened(tl.zeros((_VECTORS, _CLASSES), logits.dtype.element_ty)) + NO_TOP
     rests, ends, low = tl.zeros_like(tops), tl.where(is_real, size, 0)[:, None], 0
+    highs = tops
     while low < size:
         for turn in tl.static_range(4):
             column = (low + turn * _CLASSES + tl.arange(0, _CLASSES))[None, :]
             x = tl.load(logits + (own[:, None] * size + column), column < ends, float("-inf"))
             tops, rests = add_term(tops, rests, widened(x))
+            if unigram is not None:
+                highs = tl.maximum(
+                    highs, widened(x) + tl.load(unigram + column, column < size, 0.0)
+                )
         low += 4 * _CLASSES
     top, rest = add_columns(tops, rests)
-    notes += 3 * row * length + i0 + own
+    notes += NOTES * row * length + i0 + own
     tl.store(notes, tl.where(rest == rest, top, rest))
     tl.store(notes + length, log1p(rest))
     tl.store(notes + 2 * length, tl.load(logits + own * size + blank, is_real, 0.0))
     ends, low = tl.where(is_real & (rest == rest), size, 0)[:, None], 0
+    high, tops, rests = tl.max(highs, 1), tl.zeros_like(tops) + NO_TOP, tl.zeros_like(tops)
     while low < size:
         for turn in tl.static_range(4):
             column = (low + turn * _CLASSES + tl.arange(0, _CLASSES))[None, :]
-            counts = (column < ends) & (column != blank.to(tl.int32))
-            y = widened(tl.load(logits + (own[:, None] * size + column), counts, float("-inf")))
-            tl.store(exps + (own[:, None] * pitch + column), exp(y - top[:, None]), column < pitch)
+            y = tl.load(logits + (own[:, None] * size + column), column < ends, float("-inf"))
+            found = tl.where(column == blank.to(tl.int32), 0.0, exp(widened(y) - top[:, None]))
+            tl.store(exps + (own[:, None] * pitch + column), found, column < pitch)
+            if unigram is not None:
+                prior = tl.load(unigram + column, column < size, 0.0)
+                tops, rests = add_term(tops, rests, sum_above(widened(y), prior, high[:, None]))
         low += 4 * _CLASSES
+    if unigram is not None:
+        top, rest = add_columns(tops, rests)
+        tl.store(notes + 3 * length, high)
+        tl.store(notes + 4 * length, top)
+        tl.store(notes + 5 * length, log1p(rest))
+
+
+@helper
+def am_alone(x: tl.tensor, prior: tl.tensor, notes: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The log-softmax of am plus the unigram, from the notes of its frames."""
+    above = sum_above(x, prior, tl.load(notes + 3 * length))
+    return (above - tl.load(notes + 4 * length)) - tl.load(notes + 5 * length)
 
 
 @Kernel
@@ -140,6 +163,7 @@ def pair_forward(
     lm: tl.tensor,
     am_notes: tl.tensor,
     lm_notes: tl.tensor,
+    unigram: tl.tensor,
     labels: tl.tensor,
     boundary: tl.tensor,
     frames: tl.int64,
@@ -147,6 +171,7 @@ def pair_forward(
     classes: tl.int64,
     blank: tl.int64,
     lm_scale_bits: tl.int64,
+    am_scale_bits: tl.int64,
     FRAMES: tl.constexpr,
 ) -> None:
     """Grid (rows x tiles of frames x tiles of positions): from the products to the three bands."""
@@ -159,13 +184,13 @@ def pair_forward(
     first, begin, last, end = read_row(boundary, row)
     is_frame, is_position = (t >= begin) & (t < end), (s >= first) & (s <= last)
     is_real = is_frame & is_position
-    am_notes, lm_notes = am_notes + 3 * row * length, lm_notes + 3 * row * count
+    am_notes, lm_notes = am_notes + NOTES * row * length, lm_notes + NOTES * row * count
     am_top, am_blank = tl.load(am_notes + t), tl.load(am_notes + 2 * length + t)
     lm_top, lm_blank = tl.load(lm_notes + s), tl.load(lm_notes + 2 * count + s)
     am, lm = am + (row * frames + t0) * classes, lm + (row * width + s0) * classes
     label = tl.load(labels + row * width + s, is_position, 0).to(tl.int32)
     lm_emit = tl.load(lm + (ds * size + label), is_position, 0.0).to(tl.float64)
-    emit = tl.load(am + (dt * size + label), is_real, 0.0).to(tl.float64) + lm_emit
+    am_emit = widened(tl.load(am + (dt * size + label), is_real, 0.0))
     rest = tl.load(products + row * count * length + (s * length + t), is_real, 1.0)
 
     # The classes but the blank sum to exp(base + others), and the blank has exp(base + stay).
@@ -194,12 +219,16 @@ def pair_forward(
     normalizer = tl.where(is_blank, blanks, base)
     normalizer += tl.where(is_blank, lesser, others + lesser).to(tl.float64)
     is_dead = ~is_real | (normalizer < tl.full((), LOWEST, tl.float64))
-    emit, blanks = emit - normalizer, blanks - normalizer
+    emit, blanks = (am_emit.to(tl.float64) + lm_emit) - normalizer, blanks - normalizer
+    lm_scale, am_scale = from_bits(lm_scale_bits), from_bits(am_scale_bits)
+    emit, blanks = (1.0 - lm_scale - am_scale) * emit, (1.0 - lm_scale - am_scale) * blanks
     if lm_scale_bits != 0:
-        lm_scale = from_bits(lm_scale_bits)
         alone = lm_top.to(tl.float64) + tl.load(lm_notes + count + s).to(tl.float64)
-        emit = (1.0 - lm_scale) * emit + lm_scale * (lm_emit - alone)
-        blanks = (1.0 - lm_scale) * blanks + lm_scale * (lm_blank.to(tl.float64) - alone)
+        emit += lm_scale * (lm_emit - alone)
+        blanks += lm_scale * (lm_blank.to(tl.float64) - alone)
+    if unigram is not None:
+        emit += am_scale * am_alone(am_emit, tl.load(unigram + label), am_notes + t, length)
+        blanks += am_scale * am_alone(am_blank, tl.load(unigram + blank), am_notes + t, length)
     at = row * frames * width + (t * width.to(tl.int32) + s)
     is_cell = (t < frames) & (s < width)
     tl.store(emit_band + at, tl.where(is_dead, float("-inf"), emit), is_cell)
@@ -210,8 +239,8 @@ def pair_forward(
 class Exponentials(NamedTuple):
     """exp(logits - top), but 0 for the blank, for padding, and for a vector with NaN or +inf.
 
-    The notes (B, 3, padded vectors) are each vector's top, or NaN; its log-sum-exp less that top;
-    and its blank's logit.
+    The notes (B, 6, padded vectors) are each vector's top, or NaN; its log-sum-exp less that top;
+    its blank's logit; and for am, the log-sum-exp of it plus any unigram, in three parts.
     """
 
     am: Tensor
@@ -220,27 +249,39 @@ class Exponentials(NamedTuple):
     lm_notes: Tensor
 
 
+class Smoothing(NamedTuple):
+    """The weights of lm alone, and of am plus a unigram. They are from 0 up, and sum to under 1."""
+
+    lm_scale: float = 0.0
+    am_scale: float = 0.0
+    unigram: Tensor | None = None  # (C,) logs, in the precision of the sums
+
+
+NO_SMOOTHING = Smoothing()
+
+
 def tiles_in(size: int) -> int:
     return -(-size // int(TILE.value))
 
 
-def exponentials(pairs: Pairs) -> Exponentials:
+def exponentials(pairs: Pairs, unigram: Tensor | None = None) -> Exponentials:
     found: list[Tensor] = []
     dtype = result_dtype(pairs.am)
     for is_lm, logits in enumerate(pairs[:2]):
         rows, count, classes = logits.shape
         length = tiles_in(count) * TILE.value
         exps = logits.new_empty((rows, length, tiles_in(classes) * TILE.value), dtype=dtype)
-        found += exps, exps.new_empty((rows, 3, length))
+        found += exps, exps.new_empty((rows, NOTES.value, length))
         exponentiate(
-            rows * length // _VECTORS.value, *found[-2:], logits, pairs.boundary,
-            is_lm, count, classes, pairs.blank,
+            rows * length // _VECTORS.value, *found[-2:], logits, None if is_lm else unigram,
+            pairs.boundary, is_lm, count, classes, pairs.blank,
         )  # fmt: skip
     return Exponentials(*found)
 
 
-def pair_scores(pairs: Pairs, exps: Exponentials | None = None, lm_scale: float = 0.0) -> Tensors:
-    """Mixed with the log-softmax of lm, if that has a weight, which must be from 0 to under 1."""
+def pair_scores(
+    pairs: Pairs, exps: Exponentials | None = None, smoothing: Smoothing = NO_SMOOTHING
+) -> Tensors:
     am, lm, labels, boundary, blank = pairs
     (rows, frames, classes), width, exps = am.shape, lm.shape[1], exps or exponentials(pairs)
     length, across = exps.am.shape[1], tiles_in(width)
@@ -253,6 +294,7 @@ def pair_scores(pairs: Pairs, exps: Exponentials | None = None, lm_scale: float 
     bands = empty_bands(am, (rows, frames, width))
     pair_forward(
         rows * length // 16 * across, *bands, products, am, lm, exps.am_notes, exps.lm_notes,
-        labels, boundary, frames, width, classes, blank, bits_of(lm_scale), 16,
+        smoothing.unigram, labels, boundary, frames, width, classes, blank,
+        *map(bits_of, smoothing[:2]), 16,
     )  # fmt: skip
     return bands
