@@ -83,7 +83,7 @@ def exponentiate(
     highs = tops
     while low < size:
         for turn in tl.static_range(4):
-            column = (low + turn * _CLASSES + tl.arange(0, _CLASSES))[None, :]
+            column = (tl.arange(0, _CLASSES) + low + turn * _CLASSES)[None, :]
             x = tl.load(logits + (own[:, None] * size + column), column < ends, float("-inf"))
             tops, rests = add_term(tops, rests, widened(x))
             if unigram is not None:
@@ -100,7 +100,7 @@ def exponentiate(
     high, tops, rests = tl.max(highs, 1), tl.zeros_like(tops) + NO_TOP, tl.zeros_like(tops)
     while low < size:
         for turn in tl.static_range(4):
-            column = (low + turn * _CLASSES + tl.arange(0, _CLASSES))[None, :]
+            column = (tl.arange(0, _CLASSES) + low + turn * _CLASSES)[None, :]
             y = tl.load(logits + (own[:, None] * size + column), column < ends, float("-inf"))
             found = tl.where(column == blank.to(tl.int32), 0.0, exp(widened(y) - top[:, None]))
             tl.store(exps + (own[:, None] * pitch + column), found, column < pitch)

@@ -136,8 +136,9 @@ def arrange_arcs(
 
 @helper
 def _occupancy(address: tl.tensor, is_arc: tl.tensor, total: tl.tensor) -> tl.tensor:
-    found = tl.load(address, is_arc & (total > float("-inf")), 0.0)
-    return tl.where(is_arc & (total != total), float("nan"), found)
+    total = tl.where(is_arc, total, float("-inf"))
+    found = tl.load(address, total > float("-inf"), 0.0)
+    return tl.where(total != total, float("nan"), found)
 
 
 @helper

@@ -90,4 +90,5 @@ def own_gradient(to_own: tl.tensor, to_others: tl.tensor, log_prob: tl.tensor) -
 @helper
 def times(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """0 times NaN or infinity is 0."""
+    x, y = tl.broadcast(x, y)  # the interpreter cannot broadcast a scalar condition
     return tl.where((x == 0.0) | (y == 0.0), 0.0, x * y)

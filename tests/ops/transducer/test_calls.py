@@ -3,7 +3,6 @@
 import os
 import tracemalloc
 
-import numpy as np
 import pytest
 import torch
 
@@ -183,14 +182,14 @@ def test_the_gradient_is_the_only_large_tensor(dtype):
 @on_all_kernels
 def test_offsets_past_2_to_the_31(kernels):
     """The rows lie far apart in memory that is never touched, and so never made."""
-    if route.device != "cpu" or os.name == "nt":
+    if os.name == "nt":
         pytest.skip("it would take the memory")
     case, gap = spoil_padding(batch([(2, 3), (1, 2), (2, 2)], dtype=torch.float16)), 2**30 + 1
-    memory = torch.from_numpy(np.zeros(2 * gap + 45, np.float16))
+    memory = torch.empty(2 * gap + 45, dtype=torch.float16, device=route.device)
     far = memory.as_strided(case.logits.shape, (gap, 15, 5, 1)).copy_(case.logits.detach())
     rest = case.symbols, 0, case.boundary, "regular", 0.0, "none"
     found, wanted = (
         on_device(k2grad.rnnt_loss)(x.requires_grad_(), *rest) for x in (far, case.logits)
     )
     assert torch.equal(found, wanted)
-    assert torch.equal(grads(found, [far])[0], grads(wanted, [case.logits])[0])
+    assert torch.equal(grads(found, [far])[0].cpu(), grads(wanted, [case.logits])[0])
