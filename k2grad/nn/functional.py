@@ -37,7 +37,7 @@ def _in_loss_dtype(loss: Tensor, log_probs: Tensor) -> Tensor:
 
 
 def _flat(name: str, lengths: Integers) -> Tensor:
-    values = as_integers(name, lengths)
+    values = lengths if isinstance(lengths, Tensor) else as_integers(name, lengths)
     return values if values.dim() == 1 else values.reshape(-1)
 
 

@@ -13,6 +13,7 @@ from k2grad.runtime.arrays import Array
 Integers: TypeAlias = Tensor | Sequence[Any] | int
 """Integers in a tensor, an array, a list or a tuple, or one alone."""
 MAX_FRAMES = MAX_CLASSES = 2**24
+KERNEL_TYPES = (torch.float32, torch.float64)
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -63,34 +64,31 @@ def as_integers(name: str, value: Integers) -> Tensor:
     return value
 
 
-def check_lengths(name: str, lengths: list[int], limit: int, what: str) -> None:
-    if not lengths or (min(lengths) >= 0 and max(lengths) <= limit):
-        return
-    for row, length in enumerate(lengths):
-        if not 0 <= length <= limit:
-            cause = "it cannot be negative" if length < 0 else what.format(limit)
-            raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")
+def check_lengths(name: str, lengths: list[int], limit: int, what: str) -> int:
+    """Returns the longest."""
+    ordered = sorted(lengths) or [0]  # quicker than min and max
+    if ordered[0] < 0 or ordered[-1] > limit:
+        for row, length in enumerate(lengths):
+            if not 0 <= length <= limit:
+                cause = "it cannot be negative" if length < 0 else what.format(limit)
+                raise ValueError(f"{name}[{row}] is {length} for row {row}, but {cause}")
+    return ordered[-1]
 
 
 def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
-    """(N, T, C) log-probabilities in float32 or float64."""
-    check_floats("log_probs", log_probs, 3, "(N, T, C)")
+    """3-D floats in float32 or float64, if they are within the limits."""
     frames, classes = (shape := log_probs.shape)[time_axis], shape[2]
     if frames > MAX_FRAMES or classes > MAX_CLASSES:
         raise ValueError(
             f"log_probs has {frames} frames and {classes} classes, "
             f"and the limits are {MAX_FRAMES} and {MAX_CLASSES}"
         )
-    return (
-        log_probs.resolve_neg()
-        if log_probs.dtype in (torch.float32, torch.float64)
-        else log_probs.float()
-    )
+    return log_probs.resolve_neg() if log_probs.dtype in KERNEL_TYPES else log_probs.float()
 
 
 def one_per_row(name: str, values: Integers, rows: int) -> Tensor:
     result = as_integers(name, values)
-    if result.shape != (rows,):
+    if result.dim() != 1 or result.numel() != rows:
         raise ValueError(
             f"{name} must have shape ({rows},), an entry a row, but has {tuple(result.shape)}"
         )
@@ -114,16 +112,12 @@ def spans_of(log_probs: Tensor, lengths: Integers | None, segments: Integers | N
     return spans
 
 
-def segments_of(name: str, spans: Tensor, shape: Sequence[int]) -> Array:
-    """(S, 3) int64 segments that lie within (N, T, C), from themselves or from (N,) lengths."""
+def check_spans(name: str, spans: Array, shape: Sequence[int]) -> int:
+    """Whether (N,) lengths or (S, 3) segments lie within (N, T, C). Returns the most frames."""
     rows, frames, _ = shape
-    given = spans.numpy()
-    if given.ndim == 1:
-        check_lengths(name, given.tolist(), frames, "log_probs has {} frames")
-        segments = np.zeros((len(given), 3), np.int64)
-        segments[:, 0], segments[:, 2] = np.arange(len(given)), given
-        return segments
-    for i, (row, start, duration) in enumerate(given.tolist()):
+    if spans.ndim == 1:
+        return check_lengths(name, spans.tolist(), frames, "log_probs has {} frames")
+    for i, (row, start, duration) in enumerate(spans.tolist()):
         if not 0 <= row < rows:
             raise ValueError(f"segment {i} is in row {row}, but log_probs has {rows} rows")
         if start < 0 or duration < 0 or start + duration > frames:
@@ -131,7 +125,21 @@ def segments_of(name: str, spans: Tensor, shape: Sequence[int]) -> Array:
                 f"segment {i} has start {start} and duration {duration}, "
                 f"but log_probs has {frames} frames"
             )
-    return given.astype(np.int64, order="C")
+    return int(spans[:, 2].max(initial=0))
+
+
+def segments_from(spans: Array) -> Array:
+    """(S, 3) int64 segments, from themselves or from (N,) lengths."""
+    if spans.ndim == 2:
+        return spans.astype(np.int64, order="C")
+    segments = np.zeros((len(spans), 3), np.int64)
+    segments[:, 0], segments[:, 2] = np.arange(len(spans)), spans
+    return segments
+
+
+def segments_of(name: str, spans: Tensor, shape: Sequence[int]) -> Array:
+    check_spans(name, given := spans.numpy(), shape)
+    return segments_from(given)
 
 
 def check_score_count(scores: Tensor, num_arcs: int) -> None:

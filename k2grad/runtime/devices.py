@@ -230,7 +230,9 @@ def to_host(*tensors: Tensor) -> list[Tensor]:
     lasts: dict[int, int] = {}
     for i, tensor in enumerate(tensors):
         if _as_device or tensor.is_cuda:
-            if not tensor.numel() or lasts.setdefault(tensor.get_device(), i) != i:
+            if (gpu := tensor.get_device()) not in lasts and tensor.numel():
+                lasts[gpu] = i
+            else:
                 fetched[i] = tensor.to("cpu", non_blocking=True)
         elif not tensor.is_cpu:
             fetched[i] = tensor.cpu()

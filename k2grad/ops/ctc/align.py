@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.ctc.targets import (
-    checked_ctc,
+    check_sizes,
     checked_targets,
     ctc_arguments,
     ctc_input,
-    unchecked_targets,
+    fetch_ctc,
+    targets_from,
 )
 from k2grad.ops.ctc.totals import kernels
 from k2grad.runtime.arrays import splits_of
-from k2grad.runtime.checks import Integers, as_integers, check_floats, one_per_row
+from k2grad.runtime.checks import Integers, as_integers, check_floats, one_per_row, segments_from
 from k2grad.runtime.devices import to_host
 from k2grad.runtime.frames import Request
 from k2grad.runtime.versions import eager
@@ -56,7 +57,8 @@ def forced_align(
     check_floats("log_probs", log_probs, 3, "(N, T, C)")
     arguments = ctc_arguments(log_probs.shape[0], targets, input_lengths, target_lengths, blank)
     values = ctc_input(log_probs, 1, arguments)
-    segments, spelled = checked_ctc(values.shape, arguments)
+    tokens, spans, sizes, *_ = fetch_ctc(values.shape, arguments)
+    segments, spelled = segments_from(spans), targets_from(tokens, sizes, arguments[3])
     labels, scores = kernels(values.device).align(Request(values.detach(), segments), spelled)
     filler = scores.masked_fill(scores > -math.inf, 0.0).to(log_probs)
     chosen = log_probs.gather(2, labels.clamp(min=0)[:, :, None])[:, :, 0]
@@ -85,7 +87,8 @@ def ctc_min_frames(targets: Tensor, target_lengths: Integers) -> Tensor:
     lengths = as_integers("target_lengths", target_lengths)
     rows = lengths.numel()
     given = to_host(checked_targets(targets, rows), one_per_row("target_lengths", lengths, rows))
-    tokens, starts, sizes, _ = unchecked_targets(given[0], given[1], 0)
+    check_sizes(given[0].numpy(), given[1].numpy())
+    tokens, starts, sizes, _ = targets_from(given[0].numpy(), given[1].numpy(), 0)
     repeats = splits_of(np.append(False, tokens[1:] == tokens[:-1]))  # before each place
     inner = repeats[starts + sizes] - repeats[starts + np.minimum(sizes, 1)]
     return torch.from_numpy(sizes + inner).to(lengths.device)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from k2grad.ops.ctc import torch_kernels, triton_kernels
-from k2grad.ops.ctc.targets import checked_ctc
+from k2grad.ops.ctc.targets import targets_from
+from k2grad.runtime.checks import segments_from
 from k2grad.runtime.frames import Request
 from k2grad.runtime.triton.spread import spread_atomically
 
@@ -26,7 +27,7 @@ def check_form(device: torch.device, dtype: torch.dtype, span: int, log_semiring
     values = torch.from_numpy(rng.standard_normal((3, frames, _CLASSES))).to(dtype)
     tokens = np.append(rng.integers(1, _CLASSES, longest), [2, 2, 3, 1, 1, 3])
     given = torch.from_numpy(tokens), torch.tensor([frames, 4, 9]), torch.tensor([longest, 2, 4]), 0
-    segments, targets = checked_ctc(values.shape, given)
+    segments, targets = segments_from(given[1].numpy()), targets_from(tokens, given[2].numpy(), 0)
     if not log_semiring:
         found = triton_kernels.align(Request(values.to(device), segments), targets)
         _compare(list(found), list(torch_kernels.align(Request(values, segments), targets)))
@@ -45,7 +46,8 @@ def check_form(device: torch.device, dtype: torch.dtype, span: int, log_semiring
     totals, posteriors, columns, places = triton_kernels.sums(request, targets)
     spread = spread_atomically(posteriors, -torch.ones_like(totals), columns, places, log_probs)
     _compare([-totals, spread], [losses, grad])
-    loss = triton_kernels.loss(log_probs.transpose(0, 1), given, "none", False)
+    padded = torch.nn.utils.rnn.pad_sequence(list(given[0].split([longest, 2, 4])), True)
+    loss = triton_kernels.loss(log_probs.transpose(0, 1), (padded, *given[1:]), "none", False)
     _compare([loss, *torch.autograd.grad(loss.sum(), log_probs)], [losses.to(dtype), grad])
 
 

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.checks import (
+    KERNEL_TYPES,
     Integers,
     as_int,
     as_integers,
     check_lengths,
+    check_spans,
     kernel_input,
     one_per_row,
-    segments_of,
+    segments_from,
 )
 from k2grad.runtime.devices import to_host
 from k2grad.runtime.versions import is_compiling, is_transformed
@@ -41,7 +43,7 @@ class CtcSums(NamedTuple):
 
 def checked_targets(targets: Integers, rows: int) -> Tensor:
     tokens = as_integers("targets", targets)
-    if tokens.dim() != 1 and (tokens.dim() != 2 or tokens.shape[0] != rows):
+    if len(shape := tokens.shape) != 1 and (len(shape) != 2 or shape[0] != rows):
         raise ValueError(
             f"targets must have shape ({rows}, U) or be concatenated in 1-D, "
             f"but has shape {tuple(tokens.shape)}"
@@ -61,28 +63,26 @@ def ctc_arguments(
     )
 
 
-def unchecked_targets(targets: Tensor, target_lengths: Tensor, blank: int) -> Targets:
-    """Targets, padded (N, U) or concatenated, whose lengths are checked but not their tokens."""
-    tokens = targets.numpy().astype(np.int64, order="C")
-    sizes, room = target_lengths.numpy().astype(np.int64), tokens.shape[-1]
-    check_lengths("target_lengths", sizes.tolist(), room, "targets has room for {} tokens")
-    if tokens.ndim == 2:
-        starts = np.arange(0, tokens.size, room, dtype=np.int64) if room else np.zeros_like(sizes)
-        return Targets(tokens.ravel(), starts, sizes, blank)
-    if (splits := splits_of(sizes))[-1] != room:
+def check_sizes(tokens: Array, sizes: Array) -> int:
+    """Whether the lengths fit targets that are padded (N, U) or concatenated. Returns the most."""
+    room, lengths = tokens.shape[-1], sizes.tolist()
+    longest = check_lengths("target_lengths", lengths, room, "targets has room for {} tokens")
+    if tokens.ndim == 1 and sum(lengths) != room:
         raise ValueError(
-            f"target_lengths add up to {splits[-1]}, "
+            f"target_lengths add up to {sum(lengths)}, "
             f"but the concatenated targets have {room} tokens"
         )
-    return Targets(tokens, splits[:-1], sizes, blank)
+    return longest
 
 
-def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None:
+def targets_from(tokens: Array, sizes: Array, blank: int) -> Targets:
+    sizes, room = sizes.astype(np.int64), tokens.shape[-1]
+    starts = np.arange(len(sizes)) * room if tokens.ndim == 2 else splits_of(sizes)[:-1]
+    return Targets(tokens.astype(np.int64, order="C").ravel(), starts, sizes, blank)
+
+
+def _check_tokens(targets: Targets, shape: tuple[int, ...], num_classes: int) -> None:
     tokens, starts, lengths, blank = targets
-    if len(tokens):  # most targets need no closer look
-        low, high = tokens.item(tokens.argmin()), tokens.item(tokens.argmax())
-        if low >= 0 and high < num_classes and not low <= blank <= high:
-            return
     is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)  # negatives wrap round
     if len(shape) == 2 and np.count_nonzero(is_bad):  # padding may hold anything
         is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
@@ -100,29 +100,32 @@ def _check_tokens(targets: Targets, shape: torch.Size, num_classes: int) -> None
     )
 
 
-def checked_ctc(
+def fetch_ctc(
     shape: Sequence[int], arguments: Sequence[Any], name: str = "input_lengths"
-) -> tuple[Array, Targets]:
-    """The segments and targets for (N, T, C) log-probs, from what `ctc_arguments` returns."""
-    (targets, input_lengths, target_lengths), blank = to_host(*arguments[:3]), arguments[3]
-    segments = segments_of(name, input_lengths, shape)
-    if not 0 <= blank < shape[2]:
-        raise ValueError(f"blank is {blank}, but log_probs has {shape[2]} classes")
-    spelled = unchecked_targets(targets, target_lengths, blank)
-    _check_tokens(spelled, given_shape := targets.shape, shape[2])
-    if shape[1] * given_shape[-1] > MAX_CTC_CELLS:
-        _check_ctc_size(segments[:, 2].tolist(), spelled.lengths.tolist())
-    return segments, spelled
+) -> tuple[Array, Array, Array, int, int]:
+    """Checks what `ctc_arguments` returns against (N, T, C) log-probs, after one wait.
+
+    Returns its three tensors as arrays, and then the most frames and the most tokens of a row.
+    """
+    (tokens, spans, sizes), blank = map(Tensor.numpy, to_host(*arguments[:3])), arguments[3]
+    frames, classes = check_spans(name, spans, shape), shape[2]
+    if not 0 <= blank < classes:
+        raise ValueError(f"blank is {blank}, but log_probs has {classes} classes")
+    if longest := check_sizes(tokens, sizes):
+        low, high = tokens.item(tokens.argmin()), tokens.item(tokens.argmax())
+        if low < 0 or high >= classes or low <= blank <= high:  # which may be only padding
+            _check_tokens(targets_from(tokens, sizes, blank), tokens.shape, classes)
+    if frames * longest > MAX_CTC_CELLS:
+        _check_ctc_size(segments_from(spans)[:, 2].tolist(), sizes.tolist())
+    return tokens, spans, sizes, frames, longest
 
 
 def ctc_input(log_probs: Tensor, time_axis: int, arguments: tuple[Any, ...]) -> Tensor:
     """`kernel_input`, which must not widen a half type for a row that is past the limit."""
-    if log_probs.dtype not in (torch.float32, torch.float64) and not (
-        is_compiling() or is_transformed()
-    ):
+    if log_probs.dtype not in KERNEL_TYPES and not (is_compiling() or is_transformed()):
         shape = log_probs.transpose(1, time_axis).shape
         if shape[1] * arguments[0].shape[-1] > MAX_CTC_CELLS:
-            checked_ctc(shape, arguments)
+            fetch_ctc(shape, arguments)
     return kernel_input(log_probs, time_axis)
 
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from k2grad.ops.ctc.targets import CtcSums, Targets, checked_ctc
+from k2grad.ops.ctc.targets import CtcSums, Targets, fetch_ctc, targets_from
+from k2grad.runtime.checks import segments_from
 from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
 from k2grad.runtime.fused import FusedOperation, Reduction, Tensors, Wanted
@@ -47,11 +48,17 @@ class _CtcTotals(FusedOperation):
 
     def run(self, wanted: Wanted, *arguments: Any) -> CtcSums:
         log_probs = arguments[0].transpose(0, 1)
-        segments, targets = checked_ctc(log_probs.shape, arguments[1:], self._name_of_lengths)
-        (_, num_frames, classes), longest = log_probs.shape, arguments[1].shape[-1]
-        if not wanted.static_shapes:
-            num_frames = max(segments[:, 2].tolist(), default=0)
-            longest = max(targets.lengths.tolist(), default=0)
+        shape = log_probs.shape
+        tokens, spans, sizes, num_frames, longest = fetch_ctc(
+            shape, arguments[1:], self._name_of_lengths
+        )
+        segments, targets, classes = (
+            segments_from(spans),
+            targets_from(tokens, sizes, arguments[4]),
+            shape[2],
+        )
+        if wanted.static_shapes:
+            num_frames, longest = shape[1], tokens.shape[-1]
         slots, direction = min(classes, longest + 1), None
         if wanted.direction:
             _, num_frames, slots = (direction := wanted.direction[0]).shape

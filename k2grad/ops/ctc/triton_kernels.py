@@ -13,13 +13,14 @@ from torch import Tensor
 from k2grad.ops.ctc import torch_kernels
 from k2grad.ops.ctc import triton_sweeps as kernels
 from k2grad.ops.ctc.graphs import as_graphs, without_counts
-from k2grad.ops.ctc.targets import CtcSums, Targets, checked_ctc
+from k2grad.ops.ctc.targets import CtcSums, Targets, fetch_ctc, targets_from
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals, loss_by_totals
 from k2grad.ops.ctc.totals import kernels as choice
 from k2grad.ops.ctc.triton_tables import sums_in, table_size
 from k2grad.ops.graph import totals as any_graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.blocks import sweep_in_blocks
+from k2grad.runtime.checks import segments_from
 from k2grad.runtime.devices import upload
 from k2grad.runtime.frames import Request
 from k2grad.runtime.function import needs_autograd
@@ -40,21 +41,38 @@ _MAX_WARPS = 16
 _FRAME_TILE = kernels.FRAME_TILE.value
 
 
+def _lanes(longest: int) -> int:
+    """A sweep compiles for each power of 2 of positions, from a warp's 32 up."""
+    return 1 << (longest | 31).bit_length()
+
+
+def _can_sum(log_probs: Tensor, count: int, longest: int) -> bool:
+    is_held = count > 0 and longest < MAX_SPAN
+    return is_held and choice.passes(log_probs.device, log_probs.dtype, _lanes(longest), True)
+
+
+def _full_plan(segments: Array, targets: Targets) -> tuple[Array, ...]:
+    return segments, targets.starts, segments[:, 2], targets.lengths, targets.tokens
+
+
 class _Stencil:
-    """The launches over some segments. `strides` are those of the rows, frames and classes."""
+    """The launches over `count` segments."""
 
-    def __init__(self, log_probs: Tensor, strides: tuple[int, ...], targets: Targets) -> None:
-        self.log_probs, self.strides, self.targets = log_probs, strides, targets
-        self.count, self.device = len(targets.lengths), log_probs.device
-        self.span = targets.lengths.item(targets.lengths.argmax()) + 1 if self.count else 1
-        # A sweep compiles for each power of 2, from a warp's 32 positions up.
-        self.lanes = 1 << ((self.span - 1) | 31).bit_length()
-
-    def upload(self, segments: Array, slots: int) -> None:
-        tokens, starts, lengths, blank = self.targets
-        self.plan = upload(np.concatenate((segments.ravel(), starts, lengths, tokens)), self.device)
-        self.tables = self.plan.new_empty(table_size(self.count, slots, self.span))
-        self.shared = self.tables, self.log_probs, self.plan, *self.strides, blank, slots
+    def __init__(
+        self,
+        log_probs: Tensor,
+        plan: tuple[Array, ...],
+        layout: tuple[int, ...],
+        count: int,
+        longest: int,
+        slots: int,
+    ) -> None:
+        """`layout` is the plan's room, the strides of rows, frames and classes, and the blank."""
+        self.count, self.span, self.lanes = count, longest + 1, _lanes(longest)
+        self.plan = upload(np.concatenate(plan, axis=None, dtype=np.int64), log_probs.device)
+        self.tables = self.plan.new_empty(table_size(count, slots, longest + 1))
+        self.log_probs, self.slots = log_probs, slots
+        self.shared = self.tables, log_probs, self.plan, *layout, slots
 
     def sweep(self, history: Tensor, rest: tuple[int, ...], is_log: bool, tasks: int) -> None:
         count, lanes = self.count, self.lanes
@@ -66,20 +84,13 @@ class _Stencil:
 
 
 class _Sums(_Stencil):
-    def can_run(self) -> bool:
-        is_held = self.count > 0 and self.lanes <= MAX_SPAN
-        return is_held and choice.passes(self.device, self.log_probs.dtype, self.lanes, True)
-
-    def compute(
-        self, segments: Array, steps: int, slots: int, gathers: bool, reduction: int, zero: bool
-    ) -> None:
+    def compute(self, steps: int, gathers: bool, reduction: int, zero: bool) -> None:
         """Fill `tables` and `posteriors`, and with a reduction `loss` too."""
-        self.upload(segments, slots)
-        log_probs, count = self.log_probs, self.count
+        count, log_probs, slots = self.count, self.log_probs, self.slots
         self.posteriors = self.loss = log_probs.new_empty(count * gathers, steps, slots)
         if reduction:
             self.loss = log_probs.new_empty(count if reduction == kernels.NONE else ())
-        self.gathers, self.options = gathers, (count, steps, reduction, zero)
+        self.options = count, steps, reduction, zero
         history = sweep_in_blocks(
             self, log_probs, torch.float64, count, steps, 2 * self.span, gathers, True
         )
@@ -100,6 +111,7 @@ class _Sums(_Stencil):
 
 class _BestPaths(_Stencil):
     labels: Tensor
+    blank: int
 
     def run(self, history: Tensor, begin: int, end: int) -> None:
         windows = max(-(-(self.span - OVERLAP) // (WINDOW - OVERLAP)), 1)
@@ -110,7 +122,7 @@ class _BestPaths(_Stencil):
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
         kernels.trace_back(
-            self.count, self.labels, self.tables, history, self.plan, self.targets.blank,
+            self.count, self.labels, self.tables, history, self.plan, -1, self.blank,
             self.labels.shape[1], history.shape[2], self.span, begin, end, warps=1,
         )  # fmt: skip
 
@@ -120,14 +132,15 @@ def sums(request: Request, targets: Targets) -> CtcSums:
     if direction is not None:  # with totals that are rounded as the first pass's were
         totals = sums(request._replace(posteriors=False, direction=None), targets).totals
         return torch_kernels.sums(request, targets)._replace(totals=totals)
-    found = _Sums(log_probs, log_probs.stride(), targets)
-    if not found.can_run():
+    count, longest = len(segments), max(targets.lengths.tolist(), default=0)
+    if not _can_sum(log_probs, count, longest):
         graph_kernels = any_graph.kernels(log_probs.device)
         return without_counts(graph_kernels.sums(as_graphs(request, targets)))
-    found.compute(segments, steps, slots, gathers, 0, False)
-    totals, posteriors, columns, places = sums_in(
-        found.posteriors, found.tables, found.plan, found.count
-    )
+    layout = -1, *log_probs.stride(), targets.blank
+    found = _Sums(log_probs, _full_plan(segments, targets), layout, count, longest, slots)
+    found.compute(steps, gathers, 0, False)
+    places = found.plan.as_strided((count, 3), (3, 1))
+    totals, posteriors, columns, _ = sums_in(found.posteriors, found.tables, places)
     # An operator's results may share no memory.
     columns = columns.clone() if gathers else torch.zeros_like(columns)
     return CtcSums(totals, posteriors, columns, places)
@@ -135,11 +148,13 @@ def sums(request: Request, targets: Targets) -> CtcSums:
 
 def align(request: Request, targets: Targets) -> Tensors:
     log_probs, segments, *_ = request
-    paths = _BestPaths(log_probs, log_probs.stride(), targets)
-    paths.lanes = min(paths.lanes, WINDOW)
-    if not (paths.count and choice.passes(paths.device, log_probs.dtype, paths.lanes, False)):
+    count, longest = len(segments), max(targets.lengths.tolist(), default=0)
+    lanes = min(_lanes(longest), WINDOW)
+    if not (count and choice.passes(log_probs.device, log_probs.dtype, lanes, False)):
         return torch_kernels.align(request, targets)
-    paths.upload(segments, 0)
+    layout = -1, *log_probs.stride(), targets.blank
+    paths = _BestPaths(log_probs, _full_plan(segments, targets), layout, count, longest, 0)
+    paths.lanes, paths.blank = lanes, targets.blank
     paths.labels = paths.plan.new_full(log_probs.shape[:2], -1)
     steps = int(segments[:, 2].max())
     sweep_in_blocks(
@@ -153,10 +168,15 @@ def _backward(ctx: Any, to_loss: Tensor | None, to_alias: Tensor | None) -> Any:
     if to_loss is None:
         return None, to_alias
     log_probs, posteriors, tables, plan = ctx.saved_tensors
-    reduction, zero_infinity, arguments = ctx.options
+    room, reduction, zero_infinity, arguments = ctx.options
     count, steps, slots = posteriors.shape
     if torch.is_grad_enabled():
-        found, lengths = sums_in(posteriors, tables, plan, count), plan[4 * count : 5 * count]
+        head = 4 * count * (room < 0)
+        durations, lengths = plan[head : head + 2 * count].view(2, count)
+        rows = torch.arange(count, device=plan.device)
+        found = sums_in(
+            posteriors, tables, torch.stack([rows, torch.zeros_like(rows), durations], 1)
+        )
         reducer = ctc_reduction(kernels.REDUCTIONS[reduction], lengths, zero_infinity, log_probs)
         weights = reducer.weights(to_loss, found.totals)
         grad: Any = ctc_totals.gradients_from(found, weights, log_probs, *arguments)[0]
@@ -168,7 +188,7 @@ def _backward(ctx: Any, to_loss: Tensor | None, to_alias: Tensor | None) -> Any:
         frames, _, classes = grad.shape
         kernels.loss_gradient(
             count * -(-frames // _FRAME_TILE), grad, to_loss.resolve_neg(), posteriors, tables,
-            plan, strides[0], strides[1], frames, classes, count, steps, slots,
+            plan, room, strides[0], strides[1], frames, classes, count, steps, slots,
             to_loss.stride(0) if reduction == kernels.NONE else 0, reduction,
         )  # fmt: skip
     return None, grad if to_alias is None else grad + to_alias
@@ -193,18 +213,20 @@ _attach: Any = super(torch.autograd.Function, _CtcLoss).apply
 
 def loss(log_probs: Tensor, arguments: tuple[Any, ...], kind: str, zero_infinity: bool) -> Tensor:
     """As `loss_by_totals`, for an eager call."""
-    frames, rows, classes = log_probs.shape
-    frame_stride, row_stride, class_stride = log_probs.stride()
-    segments, targets = checked_ctc((rows, frames, classes), arguments)
-    found = _Sums(log_probs, (row_stride, frame_stride, class_stride), targets)
-    durations, reduction = segments[:, 2], kernels.REDUCTIONS.index(kind)
-    if not found.can_run():  # with the integers as they were fetched, to wait only once
-        fetched = targets.tokens.reshape(arguments[0].shape), durations, targets.lengths
-        on_host = *map(torch.from_numpy, fetched), targets.blank
+    (frames, rows, classes), blank = log_probs.shape, arguments[3]
+    tokens, durations, sizes, steps, longest = fetch_ctc((rows, frames, classes), arguments)
+    if not _can_sum(log_probs, rows, longest):  # with the fetched integers, to wait only once
+        on_host = *map(torch.from_numpy, (tokens, durations, sizes)), blank
         return loss_by_totals(log_probs, on_host, kind, zero_infinity)
-    steps, gathers = durations.item(durations.argmax()), needs_autograd(log_probs)
-    found.compute(segments, steps, min(classes, found.span), gathers, reduction, zero_infinity)
+    plan: tuple[Array, ...] = durations, sizes, tokens
+    if (room := tokens.shape[1] if tokens.ndim == 2 else -1) < 0:
+        plan = _full_plan(segments_from(durations), targets_from(tokens, sizes, blank))
+    frame_stride, row_stride, class_stride = log_probs.stride()
+    layout = room, row_stride, frame_stride, class_stride, blank
+    found = _Sums(log_probs, plan, layout, rows, longest, min(classes, longest + 1))
+    reduction, gathers = kernels.REDUCTIONS.index(kind), needs_autograd(log_probs)
+    found.compute(steps, gathers, reduction, zero_infinity)
     if not gathers:
         return found.loss
-    result: Tensor = _attach((found, (reduction, zero_infinity, arguments)), log_probs)[0]
+    result: Tensor = _attach((found, (room, reduction, zero_infinity, arguments)), log_probs)[0]
     return result

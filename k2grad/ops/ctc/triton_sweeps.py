@@ -10,7 +10,7 @@ the blanks, then the tokens: packed in the log semiring, and as scores in the tr
 import triton.language as tl
 
 from k2grad.ops.ctc.triton_large import redo_row
-from k2grad.ops.ctc.triton_tables import read_plan, tables_of, totals_in
+from k2grad.ops.ctc.triton_tables import lengths_in, read_plan, tables_of, totals_in
 from k2grad.runtime.triton import pairs
 from k2grad.runtime.triton.launch import EXTREME, HAS_GATHER, ZERO, Kernel, helper
 from k2grad.runtime.triton.packed import LN2, admit, pack, split_exp, unpack
@@ -141,6 +141,7 @@ def sweep(
     tables: tl.tensor,
     log_probs: tl.tensor,
     plan: tl.tensor,
+    room: tl.int64,
     row_stride: tl.int64,
     frame_stride: tl.int64,
     class_stride: tl.int64,
@@ -163,7 +164,7 @@ def sweep(
     `exchange` is None, or two rows of SPAN for each program where Triton has no `gather`.
     """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    row, frames, spelled, length = read_plan(plan, count, segment)
+    row, start, frames, spelled, length = read_plan(plan, room, count, segment)
     totals, tops = totals_in(tables, count)
     if LOG:
         task, window = tl.program_id(1), 0
@@ -190,7 +191,7 @@ def sweep(
         )
         tokens = tl.load(states + span + positions, positions < saved, ZERO)
 
-        time = tl.load(plan + 3 * segment + 1) + tl.where(is_forward, begin, stop - 1)
+        time = start + tl.where(is_forward, begin, stop - 1)
         frame, left = log_probs + row * row_stride + time * frame_stride, stop - begin
         offsets, blank_offset = labels * class_stride, blank.to(tl.int64) * class_stride
         highest = tl.zeros((SPAN,), log_probs.dtype.element_ty)
@@ -334,6 +335,7 @@ def collect(
     tables: tl.tensor,
     log_probs: tl.tensor,
     plan: tl.tensor,
+    room: tl.int64,
     row_stride: tl.int64,
     frame_stride: tl.int64,
     class_stride: tl.int64,
@@ -355,12 +357,12 @@ def collect(
     count = count.to(tl.int64)
     totals, tops = totals_in(tables, count)
     if tl.program_id(0) == 0:
-        _write_loss(loss, totals, plan + 4 * count, count, reduction, zero_infinity)
+        _write_loss(loss, totals, lengths_in(plan, room, count), count, reduction, zero_infinity)
     else:
         tiles = (tl.num_programs(0) - 1) // count
         segment, tile = (tl.program_id(0) - 1) // tiles, (tl.program_id(0) - 1) % tiles
-        row, frames, spelled, length = read_plan(plan, count, segment)
-        scores = log_probs + row * row_stride + tl.load(plan + 3 * segment + 1) * frame_stride
+        row, start, frames, spelled, length = read_plan(plan, room, count, segment)
+        scores = log_probs + row * row_stride + start * frame_stride
         columns, runs, scratch = tables_of(tables, count, segment, num_slots, span)
         rows, gap = history + segment * num_rows * 2 * span, count * num_rows * 2 * span
         out, total = posteriors + segment * num_frames * num_slots, tl.load(totals + segment)
@@ -385,6 +387,7 @@ def loss_gradient(
     posteriors: tl.tensor,
     tables: tl.tensor,
     plan: tl.tensor,
+    room: tl.int64,
     frame_stride: tl.int64,
     row_stride: tl.int64,
     num_frames: tl.int64,
@@ -399,7 +402,7 @@ def loss_gradient(
     count, frame_stride = count.to(tl.int64), frame_stride.to(tl.int64)
     tiles = tl.num_programs(0) // count
     row, begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * FRAME_TILE
-    _, frames, _, length = read_plan(plan, count, row)
+    _, _, frames, _, length = read_plan(plan, room, count, row)
     out = grad + row * row_stride + begin * frame_stride
     times, first = tl.arange(0, FRAME_TILE)[:, None], 0
     while first < num_classes:
@@ -422,6 +425,7 @@ def trace_back(
     tables: tl.tensor,
     history: tl.tensor,
     plan: tl.tensor,
+    room: tl.int64,
     blank: tl.int64,
     num_frames: tl.int64,
     num_rows: tl.int64,
@@ -434,7 +438,7 @@ def trace_back(
     State 2u is a blank and 2u + 1 a token. A tie stays, or else takes the blank.
     """
     segment, count = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    _, frames, spelled, length = read_plan(plan, count, segment)
+    _, _, frames, spelled, length = read_plan(plan, room, count, segment)
     totals, states = totals_in(tables, count)[0], tables + count
     if (tl.abs(tl.load(totals + segment)) < EXTREME) & (begin < frames):
         # The last block starts from a blank after the last frame.

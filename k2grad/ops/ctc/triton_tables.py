@@ -1,7 +1,8 @@
 """The two int64 tensors that the CTC kernels share. Each one more would cost the host its time.
 
-The *plan* comes from the host: the segments (S, 3), then the targets' starts (S,), their lengths
-(S,) and their tokens.
+The *plan* comes from the host: the frames (S,), the targets' lengths (S,), and their tokens. Where
+segment i is row i from its start, and the targets are padded to `room` tokens, that is all.
+Otherwise `room` is -1, and the segments (S, 3) and the targets' starts (S,) come first.
 
 The kernels fill the *tables*: the totals (S,) and each segment's highest score (S,) in float64,
 then the columns (S, slots), and then each segment's runs of positions and its scratch.
@@ -23,19 +24,28 @@ def table_size(count: int, slots: int, span: int) -> int:
     return count * (2 + 3 * slots + _SPANS * span)
 
 
-def sums_in(posteriors: Tensor, tables: Tensor, plan: Tensor, count: int) -> CtcSums:
-    slots = posteriors.shape[2]
-    totals = tables[:count].view(torch.float64)
+def sums_in(posteriors: Tensor, tables: Tensor, segments: Tensor) -> CtcSums:
+    count, slots = len(segments), posteriors.shape[2]
     columns = tables.as_strided((count, slots), (slots, 1), 2 * count)
-    return CtcSums(totals, posteriors, columns, plan.as_strided((count, 3), (3, 1)))
+    return CtcSums(tables[:count].view(torch.float64), posteriors, columns, segments)
 
 
 @helper
-def read_plan(plan: tl.tensor, count: tl.tensor, segment: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The segment's row and frames, and its tokens and their number."""
-    target = plan + 3 * count + segment
-    row, frames = tl.load(plan + 3 * segment), tl.load(plan + 3 * segment + 2)
-    return row, frames, plan + 5 * count + tl.load(target), tl.load(target + count).to(tl.int32)
+def lengths_in(plan: tl.tensor, room: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return plan + tl.where(room < 0, 5, 1) * count
+
+
+@helper
+def read_plan(
+    plan: tl.tensor, room: tl.tensor, count: tl.tensor, segment: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The segment's row, its first frame and its frames, and its tokens and their number."""
+    lengths = lengths_in(plan, room, count)
+    row = tl.load(plan + 3 * segment, room < 0, segment)
+    first = tl.load(plan + 3 * segment + 1, room < 0, 0)
+    tokens = lengths + count + tl.load(plan + 3 * count + segment, room < 0, segment * room)
+    length = tl.load(lengths + segment).to(tl.int32)
+    return row, first, tl.load(lengths - count + segment), tokens, length
 
 
 @helper
