@@ -173,6 +173,23 @@ def test_bad_input(rows, options, message):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize(("token", "position"), [(0, 0), (0, 1), (-3, 1), (9, 0)])
+def test_a_bad_token_is_found_beside_any_padding(dtype, is_padded, token, position):
+    values, sizes = log_probs(5, 3, 4), torch.tensor([1, 0, 2])
+    padded = torch.tensor([[1, 0, token], [token, 0, 0], [3, 2, token]], dtype=dtype)
+
+    def loss():
+        targets = padded if is_padded else padded[torch.arange(3) < sizes[:, None]]
+        return ctc_loss(values, targets.T.contiguous().T if is_padded else targets, [5] * 3, sizes)
+
+    close(loss(), torch_ctc(values, torch.tensor([1, 3, 2]), torch.tensor([5] * 3), sizes))
+    padded[2, position] = token
+    with pytest.raises(ValueError, match=f"row 2 .* label {token} at position {position},"):
+        loss()
+
+
 def test_too_large_is_refused():
     with pytest.raises(ValueError, match="limit on their product"):
         ctc_loss(

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, row_of, splits_of
 from k2grad.runtime.checks import (
     KERNEL_TYPES,
     Integers,
@@ -81,23 +80,31 @@ def targets_from(tokens: Array, sizes: Array, blank: int) -> Targets:
     return Targets(tokens.astype(np.int64, order="C").ravel(), starts, sizes, blank)
 
 
-def _check_tokens(targets: Targets, shape: tuple[int, ...], num_classes: int) -> None:
-    tokens, starts, lengths, blank = targets
-    is_bad = (tokens.view(np.uint64) >= num_classes) | (tokens == blank)  # negatives wrap round
-    if len(shape) == 2 and np.count_nonzero(is_bad):  # padding may hold anything
-        is_bad &= (np.arange(shape[1]) < lengths[:, None]).ravel()
-    if not np.count_nonzero(is_bad):
+def _check_tokens(tokens: Array, sizes: Array, blank: int, num_classes: int) -> None:
+    low, high = tokens.item(tokens.argmin()), tokens.item(tokens.argmax())
+    if low < 0 or high >= num_classes:
+        is_bad = (tokens < 0) | (tokens >= num_classes) | (tokens == blank)
+    elif low <= blank <= high:
+        is_bad = tokens == blank
+    else:
         return
-    place = is_bad.argmax()
-    row, token = np.count_nonzero(starts <= place) - 1, tokens[place]
+    firsts = is_bad.argmax(-1)
+    if tokens.ndim == 2:  # padding may hold anything
+        is_faulty = np.logical_or(firsts, is_bad[:, 0]) & (firsts < sizes)
+        if not is_faulty[row := is_faulty.argmax()]:
+            return
+        position, token = firsts[row], tokens[row, firsts[row]]
+    else:
+        if not is_bad[firsts]:
+            return
+        row = row_of(firsts, sizes)
+        position, token = firsts - splits_of(sizes)[row], tokens[firsts]
     cause = (
         "which is the blank; targets must not contain it"
         if token == blank
         else f"but log_probs has {num_classes} classes (labels 0 to {num_classes - 1})"
     )
-    raise ValueError(
-        f"row {row} of targets has label {token} at position {place - starts[row]}, {cause}"
-    )
+    raise ValueError(f"row {row} of targets has label {token} at position {position}, {cause}")
 
 
 def fetch_ctc(
@@ -112,9 +119,7 @@ def fetch_ctc(
     if not 0 <= blank < classes:
         raise ValueError(f"blank is {blank}, but log_probs has {classes} classes")
     if longest := check_sizes(tokens, sizes):
-        low, high = tokens.item(tokens.argmin()), tokens.item(tokens.argmax())
-        if low < 0 or high >= classes or low <= blank <= high:  # which may be only padding
-            _check_tokens(targets_from(tokens, sizes, blank), tokens.shape, classes)
+        _check_tokens(tokens, sizes, blank, classes)
     if frames * longest > MAX_CTC_CELLS:
         _check_ctc_size(segments_from(spans)[:, 2].tolist(), sizes.tolist())
     return tokens, spans, sizes, frames, longest
