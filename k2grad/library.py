@@ -2,16 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map, tree_unflatten
 
-from k2grad.runtime import nesting
 from k2grad.runtime.function import as_function, needs_autograd, refuse_derivative
-from k2grad.runtime.versions import EagerBackward, eager, eager_on_old_torch
+from k2grad.runtime.versions import eager, eager_on_old_torch
 
 __all__ = ["make_function", "supports_tensorlist"]
 
@@ -20,24 +20,78 @@ _Callable = Callable[..., Any]
 
 
 @dataclass
+class _Plain:
+    """Hides an argument with no tensor, such as a size, from pytree."""
+
+    value: object
+
+
+def _opened(value: object) -> object:
+    """pytree would not look for tensors in a subclass of list or tuple that it does not know."""
+
+    def as_plain(x: object) -> object:
+        return _opened(list(x)) if isinstance(x, list | tuple) else x
+
+    return tree_map(as_plain, value)
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(_opened(value))[0] if isinstance(leaf, Tensor)]
+
+
+def _flatten(values: tuple[object, ...]) -> tuple[list[object], TreeSpec]:
+    def part(x: object) -> object:
+        is_blank = type(x) is list and all(item is None for item in x)  # tensors that are left out
+        return _opened(x) if is_blank or _tensors_in(x) else _Plain(x)
+
+    leaves, spec = tree_flatten(getattr(values, "_make", type(values))(map(part, values)))
+    return [x.value if isinstance(x, _Plain) else x for x in leaves], spec
+
+
+def _leaves_like(needs: object, grads: Any) -> list[Tensor | None]:
+    """A gradient for each leaf of `needs`. None may stand for a whole part. Raises LookupError."""
+    if not isinstance(needs, dict | list | tuple):
+        if _tensors_in(grads) and not isinstance(grads, Tensor):
+            raise LookupError
+        return [None if isinstance(grads, list | tuple) else grads]
+    parts = needs if isinstance(needs, dict) else dict(enumerate(needs))
+    if grads is None:
+        grads = dict.fromkeys(parts)
+    elif not isinstance(grads, dict if parts is needs else list | tuple) or len(grads) != len(
+        parts
+    ):
+        raise LookupError
+    return [leaf for key, part in parts.items() for leaf in _leaves_like(part, grads[key])]
+
+
+def _outline(value: object) -> str:
+    """A structure as text, such as `([Tensor, Tensor], int)`."""
+    names = tree_map(
+        lambda x: "Tensor" if isinstance(x, Tensor) else None if x is None else type(x).__name__,
+        value,
+    )
+    return repr(names).replace("'", "").replace(",)", ")")
+
+
+@dataclass
 class _Call:
     """What one call's passes share. It holds no tensor that could close a reference cycle."""
 
     name: str
-    inputs: nesting.Nest | None
+    inputs: TreeSpec
     outline: str
-    keywords: dict[str, Any] = field(default_factory=dict)
+    keywords: dict[str, object] = field(default_factory=dict)
     defaulted: int = 0  # trailing inputs that the caller left out
-    outputs: nesting.Nest | None = None
+    outputs: TreeSpec = field(init=False)
     returns_tuple: bool = False
 
-    def flat_outputs(self, output: Any) -> tuple[Any, ...]:
+    def flat_outputs(self, output: object) -> tuple[object, ...]:
         self.returns_tuple = isinstance(output, tuple)
-        leaves, self.outputs = nesting.flatten(output if self.returns_tuple else (output,))
+        leaves, self.outputs = _flatten(output if isinstance(output, tuple) else (output,))
         return tuple(leaves)
 
-    def nested_output(self, leaves: Any) -> Any:
-        outputs = nesting.unflatten(self.outputs, leaves)
+    def nested_output(self, leaves: Sequence[object]) -> object:
+        outputs = tree_unflatten(list(leaves), self.outputs)
         return outputs if self.returns_tuple else outputs[0]
 
 
@@ -47,7 +101,7 @@ class _Context:
     def __init__(self, ctx: Any, call: _Call) -> None:
         ctx._k2grad_call = call
         needs = ctx.needs_input_grad[1:]
-        vars(self).update(_ctx=ctx, needs_input_grad=nesting.unflatten(call.inputs, needs))
+        vars(self).update(_ctx=ctx, needs_input_grad=tree_unflatten(list(needs), call.inputs))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
@@ -61,17 +115,17 @@ class _Context:
 
 def _flat_backward(backward: _Callable, ctx: Any, *grads: Any) -> tuple[Any, ...]:
     call: _Call = ctx._k2grad_call
-    result = backward(_Context(ctx, call), *nesting.unflatten(call.outputs, grads))
+    result = backward(_Context(ctx, call), *tree_unflatten(list(grads), call.outputs))
     result = padded = result if isinstance(result, tuple) else (result,)
-    count = len(call.inputs.keys) if call.inputs else 0
+    count = len(needs := tree_unflatten(list(ctx.needs_input_grad[1:]), call.inputs))
     # As with torch's Functions, there may be spare Nones, and none for defaults.
     if len(result) >= count - call.defaulted and all(grad is None for grad in result[count:]):
         padded = (*result, *[None] * count)[:count]
     try:
-        found = nesting.flatten_like(call.inputs, padded)
+        found = _leaves_like(needs, padded)
     except LookupError:
         raise RuntimeError(
-            f"the backward of {call.name} returned {nesting.outline(result)}, "
+            f"the backward of {call.name} returned {_outline(result)}, "
             f"but its inputs were {call.outline}"
         ) from None
     # once_differentiable, which leaves this mark, does not look inside lists.
@@ -86,11 +140,13 @@ def _flat_function(
     name: str, forward: _Callable, setup: _Callable, backward: _Callable
 ) -> _Callable:
     def flat_forward(call: _Call, *leaves: Any) -> Any:
-        return call.flat_outputs(forward(*nesting.unflatten(call.inputs, leaves), **call.keywords))
+        return call.flat_outputs(
+            forward(*tree_unflatten(list(leaves), call.inputs), **call.keywords)
+        )
 
     def flat_setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         call = inputs[0]
-        nested = nesting.unflatten(call.inputs, inputs[1:])
+        nested = tree_unflatten(list(inputs[1:]), call.inputs)
         setup(_Context(ctx, call), nested, call.keywords, call.nested_output(output))
 
     members = {
@@ -102,8 +158,8 @@ def _flat_function(
 
 
 def _run(apply: _Callable, name: str, inputs: tuple[Any, ...], **options: Any) -> Any:
-    leaves, nest = nesting.flatten(inputs)
-    call = _Call(name, nest, nesting.outline(inputs), **options)
+    leaves, spec = _flatten(inputs)
+    call = _Call(name, spec, _outline(inputs), **options)
     return call.nested_output(apply(call, *leaves))
 
 
@@ -117,16 +173,9 @@ def _bind(
     return bound.args, {"keywords": bound.kwargs, "defaulted": len(bound.args) - given}
 
 
-def _needs_autograd(value: Any) -> bool:
-    return any(isinstance(x, Tensor) and needs_autograd(x) for x in nesting.flatten((value,))[0])
-
-
-def _check_keywords(name: str, keywords: dict[str, Any]) -> None:
+def _check_keywords(name: str, keywords: dict[str, object]) -> None:
     for key, value in keywords.items():
-        leaves = nesting.flatten((value,))[0]
-        if any(
-            isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in leaves
-        ):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in _tensors_in(value)):
             raise ValueError(
                 f"{name}: the keyword-only input {key!r} requires grad, but only positional "
                 "inputs get gradients"
@@ -211,7 +260,7 @@ def make_function(
     def call(*args: Any, **kwargs: Any) -> Any:
         inputs, options = _bind(signature, args, kwargs)
         _check_keywords(name, options["keywords"])
-        if _needs_autograd((inputs, options["keywords"])):
+        if any(map(needs_autograd, _tensors_in((inputs, options["keywords"])))):
             return _run(apply, name, inputs, **options)
         with torch.no_grad():
             return forward(*args, **kwargs)
@@ -226,14 +275,11 @@ def _backward_of(cls: Any) -> Any:
 
 def _classic_function(cls: Any) -> _Callable:
     def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
-        inputs = nesting.unflatten(call.inputs, leaves)
+        inputs = tree_unflatten(list(leaves), call.inputs)
         return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
 
-    backward = EagerBackward(functools.partial(_flat_backward, _backward_of(cls)))
-    members = {"forward": staticmethod(forward), "backward": backward}
-    function: Any = type(cls.__name__, (torch.autograd.Function,), members)
-    apply: _Callable = function.apply
-    return apply
+    members = {"forward": forward, "backward": functools.partial(_flat_backward, _backward_of(cls))}
+    return as_function(type(cls.__name__, (), members))
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from torch.autograd.forward_ad import unpack_dual
 from k2grad.grad_utils import checked_mask, scale_rows
 from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_int, check_floats
-from k2grad.runtime.versions import EagerBackward, backward_hooks, eager
+from k2grad.runtime.function import as_function
+from k2grad.runtime.versions import backward_hooks, eager
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
 _ROUNDING = 1e-5  # of a GPU's sums, as a share of the largest gradient in a row
@@ -112,7 +113,7 @@ def _gradient_by_row(loss: Tensor, rows: Tensor, mask: Tensor) -> Tensor | None:
     return None if (errors > _ROUNDING * sizes).any() else grad
 
 
-class _Deferred(torch.autograd.Function):
+class _Deferred:
     """Gives the chunks' losses their place in the graph."""
 
     @staticmethod
@@ -124,7 +125,6 @@ class _Deferred(torch.autograd.Function):
         ctx.save_for_backward(*grads, *inputs)
         return torch.cat([chunk.loss for chunk in chunks])
 
-    @EagerBackward
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> Any:
         chunks, saved = ctx.chunks, ctx.saved_tensors
@@ -142,6 +142,9 @@ class _Deferred(torch.autograd.Function):
                 for a, b in zip(totals, others, strict=True)
             ]
         return None, None, torch.cat(by_chunk) if ctx.needs_input_grad[2] else None, *totals
+
+
+_deferred = as_function(_Deferred)
 
 
 @contextlib.contextmanager
@@ -283,8 +286,7 @@ class PartialGrad(torch.nn.Module):
             for rows, part in zip(spans, parts, strict=True)
         ]
         mask = torch.cat([chunk.mask for chunk in chunks])
-        defer: Any = _Deferred.apply
-        return defer(self.func, chunks, input_tensor, *parameters.values()), mask
+        return _deferred(self.func, chunks, input_tensor, *parameters.values()), mask
 
     def _run(
         self, input_tensor: Tensor, rows: slice, arguments: Any, parameters: dict[int, Tensor]

@@ -80,3 +80,18 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
             path.write_bytes(path.read_bytes()[:keep])
         assert run_python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "tensor([1.])\n"
         assert all(path.stat().st_size > 40 for path in files)
+
+
+@backend_free
+def test_a_numba_without_its_private_names_costs_only_features():
+    code = """if True:
+        import numba, numba.core.event, torch
+        from types import FunctionType
+        del numba.core.event.register
+        numba.njit = lambda *given, **_: given[0] if given else lambda function: function
+        import k2grad
+        from k2grad.runtime.numba import jit
+        double = jit.kernel(lambda x: 2 * x)  # which has no `compile`, cache or options
+        print(double(2), isinstance(double, FunctionType), jit.njit is not None)
+    """
+    assert run_python("-c", code) == "4 True True\n"

@@ -152,3 +152,14 @@ def test_once_differentiable_guards_lists():
     (slope,) = torch.autograd.grad(loss.sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="once_differentiable"):
         slope.sum().backward()
+
+
+def test_tensors_in_a_subclass_of_list_get_their_gradient():
+    class Parts(list):
+        pass
+
+    x = torch.ones((), requires_grad=True)
+    make_function("total", lambda parts: sum(parts), lambda _, grad: [grad, grad])(
+        Parts([x, x])
+    ).backward()
+    assert x.grad == 2

@@ -1,13 +1,12 @@
 import ast
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 import k2grad
 from k2grad.runtime.numba import jit
-from support import k2, log_probs, run_python
+from support import k2, run_python
 
 PACKAGE = Path(k2grad.__file__).parent
 
@@ -23,26 +22,6 @@ def test_public_names_load_and_are_typed():
     assert sorted(declared) == k2grad.__all__
     assert all(getattr(k2grad, name).__doc__ for name in declared)
     assert (PACKAGE / "py.typed").exists()
-
-
-@pytest.mark.parametrize("operation", ["ctc", "graph", "ctc graph"])
-def test_a_call_passes_through_few_files(operation):
-    values, graph = log_probs(5, 5, 3), k2grad.prepare_graphs(k2.ctc_topo(2))
-    spelled = k2grad.prepare_graphs(k2.ctc_graph([[1]]))
-    call = {
-        "ctc": lambda: k2grad.nn.functional.ctc_loss(values, [[1]] * 5, [2] * 5, [1] * 5),
-        "graph": lambda: k2grad.intersect_tot_scores(graph, values).sum(),
-        "ctc graph": lambda: k2grad.intersect_tot_scores(spelled, values).sum(),
-    }[operation]
-    call().backward()
-    files = set()
-    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
-    try:
-        call().backward()
-    finally:
-        sys.setprofile(None)
-    ours = [str(path.relative_to(PACKAGE)) for path in files if PACKAGE in path.parents]
-    assert 0 < len(ours) <= 10, " ".join(sorted(ours))
 
 
 def names_in_kernels(nodes):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.autograd.phantom import Source, attach
+from k2grad.autograd.phantom import Source, attach, phantom_intersect_scores
 from k2grad.backend.arcs import arcs_from_sizes, join_graphs, score_column
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
@@ -118,7 +118,7 @@ def combine(a: Fsa, b: Fsa, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bo
     dest = backend_of("a_fsa", a).make_fsa(arcs, single)
     for name, value in {**plain_attributes(b), **plain_attributes(a), **tensors}.items():
         setattr(dest, name, value)
-    attach(dest, [Source(a.scores, a_map), Source(b.scores, b_map)])
+    phantom_intersect_scores(dest, a.scores, a_map, b.scores, b_map)
     return dest
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from k2grad.autograd.attributes import carry_attributes
 from k2grad.autograd.dense import as_segments, has_poison, with_borders
 from k2grad.autograd.fused import totals_over
-from k2grad.autograd.phantom import Source, attach
+from k2grad.autograd.phantom import phantom_intersect_scores
 from k2grad.autograd.prepared import PreparedGraphs
 from k2grad.autograd.requests import (
     Request,
@@ -98,7 +98,7 @@ def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> 
     carry_attributes(request.a_fsas, result, attribute_map)
     _add_frame_indexes(request, result, lattice.arc_map_b)
     if needs_autograd(graph_scores) or needs_autograd(dense_scores):
-        attach(result, [Source(graph_scores, score_map), Source(dense_scores, dense_map)])
+        phantom_intersect_scores(result, graph_scores, score_map, dense_scores, dense_map)
     return result
 
 

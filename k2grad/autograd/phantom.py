@@ -1,4 +1,13 @@
-"""The phantom Functions: they give an Fsa's scores a history, and compute nothing."""
+"""The phantom Functions: they give an Fsa's scores a history, and compute nothing.
+
+An FSA algorithm copies or adds up scores, so its result is linear in them, with weights of 0 and 1
+that its arc maps list. The backward pass is the transpose: the same maps, read the other way.
+
+    result[i] = source[map[i]]    =>    d source[j] = sum of d result[i], where map[i] == j
+
+A small change of the scores does not change which arcs are kept, but at a tie or at the edge of a
+beam. So this is the whole derivative.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,8 +20,9 @@ from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import check_index, gather, ragged_map, scatter
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
+from k2grad.runtime.function import as_function
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
-from k2grad.runtime.versions import EagerBackward, eager
+from k2grad.runtime.versions import eager
 
 
 class Source(NamedTuple):
@@ -23,7 +33,7 @@ class Source(NamedTuple):
     row_ids: Tensor | None = None  # the arc of each entry of a ragged map
 
 
-class _Phantom(torch.autograd.Function):
+class _Phantom:
     """Sends the gradient of an Fsa's scores back to each of their sources."""
 
     @staticmethod
@@ -33,7 +43,6 @@ class _Phantom(torch.autograd.Function):
         ctx.sources = [(x.shape, x.dtype, arc_map, row_ids) for x, arc_map, row_ids in described]
         return scores.detach()
 
-    @EagerBackward
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None]
@@ -59,7 +68,7 @@ def _send_back(
     return grad if len(shape) == 1 else grad.view(shape)
 
 
-_phantom: Callable[..., Tensor] = _Phantom.apply
+_phantom: Callable[..., Tensor] = as_function(_Phantom)
 
 
 def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
@@ -69,6 +78,20 @@ def attach(fsa: Fsa, sources: Sequence[Source]) -> None:
     if isinstance(scores, torch.nn.Parameter):  # which a later `fsa.scores *= x` must not reach
         scores = scores.detach().clone()
     backend.replace_scores(fsa, _phantom((scores, sources), *[source[0] for source in sources]))
+
+
+def phantom_intersect_scores(
+    lattice: Fsa, a_scores: Tensor, arc_map_a: Tensor, b_scores: Tensor, arc_map_b: Tensor
+) -> None:
+    """The backward pass of an intersection, each of whose arcs pairs an arc of `a` with one of `b`.
+
+        lattice[i] = a[arc_map_a[i]] + b[arc_map_b[i]]
+
+    So arc i's gradient is added to both. If the loss is the lattice's log total, that gradient is
+    the arc's posterior. Where `b` is dense, its arcs are a frame's classes, and the sum over the
+    lattice's arcs that use one is that class's occupancy: the gradient of CTC and of LF-MMI.
+    """
+    attach(lattice, [Source(a_scores, arc_map_a), Source(b_scores, arc_map_b)])
 
 
 def _declare(fsa: Fsa, source: Source, count: int, described: str, verify: bool) -> None:

@@ -1,16 +1,27 @@
 """Builds autograd Functions that behave alike on every torch version."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, is_transformed
+from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, is_compiling, is_transformed
 
 _T = TypeVar("_T")
+Grads = tuple[Tensor | None, ...]  # what a backward method returns
+
+
+class Context(Protocol):
+    """Autograd's `ctx`, which also holds whatever a forward method puts on it."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+    def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 def needs_autograd(tensor: Tensor) -> bool:
@@ -25,33 +36,41 @@ def needs_autograd(tensor: Tensor) -> bool:
 def as_function(spec: type) -> Callable[..., Any]:
     """Turn a class of static forward, setup_context and backward methods into a callable.
 
-    Unless the class has a vmap rule of its own, vmap runs it once an item. There is no
-    forward-mode rule, so torch refuses that mode.
+    All of k2grad's own Functions are made here. vmap runs one once an item, unless it has a rule of
+    its own. With no setup_context, forward takes the context, and torch.func refuses the Function.
+    None has a forward-mode rule, so torch refuses that mode.
     """
     members: Any = spec
 
-    def forward(*args: Any) -> Any:
+    def built(**methods: Callable[..., Any]) -> Callable[..., Any]:
+        namespace: dict[str, object] = {name: staticmethod(each) for name, each in methods.items()}
+        namespace["backward"] = EagerBackward(members.backward)
+        function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
+        return cast(Callable[..., Any], function.apply)
+
+    def forward(*args: object) -> object:
         return members.forward(*args)
 
-    def forward_with_context(ctx: Any, *args: Any) -> Any:
+    def forward_with_context(ctx: Context, *args: object) -> object:
         output = members.forward(*args)
         members.setup_context(ctx, args, output)
         return output
 
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: object) -> object:
         return map_over_batch(apply, info.batch_size, in_dims, args)
 
-    # torch asks for the signature at every call, which is slow unless it is stored.
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    methods: dict[str, Any] = {"forward": forward_with_context}
-    if HAS_SETUP_CONTEXT:
-        methods.update(
-            forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
-        )
-    namespace: dict[str, Any] = {name: staticmethod(method) for name, method in methods.items()}
-    namespace["backward"] = EagerBackward(members.backward)
-    function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
-    apply: Callable[..., Any] = function.apply
+    def apply(*args: object) -> object:
+        # With a setup_context, torch binds the arguments to a signature at every call.
+        return (transformable if is_compiling() or is_transformed() else plain)(*args)
+
+    if not hasattr(spec, "setup_context"):
+        return built(forward=members.forward)
+    plain = built(forward=forward_with_context)
+    if not HAS_SETUP_CONTEXT:
+        return plain
+    transformable = built(
+        forward=forward, setup_context=members.setup_context, vmap=getattr(spec, "vmap", vmap)
+    )
     return apply
 
 

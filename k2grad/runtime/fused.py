@@ -5,12 +5,10 @@ operation. The forward pass keeps the slopes, and backward only weighs them. A s
 is one more pass, which differentiates the slopes along a direction.
 """
 
-import functools
 import math
 import operator
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -19,7 +17,7 @@ from torch import Tensor
 
 from k2grad.runtime.function import as_function, refuse_derivative
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
-from k2grad.runtime.versions import EagerBackward, eager_on_old_torch, is_compiling, is_transformed
+from k2grad.runtime.versions import is_compiling, is_transformed
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -129,7 +127,8 @@ class FusedOperation(ABC):
         wanted = Wanted(slopes, static_shapes=traced or transformed)
         if not wanted.static_shapes:
             call = _Call(self, wanted, False, reduction)
-            return _eager((call, tuple(arguments[self.num_inputs :])), *inputs)[0]
+            loss: Tensor = _eager((call, tuple(arguments[self.num_inputs :])), *inputs)[0]
+            return loss
         totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
         return totals if reduction is None else reduction.loss(totals)
 
@@ -209,27 +208,18 @@ def _backward(ctx: Any, weights: Tensor | None, *to_aliases: Tensor | None) -> A
     return None, *grads, *[None] * len(ctx.rest)
 
 
-class _FusedTotals(torch.autograd.Function):
+class _FusedTotals:
     """The eager route."""
 
     @staticmethod
     def forward(ctx: Any, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Any:
         call, rest = ctx.call, ctx.rest = hidden  # since autograd spends time on each argument
-        if "torch._dynamo" in sys.modules:
-            _hide_backward()
         found, aliases = call.operation.run(call.wanted, *inputs, *rest), [x.data for x in inputs]
         ctx.save_for_backward(*aliases, *found)
         ctx.set_materialize_grads(False)
         return call.reduction.loss(found[0]) if call.reduction else found[0].clone(), *aliases
 
-    backward = staticmethod(eager_on_old_torch(_backward))
-
-
-@functools.cache
-def _hide_backward() -> None:
-    """What an `EagerBackward` does at each call, done once, to keep its file off a call's path."""
-    route: Any = _FusedTotals
-    route.backward = staticmethod(EagerBackward(_backward).__get__())
+    backward = staticmethod(_backward)
 
 
 class _TraceableTotals:
@@ -312,9 +302,8 @@ class _HessianProduct:
         return None, None, *products, *[None] * len(ctx.kept)
 
 
-_eager: Callable[..., Tensors] = _FusedTotals.apply
-_traceable, _slopes, _hessian_product = map(
-    as_function, (_TraceableTotals, _Slopes, _HessianProduct)
+_eager, _traceable, _slopes, _hessian_product = map(
+    as_function, (_FusedTotals, _TraceableTotals, _Slopes, _HessianProduct)
 )
 
 

@@ -17,7 +17,8 @@ from k2grad.ops.transducer.joiner import Joiner, Record, Watch, logits_of
 from k2grad.ops.transducer.operations import softmax_scores
 from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device
 from k2grad.runtime.devices import move, to_host
-from k2grad.runtime.versions import TRACES_MODES, EagerBackward, is_compiling, is_transformed
+from k2grad.runtime.function import as_function
+from k2grad.runtime.versions import TRACES_MODES, is_compiling, is_transformed
 
 _Place = tuple[slice, slice, slice]  # a piece's rows, frames and positions
 
@@ -95,7 +96,7 @@ class _Replay:
         return scores
 
 
-class _Write(torch.autograd.Function):
+class _Write:
     """Puts a piece's scores in their place. Torch's own assignment would copy each gradient."""
 
     @staticmethod
@@ -105,10 +106,10 @@ class _Write(torch.autograd.Function):
         bands[ctx.place] = scores
         return bands
 
-    backward = EagerBackward(lambda ctx, grad: (grad, grad[ctx.place], None))
+    backward = staticmethod(lambda ctx, grad: (grad, grad[ctx.place], None))
 
 
-_write: Callable[[Tensor, Tensor, _Place], Tensor] = _Write.apply
+_write: Callable[[Tensor, Tensor, _Place], Tensor] = as_function(_Write)
 
 
 def _groups(ends: list[list[int]], most: int) -> Iterator[tuple[slice, int, int]]:

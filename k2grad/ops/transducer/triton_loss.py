@@ -18,9 +18,10 @@ from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
 from k2grad.ops.transducer.triton_pairs import Exponentials, Smoothing, exponentials, pair_scores
 from k2grad.ops.transducer.triton_slots import sweep
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
+from k2grad.runtime.function import as_function
 from k2grad.runtime.fused import Tensors
 from k2grad.runtime.paired import pull_back
-from k2grad.runtime.versions import EagerBackward, is_transformed
+from k2grad.runtime.versions import is_transformed
 
 
 class _Call(NamedTuple):
@@ -66,7 +67,7 @@ def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
     return None, *pair_gradients(pairs, weighted, Exponentials(*exps), smoothing)
 
 
-class _TransducerLoss(torch.autograd.Function):
+class _TransducerLoss:
     @staticmethod
     def forward(ctx: Any, call: _Call, *scores: Tensor) -> Any:
         given, options, needs_gradient, _ = call
@@ -103,10 +104,10 @@ class _TransducerLoss(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         return loss, *occupancies
 
-    backward = EagerBackward(_backward)
+    backward = staticmethod(_backward)
 
 
-_apply: Callable[..., Tensors] = _TransducerLoss.apply
+_apply: Callable[..., Tensors] = as_function(_TransducerLoss)
 
 
 def fused_loss(

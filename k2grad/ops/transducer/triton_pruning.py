@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from k2grad.ops.transducer.triton_sweeps import read_row
+from k2grad.runtime.function import as_function
 from k2grad.runtime.triton.launch import Kernel, helper
 from k2grad.runtime.triton.softmax import widened
-from k2grad.runtime.versions import EagerBackward, is_transformed
+from k2grad.runtime.versions import is_transformed
 
 _FRAMES, _STARTS, _SCAN = tl.constexpr(32), tl.constexpr(32), tl.constexpr(512)
 _CELLS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)
@@ -196,7 +197,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     return out, None
 
 
-class _PrunedLm(torch.autograd.Function):
+class _PrunedLm:
     @staticmethod
     def forward(ctx: Any, lm: Tensor, ranges: Tensor) -> Tensor:
         (rows, frames, width), ctx.positions = ranges.shape, lm.shape[1]
@@ -209,8 +210,8 @@ class _PrunedLm(torch.autograd.Function):
         ctx.save_for_backward(kept)
         return out
 
-    backward = EagerBackward(_backward)
+    backward = staticmethod(_backward)
 
 
 # (lm, ranges) -> lm[b, ranges[b, t, r]], for eager calls on floats that are not empty.
-pruned_lm: Callable[[Tensor, Tensor], Tensor] = _PrunedLm.apply
+pruned_lm: Callable[[Tensor, Tensor], Tensor] = as_function(_PrunedLm)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import njit, types
-from numba.core import event
 from numba.extending import intrinsic
 
 from k2grad.runtime.numba import threads
@@ -56,18 +55,22 @@ def add_cache(dispatcher: Any) -> None:
 
 def make_interruptible(dispatcher: Any) -> None:
     """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
-    dispatcher.compile = functools.partial(threads.off_main, dispatcher.compile)
+    with contextlib.suppress(AttributeError):  # then a Ctrl-C must wait for the compiler
+        dispatcher.compile = functools.partial(threads.off_main, dispatcher.compile)
 
 
-class _EndCalledOffCompilation(event.Listener):  # type: ignore[misc]
-    def on_start(self, _: Any) -> None:
-        threads.end_if_called_off()
+# Without Numba's events, a compilation that was interrupted runs to its end on its own thread.
+with contextlib.suppress(ImportError, AttributeError, ValueError):
+    from numba.core import event
 
-    def on_end(self, _: Any) -> None:
-        pass
+    class _EndCalledOffCompilation(event.Listener):  # type: ignore[misc]
+        def on_start(self, _: object) -> None:
+            threads.end_if_called_off()
 
+        def on_end(self, _: object) -> None:
+            pass
 
-event.register("numba:run_pass", _EndCalledOffCompilation())
+    event.register("numba:run_pass", _EndCalledOffCompilation())
 
 
 def _load_flag(context: Any, builder: Any, signature: Any, values: Any) -> Any:
