@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map, tree_unflatten
 
-from k2grad.runtime.function import as_function, needs_autograd, refuse_derivative
+from k2grad.runtime.function import Context, as_function, needs_autograd, refuse_derivative
 from k2grad.runtime.versions import eager, eager_on_old_torch
 
 __all__ = ["make_function", "supports_tensorlist"]
@@ -98,7 +98,7 @@ class _Call:
 class _Context:
     """torch's context, with `needs_input_grad` in the structure of the user's arguments."""
 
-    def __init__(self, ctx: Any, call: _Call) -> None:
+    def __init__(self, ctx: Context, call: _Call) -> None:
         ctx._k2grad_call = call
         needs = ctx.needs_input_grad[1:]
         vars(self).update(_ctx=ctx, needs_input_grad=tree_unflatten(list(needs), call.inputs))
@@ -106,14 +106,14 @@ class _Context:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._ctx, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._ctx, name)
 
 
-def _flat_backward(backward: _Callable, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+def _flat_backward(backward: _Callable, ctx: Context, *grads: Any) -> tuple[Any, ...]:
     call: _Call = ctx._k2grad_call
     result = backward(_Context(ctx, call), *tree_unflatten(list(grads), call.outputs))
     result = padded = result if isinstance(result, tuple) else (result,)
@@ -144,7 +144,7 @@ def _flat_function(
             forward(*tree_unflatten(list(leaves), call.inputs), **call.keywords)
         )
 
-    def flat_setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def flat_setup(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
         call = inputs[0]
         nested = tree_unflatten(list(inputs[1:]), call.inputs)
         setup(_Context(ctx, call), nested, call.keywords, call.nested_output(output))
@@ -247,7 +247,7 @@ def make_function(
         if not callable(function) and (function is not None or role == "forward"):
             raise TypeError(f"the {role} of {name} must be callable, not {type(function).__name__}")
 
-    def no_backward(*_: Any) -> None:
+    def no_backward(*_: object) -> None:
         raise RuntimeError(f"{name} cannot be differentiated: make_function was given no backward")
 
     try:
@@ -274,7 +274,7 @@ def _backward_of(cls: Any) -> Any:
 
 
 def _classic_function(cls: Any) -> _Callable:
-    def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
+    def forward(ctx: Context, call: _Call, *leaves: Any) -> object:
         inputs = tree_unflatten(list(leaves), call.inputs)
         return call.flat_outputs(cls.forward(_Context(ctx, call), *inputs, **call.keywords))
 

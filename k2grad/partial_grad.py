@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from k2grad.grad_utils import checked_mask, scale_rows
 from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_int, check_floats
-from k2grad.runtime.function import as_function
+from k2grad.runtime.function import Context, Grads, as_function
 from k2grad.runtime.versions import backward_hooks, eager
 
 _Loss = Callable[..., tuple[Tensor, Tensor]]
@@ -117,7 +117,7 @@ class _Deferred:
     """Gives the chunks' losses their place in the graph."""
 
     @staticmethod
-    def forward(ctx: Any, func: _Loss, chunks: list[_Chunk], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Context, func: _Loss, chunks: list[_Chunk], *inputs: Tensor) -> Tensor:
         grads = [chunk.grad for chunk in chunks]
         for chunk in chunks:
             chunk.grad = None  # as saved tensors, they are freed after the backward pass
@@ -126,7 +126,7 @@ class _Deferred:
         return torch.cat([chunk.loss for chunk in chunks])
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> Any:
+    def backward(ctx: Context, weights: Tensor) -> Grads:
         chunks, saved = ctx.chunks, ctx.saved_tensors
         input_tensor, *parameters = saved[len(chunks) :]
         by_chunk, totals = [], [None] * len(parameters)

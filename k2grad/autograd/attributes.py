@@ -1,7 +1,7 @@
 """Carries scores and attributes from source graphs to a new one."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import gather
-from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.k2_types import Fsa, FsaT
 
 
 def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:
@@ -39,17 +39,17 @@ def carry_attributes(src: Fsa, dest: Fsa, arc_map: Tensor) -> None:
         setattr(dest, name, value)
 
 
-def derive(src: Fsa, arcs: Arcs, arc_map: Tensor, single: bool) -> Fsa:
+def derive(src: FsaT, arcs: Arcs, arc_map: Tensor, single: bool) -> FsaT:
     """The Fsa whose arcs come from `src` through a one-to-one map. It takes over both."""
     arcs, arc_map = arcs.to(src.device), arc_map.to(src.device, torch.int32)
     score_column(arcs.values).copy_(gather(src.scores.detach(), arc_map))
     dest = backend_of("fsa", src).make_fsa(arcs, single)
     carry_attributes(src, dest, arc_map)
     attach(dest, [Source(src.scores, arc_map)])
-    return dest
+    return cast(FsaT, dest)
 
 
-def with_final_arcs(fsas: Fsa) -> Fsa:
+def with_final_arcs(fsas: FsaT) -> FsaT:
     """`fsas`, where each graph with no arcs has become the empty sequence: one final arc."""
     arcs = backend_of("fsas", fsas).read_arcs(fsas)
     values, state_splits, arc_splits = checked_arrays(arcs)
@@ -64,7 +64,7 @@ def with_final_arcs(fsas: Fsa) -> Fsa:
     return derive(fsas, filled, arc_map, single=len(fsas.shape) == 2)
 
 
-def join(fsas: Sequence[Fsa]) -> Fsa:
+def join(fsas: Sequence[FsaT]) -> FsaT:
     """One FsaVec of all the graphs in `fsas`, which must have the same tensor attributes."""
     if not fsas:
         raise ValueError("the list of graphs is empty")
@@ -93,10 +93,10 @@ def join(fsas: Sequence[Fsa]) -> Fsa:
                 setattr(result, name, value)
             elif value is not None and value is not known and value != known:
                 raise ValueError(f"graph {i} has another value for {name!r} than an earlier graph")
-    return result
+    return cast(FsaT, result)
 
 
-def combine(a: Fsa, b: Fsa, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bool) -> Fsa:
+def combine(a: FsaT, b: FsaT, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bool) -> FsaT:
     """The Fsa whose arcs each pair one of `a` with one of `b`. It takes over `arcs` and the maps.
 
     Scores add up, and so do float attributes that both have.
@@ -119,10 +119,10 @@ def combine(a: Fsa, b: Fsa, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bo
     for name, value in {**plain_attributes(b), **plain_attributes(a), **tensors}.items():
         setattr(dest, name, value)
     phantom_intersect_scores(dest, a.scores, a_map, b.scores, b_map)
-    return dest
+    return cast(FsaT, dest)
 
 
-def copyable_state(fsa: Fsa) -> dict[str, Any]:
+def copyable_state(fsa: Fsa) -> dict[str, object]:
     """What `Fsa.from_dict` needs to make a copy. Leaves stay leaves, and a history is dropped."""
     tensors = {
         name: value.detach() if isinstance(value, Tensor) and not value.is_leaf else value

@@ -1,6 +1,6 @@
 """k2's CTC loss: exact and with no lattice, or pruned as k2 prunes it."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -144,7 +144,7 @@ def ctc_loss(
     log_probs, spans = as_segments(dense)
     unused = torch.empty(0)
     sizes = target_lengths if reduction == "mean" and target_lengths is not None else unused
-    starts = starts_token(decoding_graph) if delay_penalty > 0.0 else unused
+    starts = starts_token(cast(Fsa, decoding_graph)) if delay_penalty > 0.0 else unused
     rows = None if delay_penalty > 0.0 else len(spans)
     (sizes, starts), (graphs,) = fetch_inputs(
         log_probs, [sizes, starts], rows, decoding_graph=decoding_graph

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.devices import upload
 from k2grad.runtime.function import needs_autograd
-from k2grad.runtime.k2_types import DenseFsaVec, Fsa
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, FsaT
 from k2grad.runtime.versions import eager
 
 MAX_STATES, MAX_ARCS = 15000000, 1073741824  # k2's defaults
@@ -162,7 +163,7 @@ def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fs
 
 @eager
 def intersect_dense(
-    a_fsas: Fsa,
+    a_fsas: FsaT,
     b_fsas: DenseFsaVec,
     output_beam: float,
     max_states: int = MAX_STATES,
@@ -170,7 +171,7 @@ def intersect_dense(
     a_to_b_map: Tensor | None = None,
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
-) -> Fsa:
+) -> FsaT:
     """Graphs and S segments of log-probabilities -> an FsaVec of lattices.
 
     A lattice holds the paths that score within `output_beam` of its best one. It has the graph's
@@ -207,12 +208,12 @@ def intersect_dense(
     """
     request = make_request(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, integers=a_to_b_map)
     limits = exact_search(output_beam, max_states, max_arcs)
-    return exact_lattice(request, paired_segments(request, request.integers), limits)
+    return cast(FsaT, exact_lattice(request, paired_segments(request, request.integers), limits))
 
 
 @eager
 def intersect_dense_pruned(
-    a_fsas: Fsa,
+    a_fsas: FsaT,
     b_fsas: DenseFsaVec,
     search_beam: float,
     output_beam: float,
@@ -221,7 +222,7 @@ def intersect_dense_pruned(
     seqframe_idx_name: str | None = None,
     frame_idx_name: str | None = None,
     allow_partial: bool = False,
-) -> Fsa:
+) -> FsaT:
     """Graphs and S segments of log-probabilities -> an FsaVec of lattices, by a beam search.
 
     It is `intersect_dense` for a graph that is too large to visit whole, such as an HLG. The search
@@ -266,4 +267,4 @@ def intersect_dense_pruned(
         return request.backend.intersect_dense_pruned(reading, dense, request.bounded(limits))
 
     lattice = _search(request, torch.arange(request.num_segments), search)
-    return _as_fsa(request, lattice, limits.allow_partial)
+    return cast(FsaT, _as_fsa(request, lattice, limits.allow_partial))

@@ -11,7 +11,7 @@ beam. So this is the whole derivative.
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import check_index, gather, ragged_map, scatter
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
-from k2grad.runtime.function import as_function
+from k2grad.runtime.function import Context, as_function
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
 from k2grad.runtime.versions import eager
 
@@ -37,14 +37,14 @@ class _Phantom:
     """Sends the gradient of an Fsa's scores back to each of their sources."""
 
     @staticmethod
-    def forward(ctx: Any, result: tuple[Tensor, Sequence[Source]], *sources: Tensor) -> Tensor:
+    def forward(ctx: Context, result: tuple[Tensor, Sequence[Source]], *sources: Tensor) -> Tensor:
         # Hidden in a tuple, the Fsa's old scores are no input and leave no trace in the graph.
         scores, described = result
         ctx.sources = [(x.shape, x.dtype, arc_map, row_ids) for x, arc_map, row_ids in described]
         return scores.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None]
         for needed, source in zip(ctx.needs_input_grad[1:], ctx.sources, strict=True):
             grads.append(_send_back(grad, *source) if needed else None)

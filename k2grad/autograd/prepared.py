@@ -106,7 +106,7 @@ class PreparedGraphs:
         return other
 
     # A pickle holds k2's arcs and not the layout, which is free to change.
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         scores = self._scores if self._scores.is_leaf else self._scores.detach()
         # Copies, since multiprocessing moves a tensor's memory from under the layouts.
         arcs = {name: part.clone() for name, part in self._arcs._asdict().items()}

@@ -10,12 +10,12 @@ from k2grad.backend.lookup import backend_of
 from k2grad.ops.dag.sweep import best_paths, make_dag
 from k2grad.runtime.arrays import ranges_of
 from k2grad.runtime.devices import on_host
-from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.k2_types import FsaT
 from k2grad.runtime.versions import eager
 
 
 @eager
-def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
+def shortest_path(fsa: FsaT, use_double_scores: bool) -> FsaT:
     """Acyclic graphs -> the best path of each, as a linear graph.
 
     Args:

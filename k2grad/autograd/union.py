@@ -1,6 +1,7 @@
 """The union of graphs."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,12 +12,12 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
 from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.devices import on_host
-from k2grad.runtime.k2_types import Fsa
+from k2grad.runtime.k2_types import FsaT
 from k2grad.runtime.versions import eager
 
 
 @eager
-def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
+def union(fsas: FsaT | Sequence[FsaT]) -> FsaT:
     """N graphs -> one Fsa that has the paths of them all.
 
     As in k2, a new start state has an epsilon arc to each graph, and the final states merge.
@@ -35,7 +36,7 @@ def union(fsas: Fsa | Sequence[Fsa]) -> Fsa:
         >>> k2grad.union(k2grad.get_backend().linear_fsa([[1], [2, 3]])).labels.tolist()
         [0, 0, 1, -1, 2, 3, -1]
     """
-    vector = join(fsas) if isinstance(fsas, list | tuple) else fsas
+    vector = join(fsas) if isinstance(fsas, list | tuple) else cast(FsaT, fsas)
     backend = backend_of("fsas", vector)
     graphs = backend.read_arcs(vector)
     if not on_host(graphs.values) and (found := backend.device_union(graphs)):

@@ -13,7 +13,7 @@ Real k2 remembers things about a graph by itself, and `forget` drops those.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ _Kept = TypeVar("_Kept")
 
 
 def read_graphs(
-    arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[Any]] = ()
+    arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[object]] = ()
 ) -> Reading:
     """Check every arc. On a device, the one wait for that answers the questions `along` too."""
     scores = scores.detach()

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -90,11 +90,11 @@ class RealK2(Backend):
         return bool(fsa.properties & needed == needed)
 
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
-        return call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single))
+        return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single)))
 
     def make_lattice(self, lattice: Lattice) -> Fsa:
         native = self._wrap(lattice.arcs) if lattice.native is None else lattice.native
-        return call_outside_inference_mode(self._k2.Fsa, native)
+        return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, native))
 
     def read_dense(self, dense: DenseFsaVec) -> Dense:
         row_splits, shape = _dense_rows(dense)
@@ -150,7 +150,7 @@ class RealK2(Backend):
         return self._unwrap(united), arc_map
 
     def join_ragged(self, parts: Sequence[RaggedTensor]) -> RaggedTensor:
-        return self._k2.ragged.cat(list(parts), axis=0)
+        return cast(RaggedTensor, self._k2.ragged.cat(list(parts), axis=0))
 
     def intersect_dense(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch

@@ -1,6 +1,7 @@
 """The fallback as a backend of the gradient layer."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from k2grad.backend import search
 from k2grad.backend.interface import Arcs, Backend, Dense
@@ -9,6 +10,7 @@ from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.kernels.connect import reaches_all_finals
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged_arc import flatten, unflatten
+from k2grad.runtime import k2_types
 
 
 class Fallback(Backend):
@@ -18,10 +20,10 @@ class Fallback(Backend):
     intersect_dense = staticmethod(search.search_exactly)
     intersect_dense_pruned = staticmethod(search.search_with_beam)
 
-    def _read_arcs(self, fsa: Fsa) -> Arcs:
+    def _read_arcs(self, fsa: k2_types.Fsa) -> Arcs:
         return flatten(fsa._arcs)
 
-    def surely_has_paths(self, fsa: Fsa) -> bool:
+    def surely_has_paths(self, fsa: k2_types.Fsa) -> bool:
         values, state_splits, arc_splits = (part.cpu().numpy() for part in self._read_arcs(fsa))
         has_states = bool((state_splits[1:] - state_splits[:-1] > 1).all())
         return has_states and reaches_all_finals(values, state_splits, arc_splits)
@@ -29,8 +31,8 @@ class Fallback(Backend):
     def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
         return adopt(unflatten(arcs, single))
 
-    def read_dense(self, dense: DenseFsaVec) -> Dense:
-        return dense._read()
+    def read_dense(self, dense: k2_types.DenseFsaVec) -> Dense:
+        return cast(DenseFsaVec, dense)._read()
 
-    def join_ragged(self, parts: Sequence[ragged.RaggedTensor]) -> ragged.RaggedTensor:
-        return ragged.cat(parts, axis=0)
+    def join_ragged(self, parts: Sequence[k2_types.RaggedTensor]) -> ragged.RaggedTensor:
+        return ragged.cat(cast(Sequence[ragged.RaggedTensor], parts), axis=0)

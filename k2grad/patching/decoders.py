@@ -48,7 +48,7 @@ def _holding_intersecter(original: _Function) -> _Function:
     signature = inspect.signature(original)
 
     @functools.wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, *args: object, **kwargs: object) -> None:
         options = signature.bind(self, *args, **kwargs).arguments
         del options["self"]
         graph, streams = options["decoding_graph"], options["num_streams"]
@@ -69,7 +69,7 @@ def _holding_intersecter(original: _Function) -> _Function:
 
 def _decoding_present_graph(original: _Function) -> _Function:
     @functools.wraps(original)
-    def decode(self: Any, dense_fsas: DenseFsaVec, *args: Any, **kwargs: Any) -> Any:
+    def decode(self: Any, dense_fsas: DenseFsaVec, *args: object, **kwargs: object) -> object:
         graph = self.decoding_graph
         dense = read_dense(backend_of("decoding_graph", graph), "dense_fsas", dense_fsas)
         held = _held_arcs(self, graph)
@@ -86,7 +86,7 @@ def _decoding_present_graph(original: _Function) -> _Function:
 
 def _holding_stream(original: _Function) -> _Function:
     @functools.wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs)
         self._k2grad_arcs = stored_arcs(self.fsa)
         _count_states("fsa", self.fsa)

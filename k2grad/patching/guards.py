@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ _READ_PROPERTIES = """
 """.split()
 
 
-def _check(graphs: Sequence[Fsa], *along: Question[Any]) -> None:
+def _check(graphs: Sequence[Fsa], *along: Question[object]) -> None:
     """On a device, one wait also brings their arcs up to date, so that k2's code needs none."""
     away = []
     for fsa in {id(fsa): fsa for fsa in graphs}.values():
@@ -63,7 +63,7 @@ def _check(graphs: Sequence[Fsa], *along: Question[Any]) -> None:
 def _run_checked(
     graphs: Sequence[Fsa],
     run: Callable[[], Any],
-    *along: Question[Any],
+    *along: Question[object],
     reads_properties: bool = False,
 ) -> Any:
     # When one of k2's algorithms calls another, it is on graphs of its own making. With no graphs
@@ -121,7 +121,7 @@ def vector_of_any(original: _Function) -> _Function:
     @functools.wraps(original)
     def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
         if graphs := list(fsas):
-            return checked(graphs)
+            return cast(Fsa, checked(graphs))
         return backend_of("fsas", imported_k2().linear_fsa([])).make_fsa(
             stateless_graphs(0), single=False
         )
@@ -137,7 +137,7 @@ def cat_of_some(original: _Function) -> _Function:
     def cat(srcs: Sequence[Fsa]) -> Fsa:
         if not (graphs := list(srcs)):
             raise ValueError("srcs must hold at least one FsaVec")
-        return checked(graphs)
+        return cast(Fsa, checked(graphs))
 
     return cat
 
@@ -220,7 +220,7 @@ def connect_in_any_process(original: _Function) -> _Function:
         backend, single = backend_of("fsa", fallback.linear_fsa([])), len(fsa.shape) == 2
         bare = backend.make_fsa(backend_of("fsa", fsa).read_arcs(fsa), single)
         bare.origins = torch.arange(fsa.num_arcs, dtype=torch.int32)
-        if (kept := fallback.connect(bare)) is bare:
+        if (kept := fallback.connect(cast(fallback.Fsa, bare))) is bare:
             return fsa
         return derive(fsa, backend.read_arcs(kept), kept.origins, single)
 
@@ -242,7 +242,7 @@ def determinize_any(original: _Function) -> _Function:
     def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
         def determinize_one(graph: Fsa) -> Fsa:
             arcs, arc_map = sys.modules["_k2"].determinize(graph.arcs, weight_pushing_type)
-            return k2.utils.fsa_from_unary_function_ragged(graph, arcs, arc_map)
+            return cast(Fsa, k2.utils.fsa_from_unary_function_ragged(graph, arcs, arc_map))
 
         if fsa.properties & k2.fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
             return fsa

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def _lazy_type(base: Any) -> type:
 
 
 def _read_once(
-    fsa: Fsa, arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[Any]] = ()
+    fsa: Fsa, arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[object]] = ()
 ) -> Reading:
     """Of copies of one graph, only the first."""
     attributes = (value for _, value in fsa.named_tensor_attr(include_scores=False))
@@ -99,7 +99,7 @@ def _copy_of_graphs(request: requests.Request) -> Fsa:
     """Of those that were read."""
     arcs = request.graphs
     if arcs.num_graphs == request.num_graphs:
-        return request.a_fsas.clone()
+        return cast(Fsa, request.a_fsas.clone())
     arc_map = torch.arange(len(arcs.values), device=arcs.values.device)
     return derive(request.a_fsas, Arcs(*(part.clone() for part in arcs)), arc_map, single=False)
 

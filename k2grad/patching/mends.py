@@ -10,7 +10,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -114,7 +114,7 @@ def with_copy_on_write(original: _Function) -> _Function:
 
 def init_in_any_mode(original: _Function) -> _Function:
     @functools.wraps(original)
-    def init(fsa: Fsa, *args: Any, **kwargs: Any) -> None:
+    def init(fsa: Fsa, *args: object, **kwargs: object) -> None:
         call_outside_inference_mode(original, fsa, *args, **kwargs)
 
     return init
@@ -136,22 +136,25 @@ def get_graph(fsas: Fsa, i: int) -> Fsa:
         graph._tensor_attr[name] = value[begin:end] if is_plain else value.arange(0, begin, end)
     graph._non_tensor_attr.update(plain_attributes(fsas))
     attach(graph, [Source(scores)])
-    return graph
+    return cast(Fsa, graph)
 
 
-def reduce_fsa(fsa: Fsa) -> tuple[Any, ...]:
+def reduce_fsa(fsa: Fsa) -> tuple[object, ...]:
     """A pickle that k2 loads by itself."""
     return imported_k2().Fsa.from_dict, (copyable_state(fsa),)
 
 
 def copy_fsa(fsa: Fsa) -> Fsa:
     """A shallow copy, which keeps the history."""
-    return imported_k2().Fsa.from_dict(
-        {"arcs": fsa.arcs, **dict(fsa.named_tensor_attr()), **plain_attributes(fsa)}
+    return cast(
+        Fsa,
+        imported_k2().Fsa.from_dict(
+            {"arcs": fsa.arcs, **dict(fsa.named_tensor_attr()), **plain_attributes(fsa)}
+        ),
     )
 
 
-def reduce_dense(dense: DenseFsaVec) -> tuple[Any, ...]:
+def reduce_dense(dense: Any) -> tuple[object, ...]:
     return type(dense), remake_arguments(backend_of_dense("dense", dense).read_dense(dense))
 
 
@@ -163,7 +166,7 @@ def init_dense(
     self.__dict__.update(dense_fsa_vec=inner, scores=scores, _duration=row_splits.diff() - 1)
 
 
-def set_dense_attribute(self: DenseFsaVec, name: str, value: Any) -> None:
+def set_dense_attribute(self: Any, name: str, value: Any) -> None:
     if name == "scores" and "scores" in vars(self):
         inner = self.dense_fsa_vec
         rows = inner.shape()
@@ -187,7 +190,7 @@ def ragged_normalize(self: Any, use_log: bool) -> Any:
 
 
 def if_recorded(replacement: _Function, original: _Function) -> _Function:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: object, **kwargs: object) -> object:
         return (replacement if self.requires_grad else original)(self, *args, **kwargs)
 
     return call

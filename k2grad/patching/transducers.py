@@ -27,7 +27,7 @@ def _on_compiled_kernels(ours: Callable[..., Any], theirs: Any) -> Callable[...,
     """k2's own recursion is compiled, and so is far ahead of the kernels in plain torch."""
 
     @functools.wraps(theirs)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         scores = next(filter(Tensor.is_floating_point, given), None)
         is_plain = scores is not None and kernels.name(scores.device) == "torch"

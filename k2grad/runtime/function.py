@@ -1,6 +1,6 @@
 """Builds autograd Functions that behave alike on every torch version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -10,7 +10,8 @@ from torch.autograd.forward_ad import unpack_dual
 from k2grad.runtime.versions import HAS_SETUP_CONTEXT, EagerBackward, is_compiling, is_transformed
 
 _T = TypeVar("_T")
-Grads = tuple[Tensor | None, ...]  # what a backward method returns
+Tensors = Sequence[Tensor]
+Grads = Sequence[Tensor | None]  # what a backward method returns
 
 
 class Context(Protocol):
@@ -108,11 +109,11 @@ class _Refusal:
         return tensors[0].new_zeros(())
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.message = inputs[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
+    def backward(ctx: Context, grad: Tensor) -> None:
         raise NotImplementedError(ctx.message)
 
 
@@ -128,11 +129,11 @@ class _Untransformed:
         return torch.empty(0, dtype=torch.bool)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
+    def backward(ctx: Context, grad: Tensor) -> None:
         return None
 
 

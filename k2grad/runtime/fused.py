@@ -10,16 +10,14 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from k2grad.runtime.function import as_function, refuse_derivative
+from k2grad.runtime.function import Context, Grads, Tensors, as_function, refuse_derivative
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import is_compiling, is_transformed
-
-Tensors: TypeAlias = Sequence[Tensor]
 
 _NO_THIRD_DERIVATIVE = (
     "k2grad's fused scores have first and second derivatives only; "
@@ -181,7 +179,7 @@ def _gradients(
     ]
 
 
-def _backward(ctx: Any, weights: Tensor | None, *to_aliases: Tensor | None) -> Any:
+def _backward(ctx: Context, weights: Tensor | None, *to_aliases: Tensor | None) -> Grads:
     """Both routes return an *alias* of each input, through which second derivatives come back.
 
     Unlike the input, it can be saved and still let the caller edit that input before backward.
@@ -196,7 +194,7 @@ def _backward(ctx: Any, weights: Tensor | None, *to_aliases: Tensor | None) -> A
                 "so its gradient was not kept"
             )
         saved = ctx.saved_tensors
-        arguments, found = saved[:count] + ctx.rest, saved[count:]
+        arguments, found = saved[:count] + ctx.rest, cast(Tensors, saved[count:])
         if call.reduction is not None:
             weights = call.reduction.weights(weights, found[0])
         if torch.is_grad_enabled():
@@ -212,7 +210,7 @@ class _FusedTotals:
     """The eager route."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Any:
+    def forward(ctx: Context, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Tensors:
         call, rest = ctx.call, ctx.rest = hidden  # since autograd spends time on each argument
         found, aliases = call.operation.run(call.wanted, *inputs, *rest), [x.data for x in inputs]
         ctx.save_for_backward(*aliases, *found)
@@ -226,7 +224,7 @@ class _TraceableTotals:
     """The route of torch.compile and torch.func, which can save only what a Function returns."""
 
     @staticmethod
-    def forward(call: _Call, *arguments: Any) -> Any:
+    def forward(call: _Call, *arguments: Any) -> Tensors:
         operation, inputs = call.operation, arguments[: call.operation.num_inputs]
         if call.traced:
             found = operation.pass_operator(call.wanted.slopes, *arguments)
@@ -235,7 +233,7 @@ class _TraceableTotals:
         return found[0].clone(), *(x.detach() if call.traced else x.data for x in inputs), *found
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         count = inputs[0].operation.num_inputs
         ctx.call, ctx.rest = inputs[0], inputs[1 + count :]
         ctx.save_for_backward(*output[1:])
@@ -249,17 +247,17 @@ class _Slopes:
     """Gives the slopes that a pass found their dependence on its inputs."""
 
     @staticmethod
-    def forward(call: _Call, size: int, *kept: Any) -> Any:
+    def forward(call: _Call, size: int, *kept: Any) -> Tensors:
         return tuple(slope.detach() for slope in kept[1 : 1 + call.operation.num_inputs])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.call, ctx.size, *kept = inputs
         ctx.rest = tuple(kept[ctx.size + ctx.call.operation.num_inputs :])
         ctx.save_for_backward(*kept[: len(kept) - len(ctx.rest)])
 
     @staticmethod
-    def backward(ctx: Any, *direction: Tensor) -> Any:
+    def backward(ctx: Context, *direction: Tensor) -> Grads:
         call, saved = ctx.call, ctx.saved_tensors
         found, arguments = saved[: ctx.size], saved[ctx.size :] + ctx.rest
         if call.operation.is_linear(arguments):
@@ -276,7 +274,7 @@ class _HessianProduct:
     """Linear and symmetric in its direction, so it is its own backward pass."""
 
     @staticmethod
-    def forward(call: _Call, size: int, *given: Any) -> Any:
+    def forward(call: _Call, size: int, *given: Any) -> Tensors:
         count = call.operation.num_inputs
         direction, old, arguments = given[:count], given[count:][:size], given[count + size :]
         new = call.operation.run(call.wanted._replace(direction=direction), *arguments)
@@ -293,11 +291,11 @@ class _HessianProduct:
         return tuple(new[1 : 1 + count])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.call, ctx.size, ctx.kept = *inputs[:2], inputs[2 + len(output) :]
 
     @staticmethod
-    def backward(ctx: Any, *direction: Tensor) -> Any:
+    def backward(ctx: Context, *direction: Tensor) -> Grads:
         products = _products(ctx.call, direction, ctx.kept[: ctx.size], ctx.kept[ctx.size :])
         return None, None, *products, *[None] * len(ctx.kept)
 

@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from k2grad.runtime.function import as_function
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Context, Grads, Tensors, as_function
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import is_compiling
 
@@ -72,11 +71,11 @@ class PairedOperation(ABC):
 
 class _Forward:
     @staticmethod
-    def forward(operation: PairedOperation, traced: bool, *arguments: Any) -> Any:
+    def forward(operation: PairedOperation, traced: bool, *arguments: Any) -> Tensors:
         return tuple((operation.forward_operator if traced else operation.forward)(*arguments))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.operation, ctx.traced, *arguments = inputs
         notes, count = output[ctx.operation.num_outputs :], ctx.operation.num_tensors
         ctx.options = arguments[count:]
@@ -85,7 +84,7 @@ class _Forward:
         ctx.set_materialize_grads(False)  # which would fill zeros for the notes
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+    def backward(ctx: Context, *grads: Tensor | None) -> Grads:
         operation, grads = ctx.operation, grads[: ctx.operation.num_outputs]
         if (like := next((grad for grad in grads if grad is not None), None)) is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -97,14 +96,14 @@ class _Forward:
 
 class _Backward:
     @staticmethod
-    def forward(operation: PairedOperation, traced: bool, *given: Any) -> Any:
+    def forward(operation: PairedOperation, traced: bool, *given: Any) -> Tensors:
         if not traced:
             return tuple(operation.backward(*given))
         count = operation.num_outputs + operation.num_notes
         return tuple(operation.backward_operator(given[:count], *given[count:]))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.operation, _, *given = inputs
         start = ctx.operation.num_outputs + ctx.operation.num_notes
         end = start + ctx.operation.num_tensors
@@ -112,7 +111,7 @@ class _Backward:
         ctx.save_for_backward(*given[start:end], *given[: ctx.operation.num_outputs])
 
     @staticmethod
-    def backward(ctx: Any, *directions: Tensor) -> Any:
+    def backward(ctx: Context, *directions: Tensor) -> Grads:
         operation, options, saved = ctx.operation, ctx.options, ctx.saved_tensors
         count = operation.num_tensors
 
@@ -158,16 +157,16 @@ def _floats_among(tensors: Tensors, grads: Tensors) -> list[Tensor | None]:
 
 class _Recomputed:
     @staticmethod
-    def forward(formula: Formula, *tensors: Tensor) -> Any:
+    def forward(formula: Formula, *tensors: Tensor) -> Tensors:
         return tuple(x.detach() for x in formula(*(x.detach() for x in tensors)))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.formula = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Context, *grads: Tensor) -> Grads:
         saved = ctx.saved_tensors
         found = recomputed(partial(pull_back, ctx.formula, len(saved)), *saved, *grads)
         return None, *_floats_among(saved, found)

@@ -39,7 +39,7 @@ def eager(function: _F) -> _F:
     disabled: list[Callable[..., Any]] = []
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         # `is_compiling` is not enough: after a break this frame runs as it is, and the next is
         # traced again. It keeps the compiler from sys.modules, which it would trace key by key.
         if not (HAS_COMPILE and (is_compiling() or "torch._dynamo" in sys.modules)):

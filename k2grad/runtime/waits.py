@@ -7,7 +7,7 @@ questions together.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Question(Generic[_T]):
         return self._answers[0]
 
 
-def ask(*questions: Question[Any]) -> None:
+def ask(*questions: Question[object]) -> None:
     """Answer them in order, after one wait."""
     unanswered = [each for each in (*questions, *_thread.riders) if not each._answers]
     fetched = iter(to_host(*(tensor for each in unanswered for tensor in each._tensors)))
@@ -41,7 +41,7 @@ def ask(*questions: Question[Any]) -> None:
 
 class _Thread(threading.local):
     is_vouched_for = False
-    riders: tuple[Question[Any], ...] = ()
+    riders: tuple[Question[object], ...] = ()
 
 
 _thread = _Thread()
@@ -63,7 +63,7 @@ def vouched_for() -> Iterator[None]:
 
 
 @contextmanager
-def asked_along(question: Question[Any]) -> Iterator[None]:
+def asked_along(question: Question[object]) -> Iterator[None]:
     """The first wait in this block answers the question too."""
     before = _thread.riders
     try:

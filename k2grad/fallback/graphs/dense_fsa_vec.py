@@ -1,7 +1,6 @@
 """k2.DenseFsaVec: a network's output, in the form that graphs are intersected with."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,5 +129,5 @@ class DenseFsaVec(PartOfK2):
 
     __copy__ = shallow_copy
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return DenseFsaVec, remake_arguments(self._read())

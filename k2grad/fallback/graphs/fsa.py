@@ -257,7 +257,7 @@ class Fsa(FsaBase):
         span = slice(begin, begin + arcs.num_elements())
         return self._rebuild(arcs.clone(), lambda value: value[span].clone())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Fsa.from_dict, (copyable_state(self),)
 
     @classmethod

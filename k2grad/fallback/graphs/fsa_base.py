@@ -14,6 +14,7 @@ from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from k2grad.ops.dag.sweep import best_arcs, make_dag
+from k2grad.runtime import k2_types
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -185,7 +186,7 @@ class FsaBase:
             RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
         )
 
-    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    def get_tot_scores(self: k2_types.Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
         """Compute the total score of each graph's paths, differentiably.
 
         The graphs must be acyclic, but their states can be in any order.
@@ -202,7 +203,9 @@ class FsaBase:
         """
         return scoring.get_tot_scores(self, use_double_scores, log_semiring)
 
-    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    def get_forward_scores(
+        self: k2_types.Fsa, use_double_scores: bool, log_semiring: bool
+    ) -> Tensor:
         """Compute the score of the paths from the start to each state, differentiably.
 
         Args:
@@ -217,7 +220,9 @@ class FsaBase:
         """
         return scoring.get_forward_scores(self, use_double_scores, log_semiring)
 
-    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    def get_backward_scores(
+        self: k2_types.Fsa, use_double_scores: bool, log_semiring: bool
+    ) -> Tensor:
         """Compute the score of the paths from each state to the final one, differentiably.
 
         Args:
@@ -232,7 +237,7 @@ class FsaBase:
         """
         return scoring.get_backward_scores(self, use_double_scores, log_semiring)
 
-    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+    def get_arc_post(self: k2_types.Fsa, use_double_scores: bool, log_semiring: bool) -> Tensor:
         """Compute the score of the paths through each arc, less its graph's total, differentiably.
 
         In the log semiring, this is the log of the arc's posterior probability.

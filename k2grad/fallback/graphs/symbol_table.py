@@ -55,7 +55,7 @@ class SymbolTable(PartOfK2):
             if self.add(symbol, index) != index:
                 raise ValueError(f"{symbol!r} is given two ids")
 
-    def __class_getitem__(cls, _: Any) -> type:
+    def __class_getitem__(cls, _: object) -> type:
         return cls
 
     @staticmethod
@@ -187,7 +187,7 @@ class SymbolTable(PartOfK2):
 
     __getitem__ = get
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         """Tell whether the table has an id, for an int, or else a symbol."""
         return item in (self._id2sym if isinstance(item, int) else self._sym2id)
 

@@ -57,8 +57,7 @@ def get_lattice(
     segments = torch.stack([torch.arange(len(lengths)), torch.zeros_like(lengths), lengths], dim=1)
     dense = DenseFsaVec(log_prob, segments, allow_truncate=subsampling_factor - 1)
     limits = search_beam, output_beam, min_active_states, max_active_states
-    lattice: Fsa = intersect_dense_pruned(decoding_graph, dense, *limits)
-    return lattice
+    return intersect_dense_pruned(decoding_graph, dense, *limits)
 
 
 def one_best_decoding(lattice: Fsa, use_double_scores: bool = True) -> Fsa:
@@ -74,8 +73,7 @@ def one_best_decoding(lattice: Fsa, use_double_scores: bool = True) -> Fsa:
     Raises:
         ValueError: If a graph has a cycle or a self-loop.
     """
-    paths: Fsa = shortest_path(lattice, use_double_scores)
-    return paths
+    return shortest_path(lattice, use_double_scores)
 
 
 def outputs_by_graph(paths: Fsa) -> RaggedTensor:

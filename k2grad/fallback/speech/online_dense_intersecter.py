@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ class DecodeStateInfo(PartOfK2):
         self._tracked: tuple[tuple[int, Tensor], ...] = ()  # (first frame, rows with a history)
         self._num_frames, self._is_poisoned = 0, False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         settled = tuple(block._replace(weights=None) for block in self._settled)
         return {**vars(self), "_settled": settled, "_tracked": ()}
 
@@ -237,7 +237,7 @@ def _lattices(
     counts = np.array([sum(len(block.values) for block in each) for each in blocks], np.int64)
     values = _joined(blocks, "values")
     arcs = arcs_from_sizes(values, np.array(sizes, np.int64), counts)
-    lattices: Fsa = request.backend.make_fsa(arcs.to(device), single=False)
+    lattices = cast(Fsa, request.backend.make_fsa(arcs.to(device), single=False))
     carry_attributes(graph, lattices, torch.from_numpy(_joined(blocks, "carried")).to(device))
     sources = graph_sources([(x.weights, x.sources) for each in blocks for x in each])
     if torch.is_grad_enabled() and any(state._tracked for state in states):

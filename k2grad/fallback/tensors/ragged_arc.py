@@ -112,7 +112,7 @@ class RaggedArc(PartOfK2):
         """Return the arcs on the CPU."""
         return self.to("cpu")
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         return shapes.pickled_state(self._shape, self._values)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:

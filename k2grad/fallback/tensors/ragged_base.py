@@ -204,7 +204,7 @@ class RaggedBase(PartOfK2):
             )
         return self._rows().padded(mode == "replicate", padding_value, pad_left)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         return shapes.pickled_state(self._shape, self._values)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:

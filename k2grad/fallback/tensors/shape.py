@@ -277,7 +277,7 @@ def shape_from_sizes(sizes: Any) -> RaggedShape:
     return shape_from_splits([flat.splits_from_sizes(torch.as_tensor(sizes))])
 
 
-def pickled_state(shape: RaggedShape, values: Tensor) -> tuple[Any, ...]:
+def pickled_state(shape: RaggedShape, values: Tensor) -> tuple[object, ...]:
     """k2's state for anything ragged: each axis's row splits and a marker, then the values."""
     layers = [(splits, f"row_ids{axis}") for axis, splits in enumerate(shape._splits, 1)]
     return *(item for layer in layers for item in layer), values
@@ -334,7 +334,7 @@ def nest(shape: RaggedShape, leaves: list[Any]) -> list[Any]:
     return leaves
 
 
-def bracketed(item: Any) -> str:
+def bracketed(item: object) -> str:
     return " ".join(["[", *map(bracketed, item), "]"]) if isinstance(item, list) else str(item)
 
 

@@ -10,7 +10,7 @@ from k2grad.ops.ctc.numba_stencil import Room, Target
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.frames import Request
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import (
     Frames,
@@ -48,7 +48,7 @@ class _Places(NamedTuple):
 
 @borrowing
 def _advance(
-    ring: Any,
+    ring: Ring,
     frames: Frames,
     segment: int,
     target: Target,
@@ -82,7 +82,7 @@ def _advance(
 
 @borrowing
 def _retreat(
-    ring: Any,
+    ring: Ring,
     num_frames: int,
     target: Target,
     room: Room,
@@ -128,7 +128,7 @@ def _retreat(
 
 
 @inlined
-def _total(ring: Any, length: int, memory: Array, blanks: int, tokens: int) -> Any:
+def _total(ring: Ring, length: int, memory: Array, blanks: int, tokens: int) -> Any:
     width = packs.width(ring)
     total = packs.repeat_lane(packs.load(ring, memory, blanks + length // width), length % width)
     if length:
@@ -140,7 +140,7 @@ def _total(ring: Any, length: int, memory: Array, blanks: int, tokens: int) -> A
 @borrowing_kernel
 def _sweep(
     stop: Array,
-    ring: Any,
+    ring: Ring,
     frames: Frames,
     targets: Targets,
     segments: Array,

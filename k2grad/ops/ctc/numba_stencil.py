@@ -4,7 +4,7 @@ Position u of a target of U tokens has two states: the blank before token u, and
 Position U has only the blank.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, prefetch_score, read_score, score_range
 from k2grad.runtime.numba.jit import borrowing, inlined, int64
+from k2grad.runtime.numba.rings import Ring
 from k2grad.runtime.scores import RAISED
 
 # A mantissa grows by under 2 ** 3 a frame, so it need not be settled at every one.
@@ -59,7 +60,7 @@ def lay_out_target(width: int, targets: Targets, segment: int, room: Room) -> Ta
 
 
 @inlined
-def band(ring: Any, length: int, num_frames: int, time: int) -> tuple[int, int]:
+def band(ring: Ring, length: int, num_frames: int, time: int) -> tuple[int, int]:
     """The packs that a complete path can be in at frame `time`, or come from."""
     width = packs.width(ring)
     return max(length - num_frames + time - 1, 0) // width, min(time, length) // width + 1
@@ -67,7 +68,7 @@ def band(ring: Any, length: int, num_frames: int, time: int) -> tuple[int, int]:
 
 @inlined
 def fill_emissions(
-    ring: Any, frames: Frames, start: int, num_slots: int, room: Room, memory: Array, table: int
+    ring: Ring, frames: Frames, start: int, num_slots: int, room: Room, memory: Array, table: int
 ) -> float:
     """From the frame that is at `start`. Returns its highest real score, or 0 if that is more."""
     gain = 0.0
@@ -87,19 +88,19 @@ def fill_emissions(
 
 
 @inlined
-def clear(ring: Any, memory: Array, begin: int, end: int) -> None:
+def clear(ring: Ring, memory: Array, begin: int, end: int) -> None:
     for i in range(begin, end):
         packs.store(packs.zero(ring), memory, i)
 
 
 @inlined
-def copy(ring: Any, memory: Array, source: int, dest: int, count: int) -> None:
+def copy(ring: Ring, memory: Array, source: int, dest: int, count: int) -> None:
     for i in range(count):
         packs.store(packs.load(ring, memory, source + i), memory, dest + i)
 
 
 @inlined
-def settle_sometimes(ring: Any, memory: Array, time: int, begin: int, end: int) -> None:
+def settle_sometimes(ring: Ring, memory: Array, time: int, begin: int, end: int) -> None:
     if time % _SETTLE_EVERY == 0:
         for i in range(begin, end):
             packs.store(packs.settle(packs.load(ring, memory, i)), memory, i)
@@ -107,7 +108,7 @@ def settle_sometimes(ring: Any, memory: Array, time: int, begin: int, end: int) 
 
 @inlined
 def step_forward(
-    ring: Any,
+    ring: Ring,
     room: Room,
     memory: Array,
     table: int,

@@ -4,7 +4,7 @@ from k2grad.ops.ctc.graphs import as_graphs, without_counts
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.ops.graph.torch_kernels import TorchPass
 from k2grad.runtime.frames import Request, spread_by_torch
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 
 spread = spread_by_torch
 

@@ -10,7 +10,8 @@ from k2grad.ops.ctc.targets import CtcSums, Targets, fetch_ctc, targets_from
 from k2grad.runtime.checks import segments_from
 from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
-from k2grad.runtime.fused import FusedOperation, Reduction, Tensors, Wanted
+from k2grad.runtime.function import Tensors
+from k2grad.runtime.fused import FusedOperation, Reduction, Wanted
 from k2grad.runtime.versions import is_compiling, is_transformed
 
 

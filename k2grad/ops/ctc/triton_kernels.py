@@ -23,8 +23,7 @@ from k2grad.runtime.blocks import sweep_in_blocks
 from k2grad.runtime.checks import segments_from
 from k2grad.runtime.devices import upload
 from k2grad.runtime.frames import Request
-from k2grad.runtime.function import needs_autograd
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Context, Grads, Tensors, needs_autograd
 from k2grad.runtime.triton.launch import HAS_GATHER
 from k2grad.runtime.triton.spread import spread
 from k2grad.runtime.versions import EagerBackward
@@ -163,7 +162,7 @@ def align(request: Request, targets: Targets) -> Tensors:
     return paths.labels, paths.tables[: paths.count].view(torch.float64)
 
 
-def _backward(ctx: Any, to_loss: Tensor | None, to_alias: Tensor | None) -> Any:
+def _backward(ctx: Context, to_loss: Tensor | None, to_alias: Tensor | None) -> Grads:
     """As in `runtime.fused`, second derivatives come back through an alias of the input."""
     if to_loss is None:
         return None, to_alias
@@ -198,7 +197,9 @@ class _CtcLoss(torch.autograd.Function):
     """Gives a loss that is already computed its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: tuple[_Sums, Any], log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Context, hidden: tuple[_Sums, Any], log_probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         (found, ctx.options), alias = hidden, log_probs.data
         ctx.save_for_backward(alias, found.posteriors, found.tables, found.plan)
         ctx.set_materialize_grads(False)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from k2grad.ops.index.functions import gather, scatter
 from k2grad.runtime.devices import to_host
-from k2grad.runtime.function import as_function, needs_autograd
+from k2grad.runtime.function import Context, Grads, Tensors, as_function, needs_autograd
 
 # No sum of scores below this overflows float32.
 MAX_SCORE = 1e28
@@ -169,19 +169,21 @@ class DeviceDag:
 
 class _DeviceSweep:
     @staticmethod
-    def forward(weights: Tensor, graphs: DeviceDag, log_semiring: bool, dtype: torch.dtype) -> Any:
+    def forward(
+        weights: Tensor, graphs: DeviceDag, log_semiring: bool, dtype: torch.dtype
+    ) -> Tensors:
         scores, chosen = graphs._scores(log_semiring, dtype)
         return scores.to(torch.float64, copy=True), scores, chosen  # the caller may edit the copy
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         weights, ctx.graphs, ctx.log_semiring, _ = inputs
         ctx.save_for_backward(weights, *output[1:])
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
+    def backward(ctx: Context, grad: Tensor | None, *_: None) -> Grads:
         weights, scores, chosen = ctx.saved_tensors
         if grad is None:
             to_weights = None

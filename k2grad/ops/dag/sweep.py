@@ -14,7 +14,7 @@ from torch import Tensor
 from k2grad.ops.dag import numba_kernels as dag
 from k2grad.ops.index.functions import gather, scatter
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.function import as_function, times
+from k2grad.runtime.function import Context, Grads, Tensors, as_function, times
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def best_paths(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array,
 
 class _Sweep:
     @staticmethod
-    def forward(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Any:
+    def forward(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Tensors:
         shares = np.zeros(len(weights))
         if log_semiring:
             scores = graphs.initial_scores()
@@ -92,13 +92,13 @@ class _Sweep:
         return torch.from_numpy(scores).double(), torch.from_numpy(shares)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.graphs, ctx.log_semiring = inputs[1:3]
         ctx.save_for_backward(output[1])
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, to_states: Tensor | None, to_shares: Tensor | None) -> Any:
+    def backward(ctx: Context, to_states: Tensor | None, to_shares: Tensor | None) -> Grads:
         graphs, (shares,) = ctx.graphs, ctx.saved_tensors
         tail, head, size = (
             torch.from_numpy(graphs.tail),
@@ -123,12 +123,12 @@ class _Flow:
         return result
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.graphs = inputs[2]
         ctx.save_for_backward(inputs[1], output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         graphs, (shares, amounts) = ctx.graphs, ctx.saved_tensors
         back = _flow(grad, shares, graphs.reversed())
         tail, head = torch.from_numpy(graphs.tail), torch.from_numpy(graphs.head)

@@ -10,6 +10,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
+from k2grad.runtime.numba.rings import Ring
 
 # Arcs are counted over this many frames at once, so that their counts are seldom written.
 TILE = 8
@@ -17,7 +18,7 @@ TILE = 8
 
 @inlined
 def _fill_tile(
-    ring: Any, graph: Graph, sizes: Sizes, memory: Memory, frame: int, first: int
+    ring: Ring, graph: Graph, sizes: Sizes, memory: Memory, frame: int, first: int
 ) -> None:
     """The nodes' backward scores with their emissions, in units of the frame's total."""
     new, after, overlap = (frame + 1) * sizes.frame, (frame + 1) * sizes.step, packs.zero(ring)
@@ -36,7 +37,7 @@ def _fill_tile(
 
 @inlined
 def _add_shares(
-    ring: Any, graph: Graph, entry: int, shares: Array, firsts: Array, num_arcs: int, counts: Array
+    ring: Ring, graph: Graph, entry: int, shares: Array, firsts: Array, num_arcs: int, counts: Array
 ) -> None:
     rows, items = packs.rows(ring), packs.items(ring)
     for item in range(items):
@@ -48,7 +49,7 @@ def _add_shares(
 @borrowing_kernel
 def count_arcs(
     stop: Array,
-    ring: Any,
+    ring: Ring,
     graph: Graph,
     sizes: Sizes,
     memory: Memory,

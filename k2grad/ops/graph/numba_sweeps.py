@@ -16,7 +16,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, frame_start, read_score, score_range
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
-from k2grad.runtime.numba.rings import MIN_OVERLAP
+from k2grad.runtime.numba.rings import MIN_OVERLAP, Ring
 from k2grad.runtime.scores import LARGE_OFFSET, RAISED
 
 
@@ -63,7 +63,7 @@ class Lanes(NamedTuple):
 
 @borrowing_kernel
 def fill_weights(
-    ring: Any, arcs: Array, scores: Array, first_counts: Array, direction: Array, memory: Memory
+    ring: Ring, arcs: Array, scores: Array, first_counts: Array, direction: Array, memory: Memory
 ) -> float:
     """Write each entry's weight, as an item of `ring`. Returns the score taken out of them all."""
     rows, shift, count = packs.rows(ring), -np.inf, len(memory.by_arc) // packs.size(ring)
@@ -93,7 +93,7 @@ def fill_weights(
 
 @inlined
 def read_entries(
-    ring: Any, graph: Graph, values: Array, first: int, row: int, is_aligned: bool
+    ring: Ring, graph: Graph, values: Array, first: int, row: int, is_aligned: bool
 ) -> Any:
     if is_aligned:
         return packs.repeat_item(ring, values, first, graph.common[row])
@@ -101,7 +101,7 @@ def read_entries(
 
 
 @inlined
-def _sum_slice(ring: Any, graph: Graph, weights: Array, values: Array, first: int, at: int) -> Any:
+def _sum_slice(ring: Ring, graph: Graph, weights: Array, values: Array, first: int, at: int) -> Any:
     total, is_aligned = packs.zero(ring), graph.is_aligned[np.uint64(at)] > 0
     for row in range(
         np.uint64(graph.splits[np.uint64(at)]), np.uint64(graph.splits[np.uint64(at + 1)])
@@ -112,7 +112,7 @@ def _sum_slice(ring: Any, graph: Graph, weights: Array, values: Array, first: in
 
 
 @inlined
-def rescale(ring: Any, sizes: Sizes, memory: Memory, new: int, total: Any) -> Any:
+def rescale(ring: Ring, sizes: Sizes, memory: Memory, new: int, total: Any) -> Any:
     """Fold the factor for `total` into a frame's emissions. The final label's needs none."""
     factor = packs.rescaler(total)
     for slot in range(sizes.slots + 1):
@@ -124,7 +124,7 @@ def rescale(ring: Any, sizes: Sizes, memory: Memory, new: int, total: Any) -> An
 
 @inlined
 def _read_row(
-    ring: Any, frames: Frames, segment: int, time: int, columns: Array, logs: Array, row: int
+    ring: Ring, frames: Frames, segment: int, time: int, columns: Array, logs: Array, row: int
 ) -> tuple[float, float]:
     """Write one segment's scores to its row of `logs`.
 
@@ -153,7 +153,7 @@ def _read_row(
 @borrowing_kernel
 def advance(
     stop: Array,
-    ring: Any,
+    ring: Ring,
     graph: Graph,
     sizes: Sizes,
     memory: Memory,
@@ -223,8 +223,8 @@ def advance(
 @borrowing_kernel
 def retreat(
     stop: Array,
-    ring: Any,
-    plain: Any,
+    ring: Ring,
+    plain: Ring,
     graph: Graph,
     sizes: Sizes,
     memory: Memory,

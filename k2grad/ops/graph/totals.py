@@ -13,8 +13,8 @@ from k2grad.runtime.arrays import row_of
 from k2grad.runtime.checks import check_score_count, kernel_input, segments_of
 from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
-from k2grad.runtime.function import as_function, times
-from k2grad.runtime.fused import FusedOperation, Reduction, Tensors, Wanted
+from k2grad.runtime.function import Context, Grads, Tensors, as_function, times
+from k2grad.runtime.fused import FusedOperation, Reduction, Wanted
 from k2grad.runtime.operators import opaque_operator
 from k2grad.runtime.versions import is_transformed
 
@@ -152,12 +152,12 @@ class _Recount:
     """
 
     @staticmethod
-    def forward(totals: Tensor, log_probs: Tensor, scores: Tensor, *rest: Any) -> Any:
+    def forward(totals: Tensor, log_probs: Tensor, scores: Tensor, *rest: Any) -> Tensors:
         _, _, _, spans, _ = rest
         return totals.clone(), _snapshot(log_probs), _snapshot(spans)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
         ctx.rest = inputs[3:]
         ctx.save_for_backward(*output[1:], inputs[2])
         ctx.set_materialize_grads(False)
@@ -165,7 +165,7 @@ class _Recount:
             ctx.mark_non_differentiable(output[1])
 
     @staticmethod
-    def backward(ctx: Any, weights: Any, to_log_probs: Any, _: Any) -> Any:
+    def backward(ctx: Context, weights: Any, to_log_probs: Any, _: object) -> Grads:
         if weights is None:
             return None, to_log_probs, *[None] * 6
         (log_probs, spans, scores), (arcs, sizes, slots, _, log_semiring) = (

@@ -11,7 +11,7 @@ from k2grad.ops.index import routes
 from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_same_device, check_tensor
 from k2grad.runtime.devices import on_host
-from k2grad.runtime.function import as_function, needs_autograd
+from k2grad.runtime.function import Context, as_function, needs_autograd
 from k2grad.runtime.k2_types import RaggedTensor
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_compiling, is_transformed
@@ -73,31 +73,31 @@ _sum_op = opaque_operator(
 # `traced` sends the work through the operators above.
 class _Gather:
     @staticmethod
-    def forward(src: Tensor, index: Tensor, default: float, traced: bool) -> Any:
+    def forward(src: Tensor, index: Tensor, default: float, traced: bool) -> Tensor:
         return (_select_op if traced else routes.select)(src, index, default)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
         ctx.size, ctx.traced = inputs[0].shape[0], inputs[3]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return scatter(ctx.saved_tensors[0], grad, ctx.size, ctx.traced), None, None, None
 
 
 class _Scatter:
     @staticmethod
-    def forward(index: Tensor, value: Tensor, size: int, traced: bool) -> Any:
+    def forward(index: Tensor, value: Tensor, size: int, traced: bool) -> Tensor:
         return (_sum_op if traced else sum_rows)(index, value, size)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
         ctx.traced = inputs[3]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, gather(grad, ctx.saved_tensors[0], 0, ctx.traced), None, None
 
 
@@ -107,11 +107,11 @@ class _CheckedCopy:
     forward = staticmethod(checked_copy)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[None, ...]:
         return None, None, None
 
 

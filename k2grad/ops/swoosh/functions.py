@@ -9,8 +9,7 @@ from k2grad.ops.swoosh import torch_kernels
 from k2grad.ops.swoosh.torch_kernels import result_type
 from k2grad.runtime.checks import check_tensor
 from k2grad.runtime.devices import KernelChoice
-from k2grad.runtime.function import needs_autograd
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors, needs_autograd
 from k2grad.runtime.paired import PairedOperation
 from k2grad.runtime.versions import eager_on_old_torch, is_compiling
 

@@ -49,7 +49,7 @@ def check_size(frames: int, width: int, classes: int = 1, unit: str = "frames") 
         )
 
 
-def checked_blank(name: str, blank: Any, classes: int) -> int:
+def checked_blank(name: str, blank: object, classes: int) -> int:
     """A negative class counts from the end."""
     index = as_int(name, blank)
     if not -classes <= index < classes:
@@ -250,7 +250,12 @@ def _targets(
 
 
 def _fake_targets(
-    symbols: Tensor, _: Any, ranges: Tensor | None, sizes: list[int], __: Any, device: torch.device
+    symbols: Tensor,
+    _: object,
+    ranges: Tensor | None,
+    sizes: list[int],
+    __: object,
+    device: torch.device,
 ) -> tuple[Tensor, ...]:
     boundary = torch.empty((symbols.shape[0], 4), dtype=torch.int64, device=device)
     return tuple(Targets.empty(boundary, symbols.shape[1], sizes[0], sizes[1], ranges is not None))

@@ -17,7 +17,7 @@ from k2grad.ops.transducer.joiner import Joiner, Record, Watch, logits_of
 from k2grad.ops.transducer.operations import softmax_scores
 from k2grad.runtime.checks import Integers, as_int, check_floats, check_same_device
 from k2grad.runtime.devices import move, to_host
-from k2grad.runtime.function import as_function
+from k2grad.runtime.function import Context, as_function
 from k2grad.runtime.versions import TRACES_MODES, is_compiling, is_transformed
 
 _Place = tuple[slice, slice, slice]  # a piece's rows, frames and positions
@@ -100,7 +100,7 @@ class _Write:
     """Puts a piece's scores in their place. Torch's own assignment would copy each gradient."""
 
     @staticmethod
-    def forward(ctx: Any, bands: Tensor, scores: Tensor, place: _Place) -> Tensor:
+    def forward(ctx: Context, bands: Tensor, scores: Tensor, place: _Place) -> Tensor:
         ctx.place = (slice(None), *place)
         ctx.mark_dirty(bands)
         bands[ctx.place] = scores
@@ -243,7 +243,7 @@ def of_joiner(
     targets: Integers,
     lengths: tuple[Integers, Integers],
     blank: int,
-    piece_cells: Any,
+    piece_cells: object,
     durations: list[int],
     fastemit_lambda: float,
 ) -> Bands:

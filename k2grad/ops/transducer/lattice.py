@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from k2grad.runtime.devices import KernelChoice, widest_float
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.versions import is_compiling, is_transformed
 
 # The sweeps on a CPU keep 16 bytes for each cell of the row at hand.

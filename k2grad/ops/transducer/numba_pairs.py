@@ -16,7 +16,7 @@ from k2grad.ops.transducer.lattice import Pairs, Weighted
 from k2grad.ops.transducer.numba_product import TILE, multiply
 from k2grad.ops.transducer.numba_softmax import BLOCK, NEGLIGIBLE, largest
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel

@@ -11,7 +11,7 @@ from torch import Tensor
 from k2grad.ops.transducer.lattice import Softmax, Weighted
 from k2grad.ops.transducer.torch_kernels import pieces
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
 from k2grad.runtime.numba.jit import inlined, kernel

@@ -11,7 +11,7 @@ needs only plain numbers, and leaves each arc's occupancy.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,11 @@ from torch import Tensor
 from k2grad.ops.transducer import torch_sweeps
 from k2grad.ops.transducer.lattice import Kind, Lattice
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import frames_of
 from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
-from k2grad.runtime.numba.rings import Scaled, Wide
+from k2grad.runtime.numba.rings import Ring, Scaled, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, stoppably, thread_count
 from k2grad.runtime.scores import EXTREME
 
@@ -102,7 +102,9 @@ def _frame_start(row: _Row, strides: tuple[int, int, int], time: int, start: int
 
 
 @helper
-def _read(row: _Row, band: _Band, values: Array, strides: Any, fill: float, plane: Array) -> None:
+def _read(
+    row: _Row, band: _Band, values: Array, strides: tuple[int, int, int], fill: float, plane: Array
+) -> None:
     origins, skew, stride = row.origins, row.skew, strides[2]
     for i in range(len(plane)):
         plane[i] = fill
@@ -131,7 +133,7 @@ def _write(row: _Row, band: _Band, plane: Array) -> None:
 
 
 @inlined
-def _start_at(ring: Any, state: Array, position: int) -> int:
+def _start_at(ring: Ring, state: Array, position: int) -> int:
     """Make the state 1 at one position, and return that position's pack."""
     pack = position // _WIDTH
     packs.store(packs.ones_at(ring, position % _WIDTH, 1), state, pack)
@@ -140,7 +142,7 @@ def _start_at(ring: Any, state: Array, position: int) -> int:
 
 @inlined
 def _clear_stale(
-    ring: Any, states: Array, start: int, old: tuple[int, int], new: tuple[int, int]
+    ring: Ring, states: Array, start: int, old: tuple[int, int], new: tuple[int, int]
 ) -> None:
     """Clear the `new` packs that the step before, which had the `old` ones, did not write."""
     for pack in range(new[0], min(old[0], new[1] + 1)):
@@ -150,7 +152,9 @@ def _clear_stale(
 
 
 @helper
-def _advance(stop: Array, ring: Any, row: _Row, bands: Any, states: Array, planes: Array) -> float:
+def _advance(
+    stop: Array, ring: Ring, row: _Row, bands: tuple[_Band, ...], states: Array, planes: Array
+) -> float:
     """`states` is a ring of the last steps' sums. `planes` has each kind, then any derivatives."""
     kinds, turn = len(bands), len(states) - 1
     count, gains = states.shape[1] // packs.size(ring), len(planes) - kinds
@@ -197,7 +201,7 @@ def _advance(stop: Array, ring: Any, row: _Row, bands: Any, states: Array, plane
 
 
 @helper
-def _retreat(ring: Any, row: _Row, bands: Any, states: Array, planes: Array) -> None:
+def _retreat(ring: Ring, row: _Row, bands: tuple[_Band, ...], states: Array, planes: Array) -> None:
     kinds, turn = len(bands), len(states) - 1
     count, gains = row.last // _WIDTH + 2, len(planes) - kinds
     for pack in range(len(states) * count):
@@ -222,7 +226,13 @@ def _retreat(ring: Any, row: _Row, bands: Any, states: Array, planes: Array) -> 
 
 @helper
 def _sweep(
-    stop: Array, wide: Any, plain: Any, row: _Row, bands: Any, width: int, depth: int
+    stop: Array,
+    wide: Ring,
+    plain: Ring,
+    row: _Row,
+    bands: tuple[_Band, ...],
+    width: int,
+    depth: int,
 ) -> float:
     states = np.empty((depth, (row.last // _WIDTH + 2) * packs.size(wide)))
     size = _plan(row, width, int(bands[-1].room == 0))
@@ -245,13 +255,13 @@ def _sweep(
 @kernel
 def _sweep_rows(
     stop: Array,
-    wide: Any,
-    plain: Any,
+    wide: Ring,
+    plain: Ring,
     rows: Array,
     starts: Array,
     boundary: Array,
     skew: int,
-    bands: Any,
+    bands: tuple[_Band, ...],
     width: int,
     depth: int,
     totals: Array,

@@ -15,7 +15,8 @@ from k2grad.ops.transducer.lattice import (
     kernels_for,
 )
 from k2grad.runtime.devices import widest_float
-from k2grad.runtime.fused import FusedOperation, Tensors, Wanted
+from k2grad.runtime.function import Tensors
+from k2grad.runtime.fused import FusedOperation, Wanted
 from k2grad.runtime.paired import PairedOperation
 
 

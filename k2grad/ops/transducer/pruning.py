@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -83,7 +82,7 @@ def _ranges(
     return kernels(device).connected_ranges(wanted, boundary, width, width - 1 if is_regular else 1)
 
 
-def _fake_ranges(_: Tensor, py_grad: Tensor, __: Any, s_range: int, ___: bool) -> Tensor:
+def _fake_ranges(_: Tensor, py_grad: Tensor, __: object, s_range: int, ___: bool) -> Tensor:
     rows, positions, frames = py_grad.shape
     width = torch.sym_min(torch.sym_max(s_range, 2), positions)
     return py_grad.new_empty((rows, frames, width), dtype=torch.int64)

@@ -13,7 +13,7 @@ from torch import Tensor
 from k2grad.ops.transducer import checks, inputs, torch_kernels, totals, triton_kernels
 from k2grad.ops.transducer.bands import log_unigram
 from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Targets
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 
 # Enough frames for several tiles, and enough symbols that values pass between warps.
 _FRAMES, _SYMBOLS, _RANGE = 35, 40, 5

@@ -11,8 +11,7 @@ from torch.nn.functional import pad
 from k2grad.ops.transducer.lattice import Pairs, Softmax, Weighted
 from k2grad.ops.transducer.torch_sweeps import sums
 from k2grad.runtime.devices import widest_float
-from k2grad.runtime.function import times
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors, times
 from k2grad.runtime.paired import pull_back, recomputed
 from k2grad.runtime.scores import LOWEST
 

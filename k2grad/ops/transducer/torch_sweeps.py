@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from k2grad.ops.transducer.lattice import Kind, Lattice
 from k2grad.runtime.devices import widest_float
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.scores import LOWEST
 
 # A difference of sums above this would have lost digits that an occupancy needs.

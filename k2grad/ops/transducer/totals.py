@@ -12,7 +12,8 @@ from k2grad.ops.transducer.inputs import Logits, Smoothed
 from k2grad.ops.transducer.lattice import Options, eager_triton
 from k2grad.ops.transducer.operations import lattice_totals
 from k2grad.runtime.checks import check_reduction
-from k2grad.runtime.fused import Reduction, Tensors
+from k2grad.runtime.function import Tensors
+from k2grad.runtime.fused import Reduction
 from k2grad.runtime.scores import LOWEST
 
 

@@ -9,7 +9,7 @@ from k2grad.ops.transducer.triton_pruning import best_windows, connected_ranges,
 from k2grad.ops.transducer.triton_slots import sweep, weigh
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
 from k2grad.ops.transducer.triton_targets import flagged_targets
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 
 __all__ = [
     "best_windows",

@@ -5,8 +5,8 @@ since there the host's time counts as much as the device's. A backward pass that
 differentiated goes through those separate steps.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
 from k2grad.ops.transducer.triton_pairs import Exponentials, Smoothing, exponentials, pair_scores
 from k2grad.ops.transducer.triton_slots import sweep
 from k2grad.ops.transducer.triton_softmax import softmax_gradient, softmax_scores
-from k2grad.runtime.function import as_function
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Context, Grads, Tensors, as_function
 from k2grad.runtime.paired import pull_back
 from k2grad.runtime.versions import is_transformed
 
@@ -43,8 +42,8 @@ def _softmax(given: Logits, logits: Tensor, cells: Tensor) -> Softmax:
     return Softmax(logits, cells, given.blank, given.first, len(given.durations))
 
 
-def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
-    (given, options, _, by_steps), saved = ctx.call, ctx.saved_tensors
+def _backward(ctx: Context, to_loss: Tensor | None, *_: object) -> Grads:
+    (given, options, _, by_steps), saved = cast(_Call, ctx.call), ctx.saved_tensors
     count = len(ctx.needs_input_grad) - 1
     scores, (emit, blank, normalizers, cells, *exps) = saved[:count], saved[count:]
     if to_loss is None:
@@ -55,7 +54,7 @@ def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
         own = scores[:2]  # the steps make their own unigram
 
         def loss(*inputs: Tensor) -> Tensors:
-            return by_steps(given._replace(scores=inputs), options)[:1]
+            return by_steps(given._replace(scores=cast(Any, inputs)), options)[:1]
 
         return None, *pull_back(loss, len(own), *own, to_loss), *[None] * (count - len(own))
     scale = -1.0 / len(emit) if options.reduction == "mean" else -1.0
@@ -69,7 +68,7 @@ def _backward(ctx: Any, to_loss: Tensor | None, *_: Any) -> Any:
 
 class _TransducerLoss:
     @staticmethod
-    def forward(ctx: Any, call: _Call, *scores: Tensor) -> Any:
+    def forward(ctx: Context, call: _Call, *scores: Tensor) -> Sequence[Tensor | None]:
         given, options, needs_gradient, _ = call
         rnnt_type, _, reduction, with_occupancies, _ = options
         labels, boundary, cells, starts = given.targets

@@ -25,7 +25,7 @@ from k2grad.ops.transducer.triton_pairs import (
     tiles_in,
 )
 from k2grad.ops.transducer.triton_sweeps import read_row
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.triton.launch import Kernel, bits_of, dot_precision, from_bits, helper
 from k2grad.runtime.triton.softmax import exp, own_gradient, times, widened
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from k2grad.ops.transducer.inputs import result_dtype
 from k2grad.ops.transducer.lattice import Pairs, empty_bands
 from k2grad.ops.transducer.triton_sweeps import read_row
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, dot_precision, from_bits, helper
 from k2grad.runtime.triton.softmax import NO_TOP, add_columns, add_term, exp, log1p, widened
 

@@ -1,14 +1,13 @@
 """Chooses a band, and gathers the decoder's vectors for it, with no wait for the device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from k2grad.ops.transducer.triton_sweeps import read_row
-from k2grad.runtime.function import as_function
+from k2grad.runtime.function import Context, as_function
 from k2grad.runtime.triton.launch import Kernel, helper
 from k2grad.runtime.triton.softmax import widened
 from k2grad.runtime.versions import is_transformed
@@ -183,7 +182,7 @@ def _vectors(values: Tensor) -> tuple[int, int]:
     return (size, 1) if size % vector else (size // vector, vector)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
     (kept,), (rows, frames, width, size) = ctx.saved_tensors, grad.shape
     if torch.is_grad_enabled() or is_transformed():
         index = (kept.long() + 1).view(rows, -1, 1).expand(-1, -1, size)
@@ -199,7 +198,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
 
 class _PrunedLm:
     @staticmethod
-    def forward(ctx: Any, lm: Tensor, ranges: Tensor) -> Tensor:
+    def forward(ctx: Context, lm: Tensor, ranges: Tensor) -> Tensor:
         (rows, frames, width), ctx.positions = ranges.shape, lm.shape[1]
         out = lm.new_empty((rows, frames, width, lm.shape[2]))
         kept = torch.empty(ranges.shape, dtype=torch.int32, device=lm.device)

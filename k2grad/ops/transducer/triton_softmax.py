@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k2grad.ops.transducer.lattice import FEW_CLASSES, MANY_CLASSES, Softmax, Weighted
-from k2grad.runtime.fused import Tensors
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.triton.launch import LOWEST, Kernel, bits_of, from_bits, helper, power_of_2
 from k2grad.runtime.triton.softmax import (
     NO_TOP,

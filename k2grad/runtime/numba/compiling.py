@@ -1,14 +1,21 @@
 """What the kernels add to Numba: a cache that mends itself, and ways to be interrupted."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
+from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
 from k2grad.runtime.numba import threads
+
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.typing import Signature
 
 
 @functools.cache
@@ -21,7 +28,7 @@ def known_options(*names: str) -> dict[str, bool]:
 
 
 def _mending(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
-    def load_overload(signature: Any, context: Any) -> Any:
+    def load_overload(signature: Signature, context: BaseContext) -> Any:
         with contextlib.suppress(Exception):  # a damaged pickle fails in many ways
             found = load(signature, context)
             # Processes that fill the cache together can give two signatures one file.
@@ -35,7 +42,7 @@ def _mending(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..
 
 
 def _forgiving(save: Callable[..., None]) -> Callable[..., None]:
-    def save_overload(signature: Any, compiled: Any) -> None:
+    def save_overload(signature: Signature, compiled: Any) -> None:
         with contextlib.suppress(Exception):  # a full disk, or a damaged index that is read-only
             save(signature, compiled)
 
@@ -73,7 +80,9 @@ with contextlib.suppress(ImportError, AttributeError, ValueError):
     event.register("numba:run_pass", _EndCalledOffCompilation())
 
 
-def _load_flag(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _load_flag(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+) -> ir.Value:
     data = context.make_array(signature.args[0])(context, builder, values[0]).data
     return builder.load_atomic(data, "monotonic", 1)  # or it would be read once, before the loop
 

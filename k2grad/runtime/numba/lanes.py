@@ -4,17 +4,24 @@ They take `+`, `-`, `*` and `/`, with each other and with numbers. Numba's own l
 where a sum or an exp must be vectorised, since that needs fastmath and SVML.
 """
 
+from __future__ import annotations
+
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from k2grad.runtime.numba.vector_ir import Vector, Vectors
+
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.datamodel import DataModelManager
+    from numba.core.typing import Signature
 
 _BITS = 512  # one register with AVX-512, two with AVX2 and four with NEON
 _INT, _WORD = ir.IntType(64), ir.IntType(32)
@@ -24,17 +31,17 @@ _LN2_LOW = -2.1219444005469058e-4
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: types.Type) -> None:
         self.dtype = dtype
         super().__init__(f"Lanes({dtype})")
 
 
 class _Emitter(Vectors):
-    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder, dtype: types.Type) -> None:
         super().__init__(builder, _BITS // dtype.bitwidth, dtype.bitwidth)
         self.context, self.dtype, self.is_single = context, dtype, dtype.bitwidth == 32
 
-    def lower(self, kind: Any, value: Any) -> Any:
+    def lower(self, kind: types.Type, value: ir.Value) -> ir.Value:
         """An array as its address, an integer as int64, and a float in every lane."""
         if isinstance(kind, types.Array):
             return self.context.make_array(kind)(self.context, self.builder, value).data
@@ -44,12 +51,14 @@ class _Emitter(Vectors):
             return self.repeat(self.context.cast(self.builder, value, kind, self.dtype))
         return value
 
-    def repeat(self, number: Any) -> Vector:
+    def repeat(self, number: ir.Value) -> Vector:
         empty = ir.VectorType(number.type, self.width)(ir.Undefined)
         first = self.builder.insert_element(empty, number, _WORD(0))
         return self.shuffle(first, first, [0] * self.width)
 
-    def masked(self, name: str, result: Any, before: list[Any], count: Any, *after: Any) -> Any:
+    def masked(
+        self, name: str, result: Any, before: list[ir.Value], count: ir.Value, *after: ir.Value
+    ) -> ir.Value:
         """Call llvm.masked.load or store, for the first `count` lanes."""
         counts = self.repeat(self.builder.trunc(count, _WORD))
         mask = self.builder.icmp_signed("<", counts.type(list(range(self.width))), counts)
@@ -60,7 +69,7 @@ class _Emitter(Vectors):
             self.builder.module.declare_intrinsic(full_name, fnty=kind), arguments
         )
 
-    def fold(self, combine: Callable[[Vector, Vector], Vector], x: Vector) -> Any:
+    def fold(self, combine: Callable[[Vector, Vector], Vector], x: Vector) -> ir.Value:
         """Combine the lanes of `x` into one float64."""
         x = self.builder.fpext(x, ir.VectorType(ir.DoubleType(), x.type.count))
         while (half := x.type.count // 2) > 0:
@@ -70,7 +79,7 @@ class _Emitter(Vectors):
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, lanes: _LanesType) -> None:
+    def __init__(self, manager: DataModelManager, lanes: _LanesType) -> None:
         bits = lanes.dtype.bitwidth
         super().__init__(manager, lanes, Vectors(None, _BITS // bits, bits).type)
 
@@ -79,10 +88,15 @@ def _operation(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(v, *arguments)` callable in kernels. It gives lanes, unless it has a `result`."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def typer(_context: Any, *kinds: Any) -> Any:
+        def typer(_context: BaseContext, *kinds: types.Type) -> Any:
             dtype = next(x.dtype for x in kinds if isinstance(x, _LanesType | types.Array))
 
-            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def lower(
+                context: BaseContext,
+                builder: ir.IRBuilder,
+                signature: Signature,
+                values: Sequence[ir.Value],
+            ) -> ir.Value:
                 v = _Emitter(context, builder, dtype)
                 out = emit(v, *map(v.lower, signature.args, values))
                 return context.get_dummy_value() if out is None else out
@@ -113,34 +127,34 @@ _add_operator(operator.truediv, "fdiv")
 
 
 @_operation(types.int64)
-def width(v: _Emitter, like: Any) -> Any:
+def width(v: _Emitter, like: ir.Value) -> ir.Value:
     return _INT(v.width)
 
 
 @_operation()
-def full(v: _Emitter, like: Any, number: Vector) -> Vector:
+def full(v: _Emitter, like: ir.Value, number: Vector) -> Vector:
     """The number in every lane, in the dtype of an array or of other lanes."""
     return number
 
 
 @_operation()
-def repeat(v: _Emitter, data: Any, at: Any) -> Vector:
+def repeat(v: _Emitter, data: ir.Value, at: ir.Value) -> Vector:
     """data[at] in every lane. Here and below, `data` is contiguous and is indexed flat."""
     return v.repeat(v.builder.load(v.builder.gep(data, [at])))
 
 
 @_operation()
-def load(v: _Emitter, data: Any, at: Any) -> Vector:
+def load(v: _Emitter, data: ir.Value, at: ir.Value) -> Vector:
     return v.load(data, at)
 
 
 @_operation(types.none)
-def store(v: _Emitter, data: Any, at: Any, x: Vector) -> None:
+def store(v: _Emitter, data: ir.Value, at: ir.Value, x: Vector) -> None:
     v.store(data, at, x)
 
 
 @_operation()
-def load_until(v: _Emitter, data: Any, at: Any, end: Any, fill: Vector) -> Vector:
+def load_until(v: _Emitter, data: ir.Value, at: ir.Value, end: ir.Value, fill: Vector) -> Vector:
     """As `load`, with `fill` in place of all from `end` on."""
     builder, count = v.builder, v.builder.sub(end, at)
     with builder.if_else(builder.icmp_signed(">=", count, _INT(v.width)), True) as (whole, part):
@@ -155,7 +169,7 @@ def load_until(v: _Emitter, data: Any, at: Any, end: Any, fill: Vector) -> Vecto
 
 
 @_operation(types.none)
-def store_until(v: _Emitter, data: Any, at: Any, end: Any, x: Vector) -> None:
+def store_until(v: _Emitter, data: ir.Value, at: ir.Value, end: ir.Value, x: Vector) -> None:
     builder, count = v.builder, v.builder.sub(end, at)
     with builder.if_else(builder.icmp_signed(">=", count, _INT(v.width)), True) as (whole, part):
         with whole:
@@ -176,12 +190,12 @@ def maximum(v: _Emitter, x: Vector, y: Vector) -> Vector:
 
 
 @_operation(types.float64)
-def total(v: _Emitter, x: Vector) -> Any:
+def total(v: _Emitter, x: Vector) -> ir.Value:
     return v.fold(v.builder.fadd, x)
 
 
 @_operation(types.float64)
-def largest(v: _Emitter, x: Vector) -> Any:
+def largest(v: _Emitter, x: Vector) -> ir.Value:
     return v.fold(v.max, x)
 
 

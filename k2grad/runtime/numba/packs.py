@@ -4,20 +4,27 @@ In memory, pack `i` of a float64 array starts at `i * ring.size`. It holds item 
 item field after field.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from llvmlite import ir
 from numba import types
 from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
 
 from k2grad.runtime.numba.jit import inlined
-from k2grad.runtime.numba.rings import Compensated, Fields, Ring, RingType, Tropical
+from k2grad.runtime.numba.rings import Compensated, Fields, Probabilities, Ring, RingType, Tropical
 from k2grad.runtime.numba.vector_ir import Vectors
 from k2grad.runtime.scores import EXTREME, LOWEST, POISON
+
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.datamodel import DataModelManager
+    from numba.core.typing import Signature
 
 _INT = ir.IntType(64)
 
@@ -30,7 +37,7 @@ class _PackType(types.Type):  # type: ignore[misc]
 
 @register_model(_PackType)
 class _PackModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, pack: _PackType) -> None:
+    def __init__(self, manager: DataModelManager, pack: _PackType) -> None:
         vector = ir.VectorType(ir.DoubleType(), pack.ring.width)
         super().__init__(manager, pack, ir.LiteralStructType([vector] * pack.ring.fields))
 
@@ -43,21 +50,27 @@ unbox(RingType)(lambda _type, _value, c: NativeValue(c.context.get_dummy_value()
 class _Site(NamedTuple):
     """What an operation needs to emit its code. The ring is that of its first argument."""
 
-    ring: Any
+    ring: Ring
     v: Vectors
 
-    def offset(self, index: Any, step: int, extra: int = 0) -> Any:
+    @property
+    def sums(self) -> Probabilities:
+        return cast(Probabilities, cast(Probabilities, self.ring))
+
+    def offset(self, index: ir.Value, step: int, extra: int = 0) -> ir.Value:
         return self.v.builder.add(self.v.builder.mul(index, _INT(step)), _INT(extra))
 
 
-def _aggregate(builder: Any, kind: Any, members: list[Any]) -> Any:
+def _aggregate(builder: ir.IRBuilder, kind: types.Type, members: list[ir.Value]) -> ir.Value:
     whole = kind(ir.Undefined)
     for place, member in enumerate(members):
         whole = builder.insert_value(whole, member, place)
     return whole
 
 
-def _lower_argument(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+def _lower_argument(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
+) -> ir.Value:
     if isinstance(kind, _PackType):
         return [builder.extract_value(value, i) for i in range(kind.ring.fields)]
     if isinstance(kind, types.Array):
@@ -71,10 +84,15 @@ def _operation(result: Callable[[Ring], Any]) -> Callable[[Callable[..., Any]], 
     """Make `emit(site, *arguments)` callable in kernels as `emit(*arguments)`."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
-        def typer(_context: Any, *kinds: Any) -> Any:
+        def typer(_context: BaseContext, *kinds: types.Type) -> Any:
             ring = kinds[0].ring
 
-            def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def lower(
+                context: BaseContext,
+                builder: ir.IRBuilder,
+                signature: Signature,
+                values: Sequence[ir.Value],
+            ) -> ir.Value:
                 arguments = [
                     _lower_argument(context, builder, kind, value)
                     for kind, value in zip(signature.args, values, strict=True)
@@ -99,57 +117,57 @@ _gives_nothing = _operation(lambda _: types.none)
 
 
 @_gives_int
-def width(site: _Site, ring: Any) -> Any:
+def width(site: _Site, ring: Ring) -> ir.Value:
     return _INT(site.ring.width)
 
 
 @_gives_int
-def items(site: _Site, ring: Any) -> Any:
+def items(site: _Site, ring: Ring) -> ir.Value:
     return _INT(site.ring.items)
 
 
 @_gives_int
-def rows(site: _Site, ring: Any) -> Any:
+def rows(site: _Site, ring: Ring) -> ir.Value:
     return _INT(site.ring.rows)
 
 
 @_gives_int
-def size(site: _Site, ring: Any) -> Any:
+def size(site: _Site, ring: Ring) -> ir.Value:
     return _INT(site.ring.size)
 
 
 @_gives_int
-def is_dual(site: _Site, ring: Any) -> Any:
+def is_dual(site: _Site, ring: Ring) -> ir.Value:
     return _INT(int(site.ring.dual))
 
 
 @_gives_int
-def has_narrow_range(site: _Site, ring: Any) -> Any:
+def has_narrow_range(site: _Site, ring: Ring) -> ir.Value:
     return _INT(int(site.ring.narrow_range))
 
 
 @_gives_int
-def is_tropical(site: _Site, ring: Any) -> Any:
+def is_tropical(site: _Site, ring: Ring) -> ir.Value:
     return _INT(int(isinstance(site.ring, Tropical)))
 
 
 @_gives_int
-def is_compensated(site: _Site, ring: Any) -> Any:
+def is_compensated(site: _Site, ring: Ring) -> ir.Value:
     return _INT(int(isinstance(site.ring, Compensated)))
 
 
 @_gives_pack
-def zero(site: _Site, ring: Any) -> Any:
+def zero(site: _Site, ring: Ring) -> Fields:
     return site.ring.constant(site.v, False)
 
 
 @_gives_pack
-def one(site: _Site, ring: Any) -> Any:
+def one(site: _Site, ring: Ring) -> Fields:
     return site.ring.constant(site.v, True)
 
 
 @_gives_pack
-def ones_at(site: _Site, ring: Any, first: Any, count: Any) -> Any:
+def ones_at(site: _Site, ring: Ring, first: ir.Value, count: ir.Value) -> Fields:
     """One in `count` lanes from the `first` on, and zero in the others."""
     builder, lanes = site.v.builder, range(site.ring.width)
     is_one = [builder.icmp_unsigned("<", builder.sub(_INT(i), first), count) for i in lanes]
@@ -161,32 +179,32 @@ def ones_at(site: _Site, ring: Any, first: Any, count: Any) -> Any:
 
 
 @_gives_pack
-def plus(site: _Site, x: Fields, y: Fields) -> Any:
+def plus(site: _Site, x: Fields, y: Fields) -> Fields:
     return site.ring.plus(site.v, x, y)
 
 
 @_gives_pack
-def times(site: _Site, x: Fields, y: Fields) -> Any:
+def times(site: _Site, x: Fields, y: Fields) -> Fields:
     return site.ring.times(site.v, x, y)
 
 
 @_gives_pack
-def settle(site: _Site, x: Fields) -> Any:
+def settle(site: _Site, x: Fields) -> Fields:
     return site.ring.settle(site.v, x)
 
 
 @_gives_pack
-def inverse(site: _Site, x: Fields) -> Any:
-    return site.ring.inverse(site.v, x)
+def inverse(site: _Site, x: Fields) -> Fields:
+    return site.sums.inverse(site.v, x)
 
 
 @_gives_pack
-def rescaler(site: _Site, total: Fields) -> Any:
+def rescaler(site: _Site, total: Fields) -> Fields:
     return site.ring.rescaler(site.v, total)
 
 
 @_gives_pack
-def from_logs(site: _Site, ring: Any, logs: Any, slopes: Any, index: Any) -> Any:
+def from_logs(site: _Site, ring: Ring, logs: ir.Value, slopes: ir.Value, index: ir.Value) -> Fields:
     """The pack for vector `index` of plain scores. Only a dual ring reads their `slopes`."""
     offset = site.offset(index, site.ring.width)
     slope = site.v.load(slopes, offset) if site.ring.dual else 0.0
@@ -194,7 +212,9 @@ def from_logs(site: _Site, ring: Any, logs: Any, slopes: Any, index: Any) -> Any
 
 
 @_gives_pack
-def from_scores(site: _Site, ring: Any, scores: Any, slopes: Any, index: Any) -> Any:
+def from_scores(
+    site: _Site, ring: Ring, scores: ir.Value, slopes: ir.Value, index: ir.Value
+) -> Fields:
     """`from_logs`, for a caller's scores that have not been through `admit`."""
     v, offset = site.v, site.offset(index, site.ring.width)
     given = v.load(scores, offset)
@@ -203,20 +223,24 @@ def from_scores(site: _Site, ring: Any, scores: Any, slopes: Any, index: Any) ->
 
 
 @_gives_nothing
-def store_ratio(site: _Site, x: Fields, values: Any, slopes: Any, index: Any) -> None:
+def store_ratio(
+    site: _Site, x: Fields, values: ir.Value, slopes: ir.Value, index: ir.Value
+) -> None:
     """Write a Wide number of at most 1 as vector `index` of plain values, and of their slopes."""
-    for data, vector in zip((values, slopes), site.ring.ratio(site.v, x), strict=False):
+    for data, vector in zip((values, slopes), site.sums.ratio(site.v, x), strict=False):
         site.v.store(data, site.offset(index, site.ring.width), vector)
 
 
 @_gives_pack
-def load_ratio(site: _Site, ring: Any, values: Any, slopes: Any, index: Any) -> Any:
+def load_ratio(
+    site: _Site, ring: Ring, values: ir.Value, slopes: ir.Value, index: ir.Value
+) -> Fields:
     """What `store_ratio` wrote, in the Scaled ring."""
     offset = site.offset(index, site.ring.width)
     return [site.v.load(data, offset) for data in (values, slopes)[: site.ring.fields]]
 
 
-def _fields(site: _Site, in_memory: Any) -> Fields:
+def _fields(site: _Site, in_memory: ir.Value) -> Fields:
     """Takes apart a vector that holds a whole pack."""
     ring = site.ring
     starts = [
@@ -230,13 +254,13 @@ def _fields(site: _Site, in_memory: Any) -> Fields:
     ]
 
 
-def _item(site: _Site, x: Fields, item: int) -> Any:
+def _item(site: _Site, x: Fields, item: int) -> ir.Value:
     """As it lies in memory."""
     lanes = list(range(item * site.ring.rows, (item + 1) * site.ring.rows))
     return site.v.join([site.v.shuffle(field, field, lanes) for field in x])
 
 
-def _items_at(site: _Site, first: Any, places: Any, index: Any) -> list[Any]:
+def _items_at(site: _Site, first: ir.Value, places: ir.Value, index: ir.Value) -> list[ir.Value]:
     """The offsets of the items that row `index` of the `places` numbers, from pack `first` on."""
     ring, builder = site.ring, site.v.builder
     numbers = (
@@ -247,18 +271,18 @@ def _items_at(site: _Site, first: Any, places: Any, index: Any) -> list[Any]:
     return [builder.add(base, site.offset(builder.zext(each, _INT), size)) for each in numbers]
 
 
-def _load(site: _Site, data: Any, index: Any) -> Fields:
+def _load(site: _Site, data: ir.Value, index: ir.Value) -> Fields:
     whole = Vectors(site.v.builder, site.ring.size)
     return _fields(site, whole.load(data, site.offset(index, site.ring.size)))
 
 
 @_gives_pack
-def load(site: _Site, ring: Any, data: Any, index: Any) -> Any:
+def load(site: _Site, ring: Ring, data: ir.Value, index: ir.Value) -> Fields:
     return _load(site, data, index)
 
 
 @_gives_pack
-def load_weight(site: _Site, ring: Any, data: Any, index: Any) -> Any:
+def load_weight(site: _Site, ring: Ring, data: ir.Value, index: ir.Value) -> Fields:
     """Load a pack of `ring.for_weights`, across all lanes."""
     stored, width = site.ring.for_weights, site.ring.width
     fields = _load(_Site(stored, site.v), data, index)
@@ -266,37 +290,45 @@ def load_weight(site: _Site, ring: Any, data: Any, index: Any) -> Any:
     return [site.v.shuffle(field, field, lanes) for field in fields]
 
 
-def _pick(site: _Site, data: Any, first: Any, places: Any, index: Any) -> Fields:
+def _pick(
+    site: _Site, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+) -> Fields:
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
     offsets = _items_at(site, first, places, index)
     return _fields(site, site.v.join([one.load(data, offset) for offset in offsets]))
 
 
-def _repeat(site: _Site, data: Any, first: Any, number: Any) -> Fields:
+def _repeat(site: _Site, data: ir.Value, first: ir.Value, number: ir.Value) -> Fields:
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
     offset = one.builder.add(site.offset(first, site.ring.size), site.offset(number, one.width))
     return _fields(site, site.v.join([one.load(data, offset)] * site.ring.items))
 
 
-def _store(site: _Site, x: Fields, data: Any, index: Any) -> None:
+def _store(site: _Site, x: Fields, data: ir.Value, index: ir.Value) -> None:
     whole = site.v.join([_item(site, x, item) for item in range(site.ring.items)])
     Vectors(site.v.builder, site.ring.size).store(data, site.offset(index, site.ring.size), whole)
 
 
 @_gives_pack
-def pick(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+def pick(
+    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+) -> Fields:
     """The items that row `index` of the uint32 `places` numbers, from pack `first` on."""
     return _pick(site, data, first, places, index)
 
 
 @_gives_pack
-def repeat_item(site: _Site, ring: Any, data: Any, first: Any, number: Any) -> Any:
+def repeat_item(
+    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, number: ir.Value
+) -> Fields:
     """One item, from pack `first` on, in place of each."""
     return _repeat(site, data, first, number)
 
 
 @_gives_nothing
-def add_to(site: _Site, x: Fields, data: Any, step: Any, places: Any, index: Any) -> None:
+def add_to(
+    site: _Site, x: Fields, data: ir.Value, step: ir.Value, places: ir.Value, index: ir.Value
+) -> None:
     """Add plain items to those that `pick` would take, but item i from pack `i * step` on.
 
     With a table each, two items for one place do not wait for each other.
@@ -308,7 +340,7 @@ def add_to(site: _Site, x: Fields, data: Any, step: Any, places: Any, index: Any
 
 
 @_gives_pack
-def across(site: _Site, x: Fields) -> Any:
+def across(site: _Site, x: Fields) -> Fields:
     """The sum of the items, in each of them."""
     ring, half = site.ring, site.ring.width // 2
     while half >= ring.rows:
@@ -318,8 +350,8 @@ def across(site: _Site, x: Fields) -> Any:
 
 
 @_operation(lambda ring: _PackType(ring.plain))
-def plain(site: _Site, x: Fields) -> Any:
-    return site.ring.ratio(site.v, x)
+def plain(site: _Site, x: Fields) -> Fields:
+    return site.sums.ratio(site.v, x)
 
 
 def _by_lane(site: _Site) -> _Site:
@@ -328,35 +360,37 @@ def _by_lane(site: _Site) -> _Site:
 
 
 @_gives_pack
-def look_up(site: _Site, ring: Any, data: Any, first: Any, places: Any, index: Any) -> Any:
+def look_up(
+    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+) -> Fields:
     """`pick` from a table."""
     return _pick(_by_lane(site), data, first, places, index)
 
 
 @_gives_pack
-def look_up_first(site: _Site, ring: Any, data: Any, first: Any) -> Any:
+def look_up_first(site: _Site, ring: Ring, data: ir.Value, first: ir.Value) -> Fields:
     """A table's first item, in every lane."""
     return _repeat(_by_lane(site), data, first, _INT(0))
 
 
 @_gives_nothing
-def store_in_table(site: _Site, x: Fields, data: Any, index: Any) -> None:
+def store_in_table(site: _Site, x: Fields, data: ir.Value, index: ir.Value) -> None:
     _store(_by_lane(site), x, data, index)
 
 
 @_gives_nothing
-def store(site: _Site, x: Fields, data: Any, index: Any) -> None:
+def store(site: _Site, x: Fields, data: ir.Value, index: ir.Value) -> None:
     _store(site, x, data, index)
 
 
 @_gives_nothing
-def store_share(site: _Site, x: Fields, data: Any, index: Any) -> None:
+def store_share(site: _Site, x: Fields, data: ir.Value, index: ir.Value) -> None:
     """Write a posterior as vector `index` of plain numbers."""
-    site.v.store(data, site.offset(index, site.ring.width), site.ring.share(site.v, x))
+    site.v.store(data, site.offset(index, site.ring.width), site.sums.share(site.v, x))
 
 
 @_gives_pack
-def choose(site: _Site, x: Fields, y: Fields, mask: Any, index: Any) -> Any:
+def choose(site: _Site, x: Fields, y: Fields, mask: ir.Value, index: ir.Value) -> Fields:
     """`x` in the lanes where vector `index` of the float `mask` is positive, else `y`."""
     flags = site.v.load(mask, site.offset(index, site.ring.width))
     return [site.v.if_above(flags, 0.0, a, b) for a, b in zip(x, y, strict=True)]
@@ -368,33 +402,38 @@ def _window(site: _Site, low: Fields, high: Fields, start: int) -> Fields:
 
 
 @_gives_pack
-def previous_lanes(site: _Site, before: Fields, x: Fields) -> Any:
+def previous_lanes(site: _Site, before: Fields, x: Fields) -> Fields:
     """Each lane's left neighbour, where `before` is the pack to the left of `x`."""
     return _window(site, before, x, site.ring.width - 1)
 
 
 @_gives_pack
-def next_lanes(site: _Site, x: Fields, after: Fields) -> Any:
+def next_lanes(site: _Site, x: Fields, after: Fields) -> Fields:
     return _window(site, x, after, 1)
 
 
 @_gives_pack
-def repeat_lane(site: _Site, x: Fields, lane: Any) -> Any:
+def repeat_lane(site: _Site, x: Fields, lane: ir.Value) -> Fields:
     builder, count = site.v.builder, site.ring.width
     firsts = [builder.insert_element(f, builder.extract_element(f, lane), _INT(0)) for f in x]
     return [site.v.shuffle(first, first, [0] * count) for first in firsts]
 
 
 @_operation(lambda _: types.UniTuple(types.float64, 2))
-def log_parts(site: _Site, x: Fields, lane: Any) -> Any:
+def log_parts(site: _Site, x: Fields, lane: ir.Value) -> ir.Value:
     builder = site.v.builder
     parts = site.ring.log_parts(site.v, x)
     numbers = [builder.extract_element(part, lane) for part in parts]
     return _aggregate(builder, ir.ArrayType(ir.DoubleType(), len(numbers)), numbers)
 
 
-def _prefetch(_context: Any, array: Any, index: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _prefetch(_context: BaseContext, array: types.Type, index: ir.Value) -> Any:
+    def lower(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         data, offset = (
             _lower_argument(context, builder, *pair)
             for pair in zip(signature.args, values, strict=True)
@@ -430,9 +469,9 @@ def admit(score: float) -> float:
 
 
 @_gives_nothing
-def weigh_shares(site: _Site, x: Fields, factors: Any, out: Any) -> None:
+def weigh_shares(site: _Site, x: Fields, factors: ir.Value, out: ir.Value) -> None:
     """Write each item's sum of posteriors times factors to its lanes. A posterior of 0 adds 0."""
-    v, shares = site.v, site.ring.share(site.v, x)
+    v, shares = site.v, site.sums.share(site.v, x)
     is_zero = v.builder.fcmp_ordered("==", shares, v.of(0.0))
     terms = v.builder.select(is_zero, shares, v.mul(shares, v.load(factors, _INT(0))))
     half = site.ring.rows // 2

@@ -8,7 +8,7 @@ Hessian-vector product.
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from numba import types
 
@@ -48,7 +48,7 @@ class Ring:
         vars(self).update(fields=fields, size=fields * self.width, rows=self.width // self.items)
         vars(self)["_numba_type_"] = RingType(self)  # a quicker way to what `typeof_impl` says
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.width, self.dual, self.items)
 
     @functools.cached_property

@@ -1,11 +1,11 @@
 """Vector arithmetic, emitted as LLVM IR. LLVM maps it onto whatever CPU it has."""
 
 import math
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from llvmlite import ir
 
-Vector: TypeAlias = Any
+Vector: TypeAlias = ir.Value
 
 _BIAS, _MANTISSA_BITS = 1023, 52
 # Adding this to a small whole number leaves that number in the low bits.
@@ -21,7 +21,7 @@ class Vectors:
     `pow2`, `exponent` and `exp` are for lanes of 64 bits.
     """
 
-    def __init__(self, builder: Any, width: int, bits: int = 64) -> None:
+    def __init__(self, builder: ir.IRBuilder, width: int, bits: int = 64) -> None:
         self.builder = builder
         self.width = width
         self.type = ir.VectorType(ir.DoubleType() if bits == 64 else ir.FloatType(), width)
@@ -74,10 +74,10 @@ class Vectors:
         even, odd = self.horner(_TAYLOR[::2], square), self.horner(_TAYLOR[1::2], square)
         return self.add(self.mul(odd, fraction), even), whole
 
-    def load(self, data: Any, offset: Any) -> Vector:
+    def load(self, data: ir.Value, offset: ir.Value) -> Vector:
         return self.builder.load(self.address(data, offset), align=self._alignment)
 
-    def store(self, data: Any, offset: Any, x: Vector) -> None:
+    def store(self, data: ir.Value, offset: ir.Value, x: Vector) -> None:
         self.builder.store(self.of(x), self.address(data, offset), align=self._alignment)
 
     def shuffle(self, x: Vector, y: Vector, lanes: list[int]) -> Vector:
@@ -100,11 +100,11 @@ class Vectors:
             result = self.add(self.mul(result, x), coefficient)
         return result
 
-    def address(self, data: Any, offset: Any) -> Any:
+    def address(self, data: ir.Value, offset: ir.Value) -> ir.Value:
         return self.builder.bitcast(self.builder.gep(data, [offset]), self.type.as_pointer())
 
-    def bits(self, x: Vector) -> Any:
+    def bits(self, x: Vector) -> ir.Value:
         return self.builder.bitcast(x, self._int_type)
 
-    def ints(self, value: int) -> Any:
+    def ints(self, value: int) -> ir.Value:
         return ir.Constant(self._int_type, [value] * self.width)
