@@ -116,7 +116,7 @@ def _checked_import() -> ModuleType:
 @functools.cache
 def _crash_of(build: K2Build) -> str | None:
     # A trial costs an import of torch, so a k2 that fails only by raising is spared one.
-    if build.place is None or build.is_safe or getattr(sys, "frozen", False):
+    if build.folder is None or build.is_safe or getattr(sys, "frozen", False):
         return None
     result = trial.try_import("k2", "Fsa")
     return result.error if result.crashed else None

@@ -57,9 +57,9 @@ def with_final_arcs(fsas: FsaT) -> FsaT:
     is_empty = firsts[:-1] == firsts[1:]
     if not is_empty.any():
         return fsas
-    places, states = firsts[:-1][is_empty], np.where(is_empty, 2, np.diff(state_splits))
-    values = np.insert(values, places, [0, 1, -1, 0], axis=0)
-    arc_map = torch.from_numpy(np.insert(np.arange(firsts[-1]), places, -1))
+    indices, states = firsts[:-1][is_empty], np.where(is_empty, 2, np.diff(state_splits))
+    values = np.insert(values, indices, [0, 1, -1, 0], axis=0)
+    arc_map = torch.from_numpy(np.insert(np.arange(firsts[-1]), indices, -1))
     filled = arcs_from_sizes(values, states, np.diff(firsts) + is_empty)
     return derive(fsas, filled, arc_map, single=len(fsas.shape) == 2)
 

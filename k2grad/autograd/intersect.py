@@ -23,7 +23,7 @@ from k2grad.autograd.requests import (
 )
 from k2grad.autograd.scores import get_tot_scores
 from k2grad.backend import arcs as flat
-from k2grad.backend.interface import Dense, ExactSearch, Lattice, Reading
+from k2grad.backend.interface import CheckedGraphs, Dense, ExactSearch, Lattice
 from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.devices import upload
@@ -40,14 +40,14 @@ _TOO_LARGE = (
     "limit"
 )
 
-_Search = Callable[[Reading, Dense], Lattice]
+_Search = Callable[[CheckedGraphs, Dense], Lattice]
 
 
 def _best_scores(request: Request, segments: Tensor) -> Tensor:
     """The unpruned best score of each lattice, on the CPU."""
     log_probs, spans = as_segments(request.dense)
     with torch.no_grad():
-        graphs = PreparedGraphs(request.graphs, request.reading.scores, log_probs.shape[2], True)
+        graphs = PreparedGraphs(request.graphs, request.checked.scores, log_probs.shape[2], True)
         return totals_over("a_fsas", graphs, log_probs, spans[segments], log_semiring=False).cpu()
 
 
@@ -69,15 +69,15 @@ def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
     if not len(segments):
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
         return Lattice(nothing, no_arcs, no_arcs)
-    reading, dense = request.reading, with_borders(request.dense)
+    checked, dense = request.checked, with_borders(request.dense)
     is_poisoned = size.has_poison if (size := request.magnitude) else has_poison(dense.scores)
-    if not (is_poisoned or reading.magnitude.has_poison):
-        return search(reading, dense)
+    if not (is_poisoned or checked.magnitude.has_poison):
+        return search(checked, dense)
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
-    if reading.magnitude.has_poison:
-        reading = reading._replace(scores=_tame(reading.scores, poisoned.any()))
-    lattice = search(reading, dense._replace(scores=_tame(dense.scores, frames[:, None])))
+    if checked.magnitude.has_poison:
+        checked = checked._replace(scores=_tame(checked.scores, poisoned.any()))
+    lattice = search(checked, dense._replace(scores=_tame(dense.scores, frames[:, None])))
     _poison(lattice, poisoned)
     return lattice
 
@@ -94,7 +94,7 @@ def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> 
         is_made_up = lattice.arcs.values[:, 2] != labels
         attribute_map, dense_map = (x.masked_fill(is_made_up, -1) for x in lattice[1:3])
         if needs_autograd(graph_scores):
-            graphs = flat.with_scores(request.graphs, request.reading.scores)
+            graphs = flat.with_scores(request.graphs, request.checked.scores)
             score_map = with_made_up_sources(graphs, lattice.arcs, score_map)
     carry_attributes(request.a_fsas, result, attribute_map)
     _add_frame_indexes(request, result, lattice.arc_map_b)
@@ -148,8 +148,8 @@ def _check_paths_kept(request: Request, segments: Tensor, limits: ExactSearch, r
 def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fsa:
     limits = request.bounded(limits)
 
-    def search(reading: Reading, dense: Dense) -> Lattice:
-        graphs = flat.with_scores(reading.arcs, reading.scores)
+    def search(checked: CheckedGraphs, dense: Dense) -> Lattice:
+        graphs = flat.with_scores(checked.arcs, checked.scores)
         if graphs.num_graphs == len(segments):
             return request.backend.intersect_dense(graphs, dense, segments, limits)
         copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments), len(segments))
@@ -263,8 +263,8 @@ def intersect_dense_pruned(
         search_beam, output_beam, min_active_states, max_active_states, allow_partial
     )
 
-    def search(reading: Reading, dense: Dense) -> Lattice:
-        return request.backend.intersect_dense_pruned(reading, dense, request.bounded(limits))
+    def search(checked: CheckedGraphs, dense: Dense) -> Lattice:
+        return request.backend.intersect_dense_pruned(checked, dense, request.bounded(limits))
 
     lattice = _search(request, torch.arange(request.num_segments), search)
     return cast(FsaT, _as_fsa(request, lattice, limits.allow_partial))

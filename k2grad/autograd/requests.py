@@ -14,10 +14,10 @@ from k2grad.backend.interface import (
     Backend,
     BeamSearch,
     Bounds,
+    CheckedGraphs,
     Dense,
     ExactSearch,
     Magnitude,
-    Reading,
 )
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.questions import magnitude
@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
     backend: Backend
     a_fsas: Fsa
-    reading: Reading
+    checked: CheckedGraphs
     dense: Dense
     seqframe_idx_name: str | None
     frame_idx_name: str | None
@@ -56,11 +56,11 @@ class Request(NamedTuple):
 
     @property
     def graphs(self) -> Arcs:
-        return self.reading.arcs
+        return self.checked.arcs
 
     @property
     def num_graphs(self) -> int:
-        """As given. The reading of copies may have only the first."""
+        """As given. Of equal copies, only the first may have been checked."""
         if (count := self.graphs.num_graphs) != 1:
             return count
         shape = self.a_fsas.shape
@@ -73,12 +73,12 @@ class Request(NamedTuple):
     @property
     def largest_score(self) -> float:
         """No score in the lattice is larger. It is infinite with a NaN, and where nobody asked."""
-        sizes = self.reading.magnitude, self.magnitude
+        sizes = self.checked.magnitude, self.magnitude
         return sum(size.largest if size and not size.has_poison else math.inf for size in sizes)
 
     def bounded(self, search: _Search) -> _Search:
         """The search, with what the checks have learned of these inputs."""
-        graphs, size = self.reading.survey, self.reading.magnitude
+        graphs, size = self.checked.survey, self.checked.magnitude
         if not (graphs and self.magnitude):
             return search
         step = size.largest + self.magnitude.largest
@@ -99,7 +99,7 @@ def make_request(
     b_fsas: DenseFsaVec,
     seqframe_idx_name: str | None,
     frame_idx_name: str | None,
-    read: Callable[..., Reading] = read_graphs,
+    read: Callable[..., CheckedGraphs] = read_graphs,
     integers: Any = None,
 ) -> Request:
     """`integers` is any other argument that the caller must look at, if there is one."""
@@ -108,18 +108,18 @@ def make_request(
     if on_host(scores := backend.read_scores(a_fsas)):
         dense = backend.read_dense(b_fsas)
         _check_fit(a_fsas, scores, dense.scores, *names)
-        reading = read(backend.read_arcs(a_fsas), scores, dense.scores.shape[1] - 1)
-        return Request(backend, a_fsas, reading, dense, *names, integers, None)
+        checked = read(backend.read_arcs(a_fsas), scores, dense.scores.shape[1] - 1)
+        return Request(backend, a_fsas, checked, dense, *names, integers, None)
     rows = backend.ask_dense(b_fsas)
     _check_fit(a_fsas, scores, b_fsas.scores, *names)
     size = magnitude(b_fsas.scores)
     others = (
         Question(torch.clone, integers) if torch.is_tensor(integers) else Question(lambda: integers)
     )
-    reading = read(
+    checked = read(
         backend.read_arcs(a_fsas), scores, b_fsas.scores.shape[1] - 1, [rows, size, others]
     )
-    return Request(backend, a_fsas, reading, rows.answer, *names, others.answer, size.answer)
+    return Request(backend, a_fsas, checked, rows.answer, *names, others.answer, size.answer)
 
 
 def check_graph_count(request: Request) -> None:

@@ -3,7 +3,7 @@
 Most edits leave no trace: one of `.data`, of a view that was fetched earlier, or of another graph
 on the same memory. So no flag or version is trusted, and there are two rules.
 
-- Each call checks the graph's own memory, with `read_graphs`. A reading serves that call only.
+- Each call checks the graph's own memory, with `read_graphs`. The result serves that call only.
 - What costs more to work out again than to compare, such as a layout, is kept in a `Record` with
   a copy of the arcs. It is used only while the record `describes` the graph.
 
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from k2grad.backend.arcs import rescored, score_column, shares_scores
 from k2grad.backend.checks import checked_arrays, checked_magnitude
-from k2grad.backend.interface import Arcs, Magnitude, Reading
+from k2grad.backend.interface import Arcs, CheckedGraphs, Magnitude
 from k2grad.backend.questions import magnitude, same_scores, survey
 from k2grad.ops.search.rounding import largest_finite
 from k2grad.runtime.devices import on_host
@@ -32,21 +32,21 @@ _Kept = TypeVar("_Kept")
 
 def read_graphs(
     arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[object]] = ()
-) -> Reading:
+) -> CheckedGraphs:
     """Check every arc. On a device, the one wait for that answers the questions `along` too."""
     scores = scores.detach()
     if on_host(scores):
         size = checked_magnitude(arcs, num_classes)
         if size is None or not shares_scores(arcs.values, scores):
             size = _host_magnitude(scores)
-        return Reading(arcs, scores, size)
+        return CheckedGraphs(arcs, scores, size)
     graphs, sizes = survey(arcs, with_labels=True), magnitude(scores)
     ask(*along, graphs, sizes, is_current := same_scores(arcs.values, scores))
     if not graphs.answer.fits(num_classes):
         checked_arrays(arcs, num_classes, by_numba=False)  # fetches them, to name the fault
     if not is_current.answer:
         arcs = rescored(arcs, scores)
-    return Reading(arcs, score_column(arcs.values), sizes.answer, graphs.answer)
+    return CheckedGraphs(arcs, score_column(arcs.values), sizes.answer, graphs.answer)
 
 
 def _host_magnitude(scores: Tensor) -> Magnitude:

@@ -71,7 +71,7 @@ class Magnitude(NamedTuple):
         return not self.top < math.inf
 
 
-class Reading(NamedTuple):
+class CheckedGraphs(NamedTuple):
     """Graphs that one call has checked: their arcs are valid, and their labels are classes."""
 
     arcs: Arcs
@@ -197,5 +197,7 @@ class Backend(ABC):
         """Intersect graph i with segment a_to_b_map[i]. No score is NaN or +inf."""
 
     @abstractmethod
-    def intersect_dense_pruned(self, graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
+    def intersect_dense_pruned(
+        self, graphs: CheckedGraphs, dense: Dense, search: BeamSearch
+    ) -> Lattice:
         """Intersect one graph for all segments, or one for each. No score is NaN or +inf."""

@@ -27,11 +27,11 @@ from k2grad.backend.interface import (
     Backend,
     BeamSearch,
     Bounds,
+    CheckedGraphs,
     Dense,
     Derived,
     ExactSearch,
     Lattice,
-    Reading,
 )
 from k2grad.backend.questions import magnitude, split_masks, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
@@ -161,9 +161,9 @@ class RealK2(Backend):
         if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
             wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False, bounds)
             scores = score_column(graphs.values)
-            reading = Reading(graphs, scores, magnitude(scores).answer)
+            checked = CheckedGraphs(graphs, scores, magnitude(scores).answer)
             paired, rows = _select_segments(dense, a_to_b_map)
-            return _restore_rows(self.intersect_dense_pruned(reading, paired, wide), rows, dense)
+            return _restore_rows(self.intersect_dense_pruned(checked, paired, wide), rows, dense)
         if (sizes[1:] <= sizes[:-1]).all() and (paired_with[1:] >= paired_with[:-1]).all():
             return self._intersect_sorted(graphs, dense, a_to_b_map, search)
 
@@ -179,7 +179,7 @@ class RealK2(Backend):
             Lattice(arcs, arc_map_a, gather(lattice.arc_map_b, moved)), rows, dense
         )
 
-    def _might_crash_k2(self, graphs: Reading, dense: Dense, bounds: Bounds | None) -> bool:
+    def _might_crash_k2(self, graphs: CheckedGraphs, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
         if bounds:  # on a device
             is_huge = outgrows_float32(np.zeros((_longest(dense), 1)), bounds.largest_step)
@@ -192,7 +192,9 @@ class RealK2(Backend):
         spans = itertools.pairwise(dense.row_splits.tolist())
         return any(outgrows_float32(rows[begin:end], largest) for begin, end in spans)
 
-    def intersect_dense_pruned(self, graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
+    def intersect_dense_pruned(
+        self, graphs: CheckedGraphs, dense: Dense, search: BeamSearch
+    ) -> Lattice:
         if search.allow_partial and not self._has_allow_partial:
             raise ValueError("allow_partial needs k2 1.24 or newer, or k2grad's fallback")
         counts = graphs.arcs.arc_splits.numel() - 1, dense.row_splits.numel() - 1
@@ -220,7 +222,7 @@ class RealK2(Backend):
         return Lattice(self._unwrap(native), map_a, map_b, native)
 
     def _search_around_masks(
-        self, graphs: Reading, dense: Dense, search: BeamSearch
+        self, graphs: CheckedGraphs, dense: Dense, search: BeamSearch
     ) -> Lattice | None:
         """Keeps a search on its device, where k2 can take -inf but not a mask such as -1e9.
 
@@ -292,7 +294,7 @@ class RealK2(Backend):
         return self._native.DenseFsaVec(dense.scores, move(dense.row_splits, dense.scores.device))
 
 
-def _dense_rows(dense: DenseFsaVec) -> tuple[Tensor, tuple[int, int]]:
+def _dense_rows(dense: Any) -> tuple[Tensor, tuple[int, int]]:
     """Its row splits, and the shape that its scores were made with."""
     inner = dense.dense_fsa_vec
     rows = inner.shape()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k2grad.backend import arcs as flat
 from k2grad.backend.checks import host_arrays
-from k2grad.backend.interface import Arcs, BeamSearch, Dense, ExactSearch, Lattice, Reading
+from k2grad.backend.interface import Arcs, BeamSearch, CheckedGraphs, Dense, ExactSearch, Lattice
 from k2grad.ops.search import numba_kernels as lattice
 from k2grad.ops.search.rounding import largest_finite
 from k2grad.ops.search.segments import (
@@ -23,7 +23,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import run_jobs
 
 
-def host_graphs(graphs: Reading) -> HostGraphs:
+def host_graphs(graphs: CheckedGraphs) -> HostGraphs:
     scores = graphs.scores.cpu().numpy()
     return HostGraphs(*host_arrays(graphs.arcs), scores, graphs.magnitude.largest)
 
@@ -51,7 +51,7 @@ def search_exactly(graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: Exact
         search = search.narrowed(excess)
 
 
-def search_with_beam(graphs: Reading, dense: Dense, search: BeamSearch) -> Lattice:
+def search_with_beam(graphs: CheckedGraphs, dense: Dense, search: BeamSearch) -> Lattice:
     host, segments = host_graphs(graphs), segments_in(dense)
     beam = lattice.Beam(search.search_beam, search.min_active_states, search.max_active_states)
     prune = partial(prune_in_windows, search.output_beam, max(map(len, segments)))

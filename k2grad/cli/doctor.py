@@ -9,7 +9,7 @@ from pathlib import Path
 import k2grad
 from k2grad import selection
 from k2grad.diagnosis import k2_faults, trial
-from k2grad.diagnosis.k2_build import find_build, place_of
+from k2grad.diagnosis.k2_build import find_build, folder_of
 
 # Each package that is tried, and a name that tells it from a stray folder.
 _REQUIRED = {"torch": "Tensor", "numpy": "ndarray", "numba": "njit"}
@@ -72,8 +72,8 @@ def _report_required(name: str, result: trial.Trial) -> None:
         _show(name, "not installed")
         _show("  mend", f"pip install {name}")
     else:
-        place = place_of(name)
-        _show(name, f"broken, in {place}" if place else "broken")
+        index = folder_of(name)
+        _show(name, f"broken, in {index}" if index else "broken")
         _show("  error", result.error)
         version = _installed_version(name) if name == "torch" else None  # the one that k2 needs
         pin = f"=={version.partition('+')[0]}" if version else ""
@@ -85,14 +85,14 @@ def _report_k2(result: trial.Trial, has_torch: bool) -> None:
         _show("k2", "not installed (optional: the fallback stands in for it)")
         return
     build = find_build()
-    place = f", in {build.place}" if build.place else ""
+    index = f", in {build.folder}" if build.folder else ""
     if result.error is None:
         version = result.facts["version"] or _installed_version("k2") or "unknown version"
-        _show("k2", version + (f", built for torch {build.torch}" if build.torch else "") + place)
+        _show("k2", version + (f", built for torch {build.torch}" if build.torch else "") + index)
     elif not has_torch:
-        _show("k2", f"installed{place}, but it needs a working torch")
+        _show("k2", f"installed{index}, but it needs a working torch")
     else:
-        _show("k2", f"installed but broken{place}")
+        _show("k2", f"installed but broken{index}")
         _show("  error", result.error)
         faults = k2_faults.find_faults(result.error)
         for fault in faults:

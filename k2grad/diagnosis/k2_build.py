@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 
 class K2Build(NamedTuple):
-    place: Path | None = None
+    folder: Path | None = None
     torch: str | None = None
     is_safe: bool = False  # its files are whole, and it refuses another torch before they load
     foreign_natives: tuple[str, ...] = ()  # `_k2` binaries, if this Python can load none of them
 
 
-def place_of(name: str) -> Path | None:
+def folder_of(name: str) -> Path | None:
     """The folder of the package of that name on sys.path, or the module's file."""
     spec = PathFinder.find_spec(name)
     if spec is None:
@@ -24,17 +24,17 @@ def place_of(name: str) -> Path | None:
 
 
 def find_build() -> K2Build:
-    place = place_of("k2")
-    if place is None:
+    folder = folder_of("k2")
+    if folder is None:
         return K2Build()
-    recorded = _recorded_torch(place / "torch_version.py")
-    wheel = next(iter(importlib.metadata.distributions(name="k2", path=[str(place.parent)])), None)
+    recorded = _recorded_torch(folder / "torch_version.py")
+    wheel = next(iter(importlib.metadata.distributions(name="k2", path=[str(folder.parent)])), None)
     natives = sorted(
-        path.name for kind in ("so", "pyd") for path in place.parent.glob(f"_k2.*{kind}")
+        path.name for kind in ("so", "pyd") for path in folder.parent.glob(f"_k2.*{kind}")
     )
     is_loadable = any(f"_k2{suffix}" in natives for suffix in EXTENSION_SUFFIXES)
     return K2Build(
-        place,
+        folder,
         recorded or (_required_torch(wheel) if wheel else None),
         is_safe=recorded is not None and (wheel is None or _is_as_installed(wheel)),
         foreign_natives=() if is_loadable else tuple(natives),

@@ -71,7 +71,7 @@ def _wrong_python(error: str, build: K2Build, reinstall: str) -> Iterator[Fault]
 
 def _other_fault(error: str, build: K2Build, reinstall: str) -> Fault:
     if "is not the k2 library" in error:
-        cause = f"{build.place or 'something else'} has k2's name"
+        cause = f"{build.folder or 'something else'} has k2's name"
         return Fault(cause, "rename it, or take its folder off sys.path")
     if found := re.search(r"No module named '([\w.]+)'", error):
         package = found[1].partition(".")[0]

@@ -13,7 +13,7 @@ from k2grad.autograd.requests import read_dense
 from k2grad.backend.checks import check_arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
-from k2grad.patching.mends import first_arcs, present_arcs
+from k2grad.patching.fixes import first_arcs, present_arcs
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 
 _Function = Callable[..., Any]

@@ -25,10 +25,10 @@ from k2grad.backend.lookup import backend_of
 from k2grad.backend.questions import all_have_arcs, same_scores, survey
 from k2grad.ops.index.functions import check_index
 from k2grad.ops.index.routes import checked_copy, range_question
-from k2grad.patching.mends import imported_k2, renew_arcs
+from k2grad.patching.fixes import imported_k2, renew_arcs
 from k2grad.runtime.devices import has_numba, on_host
 from k2grad.runtime.k2_types import Fsa
-from k2grad.runtime.waits import Question, ask, is_vouched_for, vouched_for
+from k2grad.runtime.waits import Question, ask, is_trusted, trusting
 
 _Function = Callable[..., Any]
 
@@ -68,11 +68,11 @@ def _run_checked(
 ) -> Any:
     # When one of k2's algorithms calls another, it is on graphs of its own making. With no graphs
     # nothing is vouched for, since the arguments may be generators, which run the caller's code.
-    if is_vouched_for() or not graphs:
+    if is_trusted() or not graphs:
         return run()
     check_total(sum(len(fsa._tensor_attr["scores"]) for fsa in graphs))  # k2 may join them
     _check(graphs, *along)
-    with vouched_for():
+    with trusting():
         for fsa in graphs:
             forget(fsa, reads_properties)
         return run()

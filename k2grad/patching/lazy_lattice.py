@@ -16,7 +16,7 @@ from k2grad.autograd.copies import first_of_copies
 from k2grad.autograd.dense import as_segments
 from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.edits import Record, read_graphs, record
-from k2grad.backend.interface import Arcs, ExactSearch, Reading
+from k2grad.backend.interface import Arcs, CheckedGraphs, ExactSearch
 from k2grad.ops.graph.totals import is_worth_fusing
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import backward_hooks, eager
@@ -81,7 +81,7 @@ def _lazy_type(base: Any) -> type:
 
 def _read_once(
     fsa: Fsa, arcs: Arcs, scores: Tensor, num_classes: int, along: Sequence[Question[object]] = ()
-) -> Reading:
+) -> CheckedGraphs:
     """Of copies of one graph, only the first."""
     attributes = (value for _, value in fsa.named_tensor_attr(include_scores=False))
     if copies := first_of_copies(arcs, scores, attributes):
@@ -89,9 +89,9 @@ def _read_once(
         # Unless they are copies, these arcs need not even be a graph.
         with contextlib.suppress(ValueError):
             own = scores[: len(first.values)]
-            reading = read_graphs(first, own, num_classes, [*along, are_copies])
+            checked = read_graphs(first, own, num_classes, [*along, are_copies])
             if are_copies.answer:
-                return reading
+                return checked
     return read_graphs(arcs, scores, num_classes, along)
 
 
@@ -127,8 +127,8 @@ def intersect_dense(
     graphs = _copy_of_graphs(request)
     dense = request.dense._replace(scores=request.dense.scores.clone())
     arcs = request.backend.read_arcs(graphs)
-    reading = request.reading._replace(arcs=arcs, scores=graphs.scores.detach())
-    request = request._replace(a_fsas=graphs, reading=reading, dense=dense)
+    checked = request.checked._replace(arcs=arcs, scores=graphs.scores.detach())
+    request = request._replace(a_fsas=graphs, checked=checked, dense=dense)
     lattice: Fsa = object.__new__(_lazy_type(request.backend.fsa_type))
     lattice.__dict__["_plan"] = _Plan(request, segments, limits)
     return lattice

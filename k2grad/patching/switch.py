@@ -60,7 +60,7 @@ def patch(fuse: bool = False) -> Restorer:
 def unpatch() -> None:
     """Put back the objects that `patch` replaced. With nothing patched, it does nothing.
 
-    k2's streaming decoders stay mended if a graph that got new scores under the patch still exists.
+    k2's streaming decoders stay patched while a graph that got new scores under the patch exists.
     """
     _switch(None)
 

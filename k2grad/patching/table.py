@@ -10,7 +10,7 @@ from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops.index import functions as index
-from k2grad.patching import decoders, guards, lazy_lattice, mends, transducers
+from k2grad.patching import decoders, fixes, guards, lazy_lattice, transducers
 
 Replace = Callable[[Any], Any]
 
@@ -31,16 +31,16 @@ _K2GRAD_HAS_IT: dict[str, Any] = {
     "Fsa.get_backward_scores": scores.get_backward_scores,
     "Fsa.get_forward_scores": scores.get_forward_scores,
     "Fsa.get_tot_scores": scores.get_tot_scores,
-    "Fsa.arcs": mends.arcs,
-    "Fsa.num_arcs": mends.num_arcs,
-    "Fsa.shape": mends.shape,
-    "Fsa.__getitem__": mends.get_graph,
-    "Fsa.__reduce__": mends.reduce_fsa,
-    "Fsa.__copy__": mends.copy_fsa,
+    "Fsa.arcs": fixes.arcs,
+    "Fsa.num_arcs": fixes.num_arcs,
+    "Fsa.shape": fixes.shape,
+    "Fsa.__getitem__": fixes.get_graph,
+    "Fsa.__reduce__": fixes.reduce_fsa,
+    "Fsa.__copy__": fixes.copy_fsa,
     "DenseFsaVec.__copy__": shallow_copy,
-    "DenseFsaVec.__reduce__": mends.reduce_dense,
-    "DenseFsaVec.__init__": mends.init_dense,
-    "DenseFsaVec.__setattr__": mends.set_dense_attribute,
+    "DenseFsaVec.__reduce__": fixes.reduce_dense,
+    "DenseFsaVec.__init__": fixes.init_dense,
+    "DenseFsaVec.__setattr__": fixes.set_dense_attribute,
 }
 _FUSED: dict[str, Any] = {
     "intersect_dense": lazy_lattice.intersect_dense,
@@ -89,7 +89,7 @@ def _by(function: Any) -> Replace:
 
 def left_in_place(library: Any) -> dict[str, Replace]:
     """After `unpatch`: while a graph has left its first arcs, its decoders must still follow it."""
-    names = decoders.REPLACEMENTS.items() if mends.first_arcs else ()
+    names = decoders.REPLACEMENTS.items() if fixes.first_arcs else ()
     return {name: wrap for name, wrap in names if find(library, name) is not ABSENT}
 
 
@@ -100,12 +100,12 @@ def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
         **dict.fromkeys(_CACHES_SCORES.split(), guards.with_checked_arcs),
-        "Fsa.__init__": mends.init_in_any_mode,
-        "Fsa.__setattr__": mends.with_copy_on_write,
+        "Fsa.__init__": fixes.init_in_any_mode,
+        "Fsa.__setattr__": fixes.with_copy_on_write,
         "index_fsa": guards.with_checked_indexes,
-        "RaggedTensor.sum": partial(mends.if_recorded, mends.ragged_sum),
-        "RaggedTensor.logsumexp": partial(mends.if_recorded, mends.ragged_logsumexp),
-        "RaggedTensor.normalize": partial(mends.if_recorded, mends.ragged_normalize),
+        "RaggedTensor.sum": partial(fixes.if_recorded, fixes.ragged_sum),
+        "RaggedTensor.logsumexp": partial(fixes.if_recorded, fixes.ragged_logsumexp),
+        "RaggedTensor.normalize": partial(fixes.if_recorded, fixes.ragged_normalize),
         "create_fsa_vec": guards.vector_of_any,
         "cat": guards.cat_of_some,
         "determinize": guards.determinize_any,

@@ -22,6 +22,6 @@ def ranges_of(sizes: Array, starts: Array | int = 0) -> Array:
     return ranges
 
 
-def row_of(place: Any, sizes: Array) -> int:
+def row_of(index: Any, sizes: Array) -> int:
     """Which of the rows of these sizes holds an entry."""
-    return int(np.searchsorted(splits_of(sizes)[1:], place, side="right"))
+    return int(np.searchsorted(splits_of(sizes)[1:], index, side="right"))

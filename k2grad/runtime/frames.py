@@ -38,6 +38,6 @@ def spread_by_torch(
     terms = times(posteriors, weights.to(posteriors.dtype)[:, None, None])
     time = segments[:, 1, None] + torch.arange(terms.shape[1], device=terms.device)
     frame = segments[:, 0, None] * num_frames + time.clamp(max=num_frames - 1)  # padding adds 0
-    places = frame[:, :, None] * classes + columns[:, None, :]
+    indices = frame[:, :, None] * classes + columns[:, None, :]
     flat = terms.new_zeros(rows * num_frames * classes)
-    return flat.scatter_add(0, places.flatten(), terms.flatten()).view(like.shape)
+    return flat.scatter_add(0, indices.flatten(), terms.flatten()).view(like.shape)

@@ -1,8 +1,8 @@
-"""Autograd for *fused* operations, whose kernels compute totals and their slopes in one pass.
+"""Autograd for *fused* operations, whose kernels compute totals and their gradients in one pass.
 
-A slope is the gradient of each total for one input, in whatever compact form suits the
-operation. The forward pass keeps the slopes, and backward only weighs them. A second derivative
-is one more pass, which differentiates the slopes along a direction.
+The forward pass keeps each total's gradient, in whatever compact form suits the operation, and
+backward only weighs them. A second derivative is one more pass, which differentiates the gradients
+along a direction.
 """
 
 import math
@@ -28,10 +28,10 @@ _NO_THIRD_DERIVATIVE = (
 class Wanted(NamedTuple):
     """What a pass is asked for."""
 
-    slopes: Sequence[bool]  # for each input; one that is not wanted has no rows
+    gradients: Sequence[bool]  # for each input; one that is not wanted has no rows
     # Shapes that follow from the arguments' shapes alone, as vmap and torch.compile need.
     static_shapes: bool = False
-    # Shaped like the slopes, which then come as their derivative along it.
+    # Shaped like the gradients, which then come as their derivative along it.
     direction: Tensors | None = None
 
 
@@ -52,7 +52,7 @@ class Reduction(NamedTuple):
         return losses.type(self.dtype)
 
     def weights(self, to_loss: Tensor, totals: Tensor) -> Tensor:
-        """The gradient of the totals. A row with no path needs no mask, as its slopes are 0."""
+        """The gradient of the totals. A row with no path needs no mask, as its gradients are 0."""
         if self.divisors is None:
             weights = to_loss.neg().type(totals.dtype).expand_as(totals)
         else:
@@ -64,28 +64,28 @@ class FusedOperation(ABC):
     """An operation from *arguments* to a total for each segment. Call it with them.
 
     Its first `num_inputs` arguments are its *inputs*, which get gradients. A *pass* returns the
-    totals (S,), a slope for each input, and `num_places` integer tensors (S, n) that say where the
-    slopes belong.
+    totals (S,), a gradient for each input, and `num_indices` integer tensors (S, n) that say
+    where the gradients belong.
     """
 
     num_inputs: ClassVar[int]
-    num_places: ClassVar[int]
+    num_indices: ClassVar[int]
     schema: ClassVar[str]  # of the arguments, as torch.library reads it
 
     def __init__(self, name: str) -> None:
-        results = ", ".join(["Tensor"] * (1 + self.num_inputs + self.num_places))
+        results = ", ".join(["Tensor"] * (1 + self.num_inputs + self.num_indices))
         self.pass_operator = opaque_operator(
             f"_{name}_pass(bool[] wanted, {self.schema}) -> ({results})",
-            lambda slopes, *arguments: tuple(self.run(Wanted(slopes, True), *arguments)),
-            lambda slopes, *arguments: self.fake(slopes, *arguments),
+            lambda gradients, *arguments: tuple(self.run(Wanted(gradients, True), *arguments)),
+            lambda gradients, *arguments: self.fake(gradients, *arguments),
         )
         self._operator = differentiable_operator(
             f"{name}_totals({self.schema}) -> Tensor",
             lambda *arguments: self.totals(arguments, traced=True),
         )
-        self._slopes_operator = differentiable_operator(
-            f"_{name}_slopes({self.schema}) -> Tensor[]",
-            lambda *arguments: self._with_slopes(arguments, traced=True),
+        self._gradients_operator = differentiable_operator(
+            f"_{name}_gradients({self.schema}) -> Tensor[]",
+            lambda *arguments: self._with_gradients(arguments, traced=True),
         )
 
     @abstractmethod
@@ -93,12 +93,12 @@ class FusedOperation(ABC):
         """Check the arguments' values, and make a pass."""
 
     @abstractmethod
-    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+    def fake(self, gradients: Sequence[bool], *arguments: Any) -> Tensors:
         """Empty tensors like those of a pass with static shapes."""
 
     @abstractmethod
     def gradient(
-        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+        self, index: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
         """The gradient of `weights @ totals` for one input, from what a pass `found`.
 
@@ -121,8 +121,8 @@ class FusedOperation(ABC):
         # torch.func hides what an outer transform will differentiate.
         transformed, recording = is_transformed(), torch.is_grad_enabled()
         inputs = arguments[: self.num_inputs]
-        slopes = [transformed or (recording and x.requires_grad) for x in inputs]
-        wanted = Wanted(slopes, static_shapes=traced or transformed)
+        gradients = [transformed or (recording and x.requires_grad) for x in inputs]
+        wanted = Wanted(gradients, static_shapes=traced or transformed)
         if not wanted.static_shapes:
             call = _Call(self, wanted, False, reduction)
             loss: Tensor = _eager((call, tuple(arguments[self.num_inputs :])), *inputs)[0]
@@ -130,14 +130,14 @@ class FusedOperation(ABC):
         totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
         return totals if reduction is None else reduction.loss(totals)
 
-    def with_slopes(self, *arguments: Any) -> Tensors:
-        """The totals, and then each input's slope, which is a constant to autograd."""
+    def with_gradients(self, *arguments: Any) -> Tensors:
+        """The totals, and then each input's gradient, which is a constant to autograd."""
         if not is_compiling():
-            return self._with_slopes(arguments, traced=False)
-        found: Tensors = self._slopes_operator(*arguments)
+            return self._with_gradients(arguments, traced=False)
+        found: Tensors = self._gradients_operator(*arguments)
         return found
 
-    def _with_slopes(self, arguments: Sequence[Any], traced: bool) -> Tensors:
+    def _with_gradients(self, arguments: Sequence[Any], traced: bool) -> Tensors:
         count = self.num_inputs
         wanted = Wanted([True] * count, static_shapes=traced or is_transformed())
         totals, *rest = _traceable(_Call(self, wanted, traced), *arguments)
@@ -174,8 +174,8 @@ def _gradients(
     # torch.func wraps what is saved, even after it has returned.
     is_plain = not (call.wanted.static_shapes or torch.is_grad_enabled())
     return [
-        call.operation.gradient(place, found, weights, arguments, is_plain) if is_needed else None
-        for place, is_needed in enumerate(needed)
+        call.operation.gradient(index, found, weights, arguments, is_plain) if is_needed else None
+        for index, is_needed in enumerate(needed)
     ]
 
 
@@ -188,7 +188,7 @@ def _backward(ctx: Context, weights: Tensor | None, *to_aliases: Tensor | None) 
     count = call.operation.num_inputs
     needed, grads = ctx.needs_input_grad[1 : 1 + count], list(to_aliases[:count])
     if weights is not None:
-        if any(map(operator.gt, needed, call.wanted.slopes)):
+        if any(map(operator.gt, needed, call.wanted.gradients)):
             raise RuntimeError(
                 "k2grad: an input did not appear to require grad in the forward call, "
                 "so its gradient was not kept"
@@ -199,10 +199,10 @@ def _backward(ctx: Context, weights: Tensor | None, *to_aliases: Tensor | None) 
             weights = call.reduction.weights(weights, found[0])
         if torch.is_grad_enabled():
             found = _differentiable(call, found, arguments)
-        for place, grad in enumerate(_gradients(call, needed, found, weights, arguments)):
+        for index, grad in enumerate(_gradients(call, needed, found, weights, arguments)):
             if grad is not None:
-                through_alias = grads[place]
-                grads[place] = grad if through_alias is None else grad + through_alias
+                through_alias = grads[index]
+                grads[index] = grad if through_alias is None else grad + through_alias
     return None, *grads, *[None] * len(ctx.rest)
 
 
@@ -227,7 +227,7 @@ class _TraceableTotals:
     def forward(call: _Call, *arguments: Any) -> Tensors:
         operation, inputs = call.operation, arguments[: call.operation.num_inputs]
         if call.traced:
-            found = operation.pass_operator(call.wanted.slopes, *arguments)
+            found = operation.pass_operator(call.wanted.gradients, *arguments)
         else:
             found = operation.run(call.wanted, *arguments)
         return found[0].clone(), *(x.detach() if call.traced else x.data for x in inputs), *found
@@ -243,12 +243,12 @@ class _TraceableTotals:
     backward = staticmethod(_backward)
 
 
-class _Slopes:
-    """Gives the slopes that a pass found their dependence on its inputs."""
+class _LinkedGradients:
+    """Gives the gradients that a pass found their dependence on its inputs."""
 
     @staticmethod
     def forward(call: _Call, size: int, *kept: Any) -> Tensors:
-        return tuple(slope.detach() for slope in kept[1 : 1 + call.operation.num_inputs])
+        return tuple(gradient.detach() for gradient in kept[1 : 1 + call.operation.num_inputs])
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -266,7 +266,7 @@ class _Slopes:
             products = _products(call, direction, found, arguments)
             found = (found[0], *products, *found[1 + len(products) :])
             ones = torch.ones_like(found[0])
-            grads = _gradients(call, call.wanted.slopes, found, ones, arguments)
+            grads = _gradients(call, call.wanted.gradients, found, ones, arguments)
         return None, None, *[None] * ctx.size, *grads, *[None] * len(ctx.rest)
 
 
@@ -279,10 +279,10 @@ class _HessianProduct:
         direction, old, arguments = given[:count], given[count:][:size], given[count + size :]
         new = call.operation.run(call.wanted._replace(direction=direction), *arguments)
         tolerance = 1e-11 if old[0].dtype == torch.float64 else 1e-6
-        # Each set of kernels has its own order of places, which matters where there is a path.
-        places = zip(new[1 + count :], old[1 + count :], strict=True)
+        # Each set of kernels has its own order of indices, which matters where there is a path.
+        indices = zip(new[1 + count :], old[1 + count :], strict=True)
         if not torch.allclose(new[0], old[0], tolerance, tolerance, equal_nan=True) or any(
-            ((now != then) & old[0].isfinite()[:, None]).any() for now, then in places
+            ((now != then) & old[0].isfinite()[:, None]).any() for now, then in indices
         ):
             raise RuntimeError(
                 "k2grad: log_probs, lengths or targets were edited in place after the forward "
@@ -300,18 +300,18 @@ class _HessianProduct:
         return None, None, *products, *[None] * len(ctx.kept)
 
 
-_eager, _traceable, _slopes, _hessian_product = map(
-    as_function, (_FusedTotals, _TraceableTotals, _Slopes, _HessianProduct)
+_eager, _traceable, _linked, _hessian_product = map(
+    as_function, (_FusedTotals, _TraceableTotals, _LinkedGradients, _HessianProduct)
 )
 
 
 def _differentiable(call: _Call, found: Tensors, arguments: Sequence[Any]) -> Tensors:
-    slopes = _slopes(call, len(found), *found, *arguments)
-    return found[0], *slopes, *found[1 + len(slopes) :]
+    gradients = _linked(call, len(found), *found, *arguments)
+    return found[0], *gradients, *found[1 + len(gradients) :]
 
 
 def _products(call: _Call, direction: Tensors, found: Tensors, arguments: Sequence[Any]) -> Tensors:
-    """The slopes' derivatives along a direction."""
+    """The gradients' derivatives along a direction."""
     products: Tensors = _hessian_product(call, len(found), *direction, *found, *arguments)
     if not torch.is_grad_enabled():
         return products

@@ -40,26 +40,26 @@ def ask(*questions: Question[object]) -> None:
 
 
 class _Thread(threading.local):
-    is_vouched_for = False
+    is_trusted = False
     riders: tuple[Question[object], ...] = ()
 
 
 _thread = _Thread()
 
 
-def is_vouched_for() -> bool:
-    return _thread.is_vouched_for
+def is_trusted() -> bool:
+    return _thread.is_trusted
 
 
 @contextmanager
-def vouched_for() -> Iterator[None]:
+def trusting() -> Iterator[None]:
     """For code whose inputs are checked: the graphs it makes, and a device's maps, need no look."""
-    before = _thread.is_vouched_for
+    before = _thread.is_trusted
     try:
-        _thread.is_vouched_for = True
+        _thread.is_trusted = True
         yield
     finally:
-        _thread.is_vouched_for = before
+        _thread.is_trusted = before
 
 
 @contextmanager

@@ -279,9 +279,9 @@ def test_a_decoder_follows_its_graph_from_patch_to_patch(start, made, used, both
 
 @pytest.mark.real_k2
 def test_the_decoders_are_put_back_once_no_rescored_graph_is_left(monkeypatch):
-    from k2grad.patching import mends
+    from k2grad.patching import fixes
 
-    monkeypatch.setattr(mends, "first_arcs", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(fixes, "first_arcs", weakref.WeakKeyDictionary())
     rescore(graph := k2.ctc_topo(3))
     reference = weakref.ref(graph)
     del graph

@@ -75,8 +75,8 @@ def _best_paths(old: Wiring, starts: Array, ends: Array) -> _Paths:
 
 def _follow(old: Wiring, labelled: Array, paths: _Paths, chosen: Array) -> _Joined:
     """Each chosen path with each labelled arc after it."""
-    path, place = _matches(old, old.source[labelled], paths.end[chosen])
-    path, arc = chosen[path], labelled[place]
+    path, index = _matches(old, old.source[labelled], paths.end[chosen])
+    path, arc = chosen[path], labelled[index]
     return _Joined(paths.start[path], old.dest[arc], path, arc, np.full(len(arc), -1))
 
 

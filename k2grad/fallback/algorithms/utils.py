@@ -146,17 +146,17 @@ def create_sparse(
         A sparse COO tensor.
 
     Raises:
-        IndexError: If an entry that is kept has a negative place, or lies outside `size`.
+        IndexError: If an entry that is kept has a negative index, or lies outside `size`.
         ValueError: If the three tensors differ in length.
     """
     if not rows.shape == cols.shape == (values.numel(),):
         raise ValueError("rows, cols and values must be 1-D tensors of one length")
     kept = slice(None) if min_col_index is None else cols >= min_col_index
-    places = torch.stack([rows[kept], cols[kept]]).long()
-    limits = places.new_tensor(size or (2**62, 2**62))[:, None]
-    if ((places < 0) | (places >= limits)).any():
+    indices = torch.stack([rows[kept], cols[kept]]).long()
+    limits = indices.new_tensor(size or (2**62, 2**62))[:, None]
+    if ((indices < 0) | (indices >= limits)).any():
         raise IndexError(f"a row or a column is negative, or outside the size {size}")
-    return torch.sparse_coo_tensor(places, values[kept], *([] if size is None else [size]))
+    return torch.sparse_coo_tensor(indices, values[kept], *([] if size is None else [size]))
 
 
 def random_fsa(

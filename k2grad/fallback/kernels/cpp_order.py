@@ -38,11 +38,11 @@ def hash_map_order(keys: Array, order: Array, scratch: Array) -> None:
             if newest[bucket] < 0:
                 filled[buckets], buckets = bucket, buckets + 1
             older[item], newest[bucket] = newest[bucket], item
-        place = 0
+        index = 0
         for i in range(buckets - 1, -1, -1):
             item = newest[filled[i]]
             while item >= 0:
-                order[place], place, item = item, place + 1, older[item]
+                order[index], index, item = item, index + 1, older[item]
 
 
 @inlined

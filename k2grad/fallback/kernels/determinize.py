@@ -56,21 +56,21 @@ def _group_by_label(
 
 @inlined
 def _best_arrivals(
-    arcs: Array, scores: Array, pairs: Array, forward: Array, place_of: Array, dests: Array
+    arcs: Array, scores: Array, pairs: Array, forward: Array, folder_of: Array, dests: Array
 ) -> int:
     """Keep, at the front of `pairs`, the best one into each state. Returns how many."""
     count = 0
     for i in range(len(pairs)):
         node, arc = pairs[i, 0], pairs[i, 1]
-        place = place_of[arcs[arc, 1]]
-        if place < 0:
-            place = place_of[arcs[arc, 1]] = count
+        index = folder_of[arcs[arc, 1]]
+        if index < 0:
+            index = folder_of[arcs[arc, 1]] = count
             dests[count], count = arcs[arc, 1], count + 1
-        elif not forward[node] + scores[arc] > forward[pairs[place, 0]] + scores[pairs[place, 1]]:
+        elif not forward[node] + scores[arc] > forward[pairs[index, 0]] + scores[pairs[index, 1]]:
             continue
-        pairs[place, 0], pairs[place, 1] = node, arc
-    for place in range(count):
-        place_of[dests[place]] = -1
+        pairs[index, 0], pairs[index, 1] = node, arc
+    for index in range(count):
+        folder_of[dests[index]] = -1
     return count
 
 
@@ -133,7 +133,7 @@ def determinize(
     nodes, forward = np.zeros((64, 3), np.int32), np.zeros(64)
     states, heap, table = np.zeros((64, 5), np.int64), np.zeros(64, np.int64), np.full(128, -1)
     out, out_scores, sources = np.empty((64, 4), np.int32), np.empty(64), np.empty(64, np.int32)
-    group_of, place_of = np.full(num_labels, -1), np.full(len(splits), -1)
+    group_of, folder_of = np.full(num_labels, -1), np.full(len(splits), -1)
     work = np.empty(0, np.int64)
     states[0, _END], table[0] = 1, 0
     num_nodes = num_states = waiting = 1
@@ -168,7 +168,7 @@ def determinize(
 
         for group in label_order[: len(labels)]:
             arrivals = pairs[starts[group] : starts[group + 1]]
-            size = _best_arrivals(arcs, scores, arrivals, forward, place_of, dests)
+            size = _best_arrivals(arcs, scores, arrivals, forward, folder_of, dests)
             hash_map_order(dests[:size], order, scratch)
             for i in range(size):
                 parent, arc, node = arrivals[order[i], 0], arrivals[order[i], 1], num_nodes + i

@@ -12,22 +12,22 @@ from k2grad.runtime.checks import as_int, check_tensor
 
 
 class _Histories:
-    """The history of a place is its token, and then each one before. Doubling sorts them."""
+    """The history of an index is its token, and then each one before. Doubling sorts them."""
 
     def __init__(self, tokens: Array) -> None:
         # levels[k][i + 1] ranks the first 2 ** k tokens of history i. Entry 0 is the empty history.
         ranks = np.r_[0, np.unique(tokens, return_inverse=True)[1] + 1]
-        self._levels, places = [ranks], np.arange(len(ranks))
+        self._levels, indices = [ranks], np.arange(len(ranks))
         while ranks.max() < len(tokens):
-            earlier = ranks[np.maximum(places - 2 ** (len(self._levels) - 1), 0)]
+            earlier = ranks[np.maximum(indices - 2 ** (len(self._levels) - 1), 0)]
             ranks = np.unique(ranks * len(ranks) + earlier, return_inverse=True)[1]
             self._levels.append(ranks)
         self.order = ranks[1:].argsort()
 
     def shared(self, first: Array, second: Array) -> Array:
-        """How many tokens two histories share, by their places in `order`. Outside it, none."""
-        places = np.r_[0, self.order + 1, 0]
-        a, b, length = places[first + 1], places[second + 1], np.zeros(len(first), np.int64)
+        """How many tokens two histories share, by their indices in `order`. Outside it, none."""
+        indices = np.r_[0, self.order + 1, 0]
+        a, b, length = indices[first + 1], indices[second + 1], np.zeros(len(first), np.int64)
         for level, ranks in reversed(list(enumerate(self._levels))):
             step = (ranks[a] == ranks[b]) * (a > 0) * 2**level
             a, b, length = np.maximum(a - step, 0), np.maximum(b - step, 0), length + step
@@ -50,15 +50,15 @@ def _stats(tokens: Array, scores: Array, counts: Array, eos: int) -> tuple[Array
     """The mean, the variance, the keys and the matched length for each word of one collection."""
     histories = _Histories(np.r_[eos, tokens])
     scores, counts = (np.r_[0, each][histories.order] for each in (scores, counts))
-    places, keys = np.arange(len(counts)), np.r_[-1, np.flatnonzero(counts), len(counts)]
+    indices, keys = np.arange(len(counts)), np.r_[-1, np.flatnonzero(counts), len(counts)]
     # A key matches any other word, since it is counted itself. A query must match a key.
-    following = keys[keys.searchsorted(places)]
-    before = np.where(counts > 0, places - 1, keys[keys.searchsorted(places) - 1])
-    after = np.where(counts > 0, places + 1, following)
-    length = np.maximum(histories.shared(before, places), histories.shared(places, after))
-    adjacent = histories.shared(places[:-1], places[1:])
-    first = places - _reach(np.r_[adjacent[::-1], -1], length[::-1])[::-1]
-    end = places + _reach(np.r_[adjacent, -1], length) + 1
+    following = keys[keys.searchsorted(indices)]
+    before = np.where(counts > 0, indices - 1, keys[keys.searchsorted(indices) - 1])
+    after = np.where(counts > 0, indices + 1, following)
+    length = np.maximum(histories.shared(before, indices), histories.shared(indices, after))
+    adjacent = histories.shared(indices[:-1], indices[1:])
+    first = indices - _reach(np.r_[adjacent[::-1], -1], length[::-1])[::-1]
+    end = indices + _reach(np.r_[adjacent, -1], length) + 1
 
     totals = np.cumsum(np.pad([counts, counts * scores, counts * scores**2], [(0, 0), (1, 0)]), 1)
     number, total, squares = totals[:, end] - totals[:, first]

@@ -142,7 +142,7 @@ class OnlineDenseIntersecter(PartOfK2):
                 graph has a label beyond the classes, or a state is of a graph of another size.
         """
         request = make_request(self.decoding_graph, dense_fsas, None, None)
-        graph, states = loaded_graph(request.reading), self._copies(request, decode_states)
+        graph, states = loaded_graph(request.checked), self._copies(request, decode_states)
         dense = with_borders(request.dense)
         chunks = segments_in(dense)
         if has_poison(dense.scores):

@@ -58,15 +58,15 @@ def pruned_ranges_to_lattice(
         (remaining > 0) & (onward >= 0) & (onward < width),
         (remaining == 0) & (offset == width - 1),
     )
-    row, time, place, kind = np.nonzero(np.stack(exists, 3))
-    source = time * width + place
-    dest = np.where(kind == 1, (time + 1) * width + onward[row, time, place], source + 1)
-    label = np.choose(kind, [labels[row, kept[row, time, place]], 0, -1])
-    places = np.where(label < 0, -1, (row * length * width + source) * classes + label)
-    at = (torch.from_numpy(x).to(logits.device) for x in (row, time, place, label))
+    row, time, index, kind = np.nonzero(np.stack(exists, 3))
+    source = time * width + index
+    dest = np.where(kind == 1, (time + 1) * width + onward[row, time, index], source + 1)
+    label = np.choose(kind, [labels[row, kept[row, time, index]], 0, -1])
+    indices = np.where(label < 0, -1, (row * length * width + source) * classes + label)
+    at = (torch.from_numpy(x).to(logits.device) for x in (row, time, index, label))
     scores = np.where(label < 0, np.float32(0), logits.detach()[tuple(at)].float().cpu().numpy())
     values = np.stack([source, dest, label, scores.view(np.int32)], 1).astype(np.int32)
     states = counts * width + (counts > 0)
     arcs = arcs_from_sizes(values, states, np.bincount(row, minlength=rows))
     lattice = adopt(unflatten(arcs, single=False)).to(logits.device)
-    return lattice.arcs, torch.from_numpy(places.astype(np.int32)).to(logits.device)
+    return lattice.arcs, torch.from_numpy(indices.astype(np.int32)).to(logits.device)

@@ -174,12 +174,12 @@ class RnntDecodingStreams(PartOfK2):
     def _check_streams(self) -> None:
         if not self.src_streams:
             raise ValueError("src_streams is empty")
-        places: dict[int, int] = {}
+        indices: dict[int, int] = {}
         for i, stream in enumerate(self.src_streams):
             if not isinstance(stream, RnntDecodingStream):
                 kind = type(stream).__name__
                 raise TypeError(f"src_streams[{i}] must be an RnntDecodingStream, not {kind}")
-            if (first := places.setdefault(id(stream), i)) != i:
+            if (first := indices.setdefault(id(stream), i)) != i:
                 raise ValueError(f"streams {first} and {i} are one object; make one for each")
             if stream.device != (device := self.src_streams[0].device):
                 raise ValueError(f"stream {i} is on {stream.device}, but stream 0 is on {device}")

@@ -130,12 +130,12 @@ def emissions(
         arcs = stream.arcs[: len(rows)]
         maps.append((rows + arcs[:, CONTEXT_ROW]) * vocab_size + arcs[:, LABEL])
         maps.append(np.full(len(stream.arcs) - len(rows), -1))
-    places = np.concatenate(maps)
-    arc_map = torch.from_numpy(places).to(log_probs.device)
+    indices = np.concatenate(maps)
+    arc_map = torch.from_numpy(indices).to(log_probs.device)
     given = gather(log_probs.detach().reshape(-1), arc_map).cpu().float().numpy()
     searched = np.concatenate([stream.arcs[:, EMISSION] for stream in streams]).view(np.float32)
     is_same = np.isclose(np.where(given < LOWEST, -np.inf, given), searched, _SLACK, _SLACK)
-    if (~is_same & (given < np.inf) & (places >= 0)).any():
+    if (~is_same & (given < np.inf) & (indices >= 0)).any():
         raise ValueError(
             "log_probs differs from what advance was given, so the gradient would be wrong; "
             "concatenate the very tensors, from each stream's first frame on"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.phantom import Source
-from k2grad.backend.interface import Reading
+from k2grad.backend.interface import CheckedGraphs
 from k2grad.backend.search import host_graphs
 from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.ops.search.segments import HostGraphs
@@ -21,10 +21,10 @@ def check_one_graph(name: str, fsa: Fsa) -> None:
         raise ValueError(f"{name} must be one graph, but is a vector of {fsa.shape[0]}")
 
 
-def loaded_graph(reading: Reading) -> HostGraphs:
-    if reading.magnitude.has_poison:
+def loaded_graph(checked: CheckedGraphs) -> HostGraphs:
+    if checked.magnitude.has_poison:
         raise ValueError("the decoding graph has a score that is NaN or +inf")
-    return host_graphs(reading)
+    return host_graphs(checked)
 
 
 def graph_sources(parts: Sequence[tuple[Tensor | None, Array]]) -> list[Source]:

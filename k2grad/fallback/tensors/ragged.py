@@ -238,12 +238,12 @@ class RaggedTensor(RaggedBase):
         counts = RaggedTensor(
             firsts.shape, firsts.values.diff(append=order.new_tensor([len(order)]))
         )
-        places = order[is_first]
-        result = self.index(places, self.num_axes - 2)[0]
+        indices = order[is_first]
+        result = self.index(indices, self.num_axes - 2)[0]
         return (
             result,
             counts if need_num_repeats else None,
-            places if need_new2old_indexes else None,
+            indices if need_new2old_indexes else None,
         )
 
     @staticmethod
@@ -295,7 +295,7 @@ class RaggedTensor(RaggedBase):
             need_value_indexes: Whether to say where the values come from.
 
         Returns:
-            For a tensor of indexes, a pair of the result and either each value's old place in
+            For a tensor of indexes, a pair of the result and either each value's old index in
                 `values` or None. For ragged indexes, just the rows, nested as the indexes are.
 
         Raises:

@@ -175,7 +175,7 @@ class RaggedBase(PartOfK2):
             need_new2old_indexes: Whether to say where the values come from.
 
         Returns:
-            An int32 tensor with each value's old place in `values` if asked, and otherwise None.
+            An int32 tensor with each value's old index in `values` if asked, and otherwise None.
         """
         order = self._rows().order(descending)
         if self.requires_grad:  # a copy, so that gradients follow the values

@@ -188,7 +188,7 @@ class RaggedShape(PartOfK2):
             need_value_indexes: Whether to say where the elements come from.
 
         Returns:
-            The new shape, and an int32 tensor with the old place of each of its elements, or None
+            The new shape, and an int32 tensor with the old index of each of its elements, or None
                 if that was not asked for.
 
         Raises:

@@ -35,9 +35,9 @@ def _arcs_of(targets: Targets) -> tuple[Array, Array]:
     counts = lengths + 1  # of positions, where the last has the final label for a token
     splits = splits_of(counts)
     positions, lasts = np.arange(splits[-1]) - splits[:-1].repeat(counts), splits[1:] - 1
-    places = starts.repeat(counts) + positions
+    indices = starts.repeat(counts) + positions
     labels = np.concatenate((tokens, [0]), dtype=np.int32, casting="unsafe").take(
-        places, mode="clip"
+        indices, mode="clip"
     )
     labels[lasts] = -1
 
@@ -99,17 +99,21 @@ class _CtcGraphTotals(GraphTotals):
     def run(self, wanted: Wanted, *arguments: Any) -> GraphSums:
         log_probs, scores, *_, log_semiring = arguments
         is_by_numba = scores.is_cpu and kernels.name(scores.device) == "numba"
-        if wanted.slopes[1] or not (log_semiring and is_by_numba) or scores.numpy(force=True).any():
+        if (
+            wanted.gradients[1]
+            or not (log_semiring and is_by_numba)
+            or scores.numpy(force=True).any()
+        ):
             return super().run(wanted, *arguments)
         frames, graphs, *_ = checked_request(wanted, *arguments)
         targets, count = targets_of(graphs), len(frames.segments)
         assert targets is not None
         starts, lengths = np.resize(targets.starts, count), np.resize(targets.lengths, count)
         slots = frames.slots or min(log_probs.shape[2], lengths.max(initial=0) + 1)
-        totals, posteriors, *places = kernels(scores.device).sums(
+        totals, posteriors, *indices = kernels(scores.device).sums(
             frames._replace(slots=slots), targets._replace(starts=starts, lengths=lengths)
         )
-        return GraphSums(totals, posteriors, totals.new_empty(0), *places)
+        return GraphSums(totals, posteriors, totals.new_empty(0), *indices)
 
 
 ctc_graph_totals = _CtcGraphTotals("ctc_graph")

@@ -66,7 +66,7 @@ def _advance(
         new, start = old + at.frame, frame_start(frames, segment, time)
         if packs.is_dual(ring):
             for slot in range(target.num_slots):
-                room.slopes[slot] = direction[segment, time, slot]
+                room.tangents[slot] = direction[segment, time, slot]
         gain += stencil.fill_emissions(
             ring, frames, start, target.num_slots, room, memory, new + target.span
         )
@@ -230,7 +230,7 @@ def sums(request: Request, targets: Targets) -> CtcSums:
     is_dual, frames, rows = direction is not None, frames_of(log_probs, segments), len(segments)
     posteriors = np.zeros((rows * wants_gradient, num_frames, slots), frames.values.dtype)
     totals, columns = np.empty(rows), np.zeros((rows, slots), np.int64)
-    slopes = posteriors if direction is None else array_of(direction, posteriors.dtype)
+    tangents = posteriors if direction is None else array_of(direction, posteriors.dtype)
     length = min(max(targets.lengths.tolist(), default=0), num_frames)
 
     def sweep(ring: Ring, job: Array, totals: Array, limit: float) -> int:
@@ -243,7 +243,7 @@ def sums(request: Request, targets: Targets) -> CtcSums:
         memory = scratch((3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size)
         arguments = ring, frames, targets, job, _room_for(length, log_probs.shape[2], ring.width)
         return stoppably(
-            _sweep, *arguments, block, slopes, memory, totals, posteriors, columns, limit
+            _sweep, *arguments, block, tangents, memory, totals, posteriors, columns, limit
         )
 
     def run(job: Array) -> None:

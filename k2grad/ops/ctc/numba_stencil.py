@@ -36,7 +36,7 @@ class Room(NamedTuple):
     slots: Array  # each position's slot
     can_skip: Array  # 1.0 where a token may follow the one before with no blank between
     logs: Array  # one frame's scores, by slot
-    slopes: Array
+    tangents: Array
     shares: Array  # its posteriors, by position
 
 
@@ -53,7 +53,7 @@ def lay_out_target(width: int, targets: Targets, segment: int, room: Room) -> Ta
         room.can_skip[u] = u > 0 and room.slots[u] != room.slots[u - 1]
     for i in range(width):  # the padding, which the last target may have used
         room.slots[length + i], room.can_skip[length + i] = count, 0.0
-        room.logs[count + i], room.slopes[count + i] = -np.inf, 0.0
+        room.logs[count + i], room.tangents[count + i] = -np.inf, 0.0
     for slot in range(count):
         room.slot_of[room.columns[slot]] = 0
     return Target(length, span, count)
@@ -83,7 +83,7 @@ def fill_emissions(
             for slot in range(num_slots):
                 room.logs[slot] -= lowest
     for i in range(num_slots // packs.width(ring) + 1):
-        packs.store_in_table(packs.from_logs(ring, room.logs, room.slopes, i), memory, table + i)
+        packs.store_in_table(packs.from_logs(ring, room.logs, room.tangents, i), memory, table + i)
     return max(gain, 0.0)
 
 

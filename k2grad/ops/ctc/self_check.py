@@ -43,8 +43,8 @@ def check_form(device: torch.device, dtype: torch.dtype, span: int, log_semiring
 
     log_probs = values.to(device).requires_grad_()
     request = Request(log_probs, segments, frames, min(span, _CLASSES), True)
-    totals, posteriors, columns, places = triton_kernels.sums(request, targets)
-    spread = spread_atomically(posteriors, -torch.ones_like(totals), columns, places, log_probs)
+    totals, posteriors, columns, indices = triton_kernels.sums(request, targets)
+    spread = spread_atomically(posteriors, -torch.ones_like(totals), columns, indices, log_probs)
     _compare([-totals, spread], [losses, grad])
     padded = torch.nn.utils.rnn.pad_sequence(list(given[0].split([longest, 2, 4])), True)
     loss = triton_kernels.loss(log_probs.transpose(0, 1), (padded, *given[1:]), "none", False)

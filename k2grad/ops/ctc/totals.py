@@ -38,7 +38,7 @@ class _CtcTotals(FusedOperation):
     In place of the input lengths there may be (S, 3) segments, each with a target.
     """
 
-    num_inputs, num_places = 1, 2
+    num_inputs, num_indices = 1, 2
     schema = (
         "Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank"
     )
@@ -63,22 +63,22 @@ class _CtcTotals(FusedOperation):
         slots, direction = min(classes, longest + 1), None
         if wanted.direction:
             _, num_frames, slots = (direction := wanted.direction[0]).shape
-        request = Request(log_probs, segments, num_frames, slots, wanted.slopes[0], direction)
+        request = Request(log_probs, segments, num_frames, slots, wanted.gradients[0], direction)
         return kernels(log_probs.device).sums(request, targets)
 
-    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+    def fake(self, gradients: Sequence[bool], *arguments: Any) -> Tensors:
         log_probs, targets, spans, *_ = arguments
         (num_frames, _, classes), rows = log_probs.shape, spans.shape[0]
         slots = torch.sym_min(classes, targets.shape[-1] + 1)
         return (
             log_probs.new_empty(rows, dtype=widest_float(log_probs.device)),
-            log_probs.new_empty((rows if slopes[0] else 0, num_frames, slots)),
+            log_probs.new_empty((rows if gradients[0] else 0, num_frames, slots)),
             log_probs.new_empty((rows, slots), dtype=torch.int64),
             log_probs.new_empty((rows, 3), dtype=torch.int64),
         )
 
     def gradient(
-        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+        self, index: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
         like = arguments[0].transpose(0, 1)
         spread = kernels(like.device).spread if is_plain else spread_by_torch

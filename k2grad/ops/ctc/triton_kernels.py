@@ -138,11 +138,11 @@ def sums(request: Request, targets: Targets) -> CtcSums:
     layout = -1, *log_probs.stride(), targets.blank
     found = _Sums(log_probs, _full_plan(segments, targets), layout, count, longest, slots)
     found.compute(steps, gathers, 0, False)
-    places = found.plan.as_strided((count, 3), (3, 1))
-    totals, posteriors, columns, _ = sums_in(found.posteriors, found.tables, places)
+    indices = found.plan.as_strided((count, 3), (3, 1))
+    totals, posteriors, columns, _ = sums_in(found.posteriors, found.tables, indices)
     # An operator's results may share no memory.
     columns = columns.clone() if gathers else torch.zeros_like(columns)
-    return CtcSums(totals, posteriors, columns, places)
+    return CtcSums(totals, posteriors, columns, indices)
 
 
 def align(request: Request, targets: Targets) -> Tensors:

@@ -118,8 +118,8 @@ def redo_row(
         first += _TILE
     padding = frames * num_slots
     while padding < num_frames * num_slots:
-        places = padding + tl.arange(0, _TILE)
-        tl.store(out + places, 0.0, places < num_frames * num_slots)
+        indices = padding + tl.arange(0, _TILE)
+        tl.store(out + indices, 0.0, indices < num_frames * num_slots)
         padding += _TILE
     time = frames
     while time > 0:

@@ -178,9 +178,9 @@ def sweep(
         way = tl.where(is_forward, 1, -1)
         positions, first = window + tl.arange(0, SPAN), window + tl.minimum(window, 1) * OVERLAP
         is_own, is_token = (first <= positions) & (positions <= length), positions < length
-        places = spelled + tl.where(is_forward, positions, length - 1 - positions)
-        labels = tl.load(places, is_token, blank)
-        can_skip = labels != tl.load(places - way, is_token & (positions > 0), blank)
+        indices = spelled + tl.where(is_forward, positions, length - 1 - positions)
+        labels = tl.load(indices, is_token, blank)
+        can_skip = labels != tl.load(indices - way, is_token & (positions > 0), blank)
 
         states = history + (task * count + segment) * num_rows * 2 * span
         states += tl.where(is_forward, 0, stop - begin) * 2 * span

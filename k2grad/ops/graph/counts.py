@@ -17,8 +17,8 @@ def ordered_sum(terms: Tensor) -> Tensor:
     """The sum over the first axis, in one order at any thread count."""
     if not terms.is_cpu:
         return terms.sum(0)
-    places = terms.new_zeros(terms.shape[0], dtype=torch.int64)
-    return terms.new_zeros(1, terms.shape[1]).index_add(0, places, terms)[0]
+    indices = terms.new_zeros(terms.shape[0], dtype=torch.int64)
+    return terms.new_zeros(1, terms.shape[1]).index_add(0, indices, terms)[0]
 
 
 def weigh_rows(counts: Tensor, weights: Tensor) -> Tensor:

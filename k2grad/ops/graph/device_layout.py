@@ -54,9 +54,9 @@ def starts_of(sizes: Array) -> Array:
 
 
 def _group(graphs: Array, keys: Array, shape: tuple[int, int]) -> Groups:
-    places, count = graphs * shape[1] + keys, shape[0] * shape[1]
-    narrow = places.astype(np.min_scalar_type(count))  # NumPy sorts 16 bits by radix
-    sizes = np.bincount(places, minlength=count).reshape(shape)
+    indices, count = graphs * shape[1] + keys, shape[0] * shape[1]
+    narrow = indices.astype(np.min_scalar_type(count))  # NumPy sorts 16 bits by radix
+    sizes = np.bincount(indices, minlength=count).reshape(shape)
     return Groups(sizes, np.argsort(narrow, kind="stable"))
 
 

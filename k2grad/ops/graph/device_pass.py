@@ -160,9 +160,9 @@ class GraphPass(ABC):
             self.posteriors[:, : self.steps - 1, : self.slots] = chosen
         if self.counts.numel():
             rows = torch.arange(len(self.counts), device=self.device)[:, None]
-            places = rows * self.counts.shape[1] + self.path.clamp(min=0)
+            indices = rows * self.counts.shape[1] + self.path.clamp(min=0)
             taken = (self.path >= 0).to(self.dtype)
-            self.counts.view(-1).index_add_(0, places.flatten(), taken.flatten())
+            self.counts.view(-1).index_add_(0, indices.flatten(), taken.flatten())
 
     def sums(self) -> GraphSums:
         request = self.request

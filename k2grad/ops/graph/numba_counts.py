@@ -60,7 +60,7 @@ def count_arcs(
 ) -> None:
     """Add the counts of the frames in memory. `onward` has room for TILE frames, and TILE packs."""
     rows, firsts, pending = packs.rows(ring), lanes.first_counts, memory.pending
-    shares, factors, tile, sources = memory.logs, memory.slopes, memory.onward, TILE * sizes.nodes
+    shares, factors, tile, sources = memory.logs, memory.tangents, memory.onward, TILE * sizes.nodes
     for lane in range(packs.width(ring)):
         factors[lane] = lanes.weights[lane % rows] if lane % rows < len(firsts) else 0.0
     low, high = graph.splits[sizes.forward], graph.splits[sizes.forward + sizes.states]
@@ -78,7 +78,7 @@ def count_arcs(
         for pack in range(sizes.states):
             for i in range(TILE):
                 old = (begin + min(i, kept - 1)) * sizes.frame
-                forward = packs.pick(ring, memory.history, old, graph.state_places, pack)
+                forward = packs.pick(ring, memory.history, old, graph.state_indices, pack)
                 packs.store(forward, tile, sources + i)
             at = sizes.forward + pack
             is_aligned = graph.is_aligned[at] > 0
@@ -101,9 +101,9 @@ def count_arcs(
 
 
 @inlined
-def _entries(graph: Graph, items: int, place: int) -> Any:
-    """Those of the group whose sum lies at `place` in the forward scores."""
-    pack, item = place // items, place % items
+def _entries(graph: Graph, items: int, index: int) -> Any:
+    """Those of the group whose sum lies at `index` in the forward scores."""
+    pack, item = index // items, index % items
     return range(graph.splits[pack] * items + item, graph.splits[pack + 1] * items, items)
 
 
@@ -117,7 +117,7 @@ def _best_arc(
     emission = memory.history[((old + sizes.frame + sizes.forward) * items + slot) * rows + row]
     best = -np.inf, int64(-1), int64(0), slot
     for entry in _entries(graph, items, node):
-        source, arc = int64(graph.places[entry]), int64(graph.arcs[entry])
+        source, arc = int64(graph.indices[entry]), int64(graph.arcs[entry])
         score = memory.history[(old * items + source) * rows + row] + memory.weights[entry]
         if arc < num_arcs and score + emission >= best[0]:
             best = score + emission, arc, source, slot
@@ -152,7 +152,7 @@ def trace_back(
                 for entry in _entries(graph, items, states[row]):
                     if graph.arcs[entry] > num_arcs:
                         other = _best_arc(
-                            graph, sizes, memory, shape, old, int64(graph.places[entry])
+                            graph, sizes, memory, shape, old, int64(graph.indices[entry])
                         )
                         best = other if other[:2] > best[:2] else best
             _, arc, states[row], slot = best

@@ -242,7 +242,7 @@ class _Sweep:
 
     def _allocate(self, is_counted: bool) -> None:
         ring, graph, steps = self.job.ring, self.job.graph, self.steps[0]
-        nodes, states = len(graph.node_slots) // ring.items, len(graph.state_places) // ring.items
+        nodes, states = len(graph.node_slots) // ring.items, len(graph.state_indices) // ring.items
         forward, slots = len(graph.splits) - 1 - states, -(-len(graph.columns) // ring.items)
         frame, step = forward + slots + 2, (states + 2) * is_counted
         self.sizes = sweeps.Sizes(nodes, forward, slots, frame, states, step)
@@ -264,7 +264,7 @@ class _Sweep:
             "onward": ((nodes + 1) * counting.TILE if is_counted else nodes) * ring.size,
             "pending": int(graph.splits[-1] - graph.splits[forward]) * ring.size * is_apart,
             "by_slot": table * ring.items,
-            **dict.fromkeys(("emissions", "logs", "slopes"), table),
+            **dict.fromkeys(("emissions", "logs", "tangents"), table),
             "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
             "ends": ring.size,
         }
@@ -276,8 +276,10 @@ class _Sweep:
                 f"limit is {MAX_SCRATCH_BYTES >> 30} GiB; split the audio, or use "
                 "intersect_dense_pruned"
             )
-        memory, places = scratch(starts[-1]), zip(sizes.items(), starts, strict=False)
-        self.memory = sweeps.Memory(**{name: memory[at : at + size] for (name, size), at in places})
+        memory, indices = scratch(starts[-1]), zip(sizes.items(), starts, strict=False)
+        self.memory = sweeps.Memory(
+            **{name: memory[at : at + size] for (name, size), at in indices}
+        )
         self.checkpoints = self.memory.checkpoints.reshape(-1, frame * ring.size)
 
     def run(self) -> Array:

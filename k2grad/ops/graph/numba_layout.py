@@ -23,7 +23,7 @@ _MAX_PADDING = 2
 
 
 class Graph(NamedTuple):
-    """All arrays are uint32. Nodes and states are numbered by their places in the slices.
+    """All arrays are uint32. Nodes and states are numbered by their indices in the slices.
 
     A frame's forward scores are those of the nodes, and then of the states with several. Its
     backward scores are those of the states, and then a pack for the final state.
@@ -32,10 +32,10 @@ class Graph(NamedTuple):
     columns: Array  # the distinct labels, in order; the final label's slot is in the pack after
     node_slots: Array
     node_states: Array  # in the backward scores
-    state_places: Array  # in the forward scores
+    state_indices: Array  # in the forward scores
     splits: Array  # slice -> rows of entries; first the slices of nodes, and last those of states
     is_aligned: Array
-    places: Array  # the score that an entry reads
+    indices: Array  # the score that an entry reads
     common: Array  # the same for a whole row of entries, in an aligned slice
     arcs: Array  # its weight; one past the last arc is padding, and two past it a weight of one
     start: int  # in the forward scores
@@ -66,30 +66,30 @@ def _order(keys: Array) -> Array:
 
 @helper
 def _place_groups(groups: Array, read: Array, count: int) -> tuple[Array, Array]:
-    """Each group's place and size. `groups` and `read` have an entry for each member."""
+    """Each group's index and size. `groups` and `read` have an entry for each member."""
     sizes, least_read = _zeros(count), _zeros(count)
     for member, group in enumerate(groups):
         if not sizes[group] or read[member] < least_read[group]:
             least_read[group] = read[member]
         sizes[group] += 1
     # Among groups of about one size, those that start alike tend to go on alike.
-    alike, classes, places = _order(least_read), _zeros(count), _zeros(count)
+    alike, classes, indices = _order(least_read), _zeros(count), _zeros(count)
     for i, group in enumerate(alike):
         classes[i] = int(_CLASSES_AN_OCTAVE * (32 - np.log2(sizes[group] + 1.0)))
-    for place, i in enumerate(_order(classes)):
-        places[alike[i]] = place
-    return places, sizes
+    for index, i in enumerate(_order(classes)):
+        indices[alike[i]] = index
+    return indices, sizes
 
 
 @helper
 def _slice_up(
     groups: Array, read: Array, count: int, items: int, splits: Array, is_aligned: Array
 ) -> tuple[Array, Array]:
-    """Go on from splits[0]. Returns each group's place, and the entry of each of its members."""
-    (places, sizes), slices = _place_groups(groups, read, count), -(-count // items)
+    """Go on from splits[0]. Returns each group's index, and the entry of each of its members."""
+    (indices, sizes), slices = _place_groups(groups, read, count), -(-count // items)
     slice_of, longest = _zeros(count), _zeros(slices)
     for group in range(count):
-        slice_of[group] = at = places[group] // items
+        slice_of[group] = at = indices[group] // items
         longest[at] = max(longest[at], sizes[group])
 
     # Aligned, a slice needs a new row for each new score, and for a group's second read of one.
@@ -112,9 +112,9 @@ def _slice_up(
     for member, group in enumerate(groups):
         at = slice_of[group]
         row = aligned_rows[member] if is_aligned[at] else so_far[group]
-        entries[member] = (int64(splits[at]) + int64(row) - int64(at)) * items + places[group]
+        entries[member] = (int64(splits[at]) + int64(row) - int64(at)) * items + indices[group]
         so_far[group] += 1
-    return places, entries
+    return indices, entries
 
 
 @helper
@@ -162,7 +162,7 @@ def _find_nodes(arcs: Array, slots: Array, last_slot: int, states: int) -> tuple
 
 @helper
 def _find_merges(owners: Array, states: int) -> tuple[Array, ...]:
-    """The states with several nodes, those nodes, and the place of each one's state among them."""
+    """The states with several nodes, those nodes, and the index of each one's state among them."""
     merged, count, numbers = _zeros(states), 0, _zeros(states)
     for state in owners[states:]:
         if not numbers[state]:
@@ -196,35 +196,35 @@ def lay_out(arcs: Array, states: int, items: int) -> tuple[Any, ...]:
         sources, nodes, states, items, splits[first_state:], is_aligned[first_state:]
     )
 
-    forward, state_places = _zeros(states), _zeros(state_packs * items)
+    forward, state_indices = _zeros(states), _zeros(state_packs * items)
     for state in range(states):
         forward[state] = of_nodes[state]
     for i, state in enumerate(merged):
         forward[state] = first_merge * items + of_merged[i]
     for state in range(states):
-        state_places[of_states[state]] = forward[state]
+        state_indices[of_states[state]] = forward[state]
     of_states[states - 1] = state_packs * items
     node_slots, node_states = _zeros(first_merge * items), _zeros(first_merge * items)
     for node in range(len(node_slots)):
         node_slots[node] = last_slot
-    for node, place in enumerate(of_nodes):
-        node_slots[place], node_states[place] = slot_of[node], of_states[owners[node]]
+    for node, index in enumerate(of_nodes):
+        node_slots[index], node_states[index] = slot_of[node], of_states[owners[node]]
 
-    places, weights = _zeros(splits[-1] * items), _zeros(splits[-1] * items)
+    indices, weights = _zeros(splits[-1] * items), _zeros(splits[-1] * items)
     for entry in range(len(weights)):
         weights[entry] = len(arcs)
     for arc in range(len(arcs)):
-        places[entering[arc]], places[leaving[arc]] = forward[sources[arc]], of_nodes[nodes[arc]]
+        indices[entering[arc]], indices[leaving[arc]] = forward[sources[arc]], of_nodes[nodes[arc]]
         weights[entering[arc]] = weights[leaving[arc]] = arc
     for i, node in enumerate(members):
-        places[merging[i]], weights[merging[i]] = of_nodes[node], len(arcs) + 1
+        indices[merging[i]], weights[merging[i]] = of_nodes[node], len(arcs) + 1
     common = _zeros(int64(splits[-1]))
     for row in range(len(common)):
         for entry in range(row * items, (row + 1) * items):
-            common[row] = max(common[row], places[entry])  # padding reads place 0
+            common[row] = max(common[row], indices[entry])  # padding reads index 0
     start, final = int64(forward[0]), int64(forward[states - 1])
-    states_and_nodes = columns, node_slots, node_states, state_places
-    return (*states_and_nodes, splits, is_aligned, places, common, weights, start, final)
+    states_and_nodes = columns, node_slots, node_states, state_indices
+    return (*states_and_nodes, splits, is_aligned, indices, common, weights, start, final)
 
 
 @borrowing_kernel

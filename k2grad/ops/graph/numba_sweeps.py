@@ -35,16 +35,16 @@ class Sizes(NamedTuple):
 
 class Memory(NamedTuple):
     by_arc: Array  # the weights of the arcs, of padding and of one
-    weights: Array  # of the entries; until they are made, the arcs' scores and slopes
+    weights: Array  # of the entries; until they are made, the arcs' scores and tangents
     history: Array
     later: Array  # the backward scores
     onward: Array  # those of the nodes, with their emissions
     emissions: Array  # of one frame, rescaled
     pending: Array  # each row's counts, by entry; empty where the rows add to one sum
     by_slot: Array
-    # Two plain numbers for each slot and row: forward, scores and slopes, and later any others.
+    # Two plain numbers for each slot and row: forward, scores and tangents, and later any others.
     logs: Array
-    slopes: Array
+    tangents: Array
     checkpoints: Array
     ends: Array  # an item: each row's total
 
@@ -72,7 +72,7 @@ def fill_weights(
             shift = max(shift, packs.admit(score))
     if shift == -np.inf:
         shift = 0.0
-    logs, slopes = memory.weights, memory.weights[count * packs.width(ring) :]
+    logs, tangents = memory.weights, memory.weights[count * packs.width(ring) :]
     for arc in range(len(scores)):
         for row in range(rows):
             logs[arc * rows + row] = packs.admit(scores[arc]) - shift
@@ -81,9 +81,9 @@ def fill_weights(
     if packs.is_dual(ring):
         for i in range(count * packs.width(ring)):
             is_given = len(direction) and i % rows < len(first_counts) and i // rows < len(scores)
-            slopes[i] = direction[first_counts[i % rows] + i // rows] if is_given else 0.0
+            tangents[i] = direction[first_counts[i % rows] + i // rows] if is_given else 0.0
     for pack in range(count):
-        packs.store(packs.from_logs(ring, logs, slopes, pack), memory.by_arc, pack)
+        packs.store(packs.from_logs(ring, logs, tangents, pack), memory.by_arc, pack)
     size = np.uint64(packs.size(ring) // packs.items(ring))
     for entry in range(np.uint64(len(arcs))):
         for i in range(size):
@@ -97,7 +97,7 @@ def read_entries(
 ) -> Any:
     if is_aligned:
         return packs.repeat_item(ring, values, first, graph.common[row])
-    return packs.pick(ring, values, first, graph.places, row)
+    return packs.pick(ring, values, first, graph.indices, row)
 
 
 @inlined
@@ -165,9 +165,9 @@ def advance(
 ) -> None:
     """Fill the frames of history after the first, for times `begin` to `end`."""
     width, rows, items = packs.width(ring), packs.rows(ring), packs.items(ring)
-    history, logs, slopes, weights = memory.history, memory.logs, memory.slopes, memory.weights
+    history, logs, tangents, weights = memory.history, memory.logs, memory.tangents, memory.weights
     for i in range(len(logs)):
-        logs[i], slopes[i] = -np.inf, 0.0
+        logs[i], tangents[i] = -np.inf, 0.0
     last_slot = sizes.slots * width
     if begin == 0:
         for pack in range(sizes.frame):
@@ -189,9 +189,9 @@ def advance(
             logs[last_slot + row] = 0.0 if time == frames.segments[segment, 2] else -np.inf
             if packs.is_dual(ring) and len(direction) and time < frames.segments[segment, 2]:
                 for slot in range(len(graph.columns)):
-                    slopes[slot * rows + row] = direction[segment, time, slot]
+                    tangents[slot * rows + row] = direction[segment, time, slot]
         for slot in range(sizes.slots + 1):
-            emission = packs.from_logs(ring, logs, slopes, slot)
+            emission = packs.from_logs(ring, logs, tangents, slot)
             packs.store(emission, history, new + sizes.forward + slot)
         factor = rescale(ring, sizes, memory, new, packs.load(ring, history, new - 1))
 

@@ -34,12 +34,12 @@ def check_form(
     values = torch.from_numpy(rng.standard_normal((2, 3, _CLASSES))).to(dtype)
     values[1, 1] = -(2.0**39)  # which makes a large row
     segments, results = np.array([[0, 0, 3], [1, 1, 2]], np.int64), []
-    for kernels, spread, place in (
+    for kernels, spread, target in (
         (triton_kernels, spread_atomically, device),
         (torch_kernels, spread_by_torch, torch.device("cpu")),
     ):
-        frames = Request(values.to(place), segments, 3, posteriors=True)
-        request = GraphRequest(frames, graph, scores.to(place), log_semiring, counts=True)
+        frames = Request(values.to(target), segments, 3, posteriors=True)
+        request = GraphRequest(frames, graph, scores.to(target), log_semiring, counts=True)
         found = kernels.sums(request)
         weights = found.totals.new_tensor([0.5, -2.0])
         grad = spread(found.posteriors, weights, found.columns, found.segments, frames.log_probs)

@@ -80,10 +80,10 @@ class TorchPass(GraphPass):
             by_arc = units[:, None] if self.is_shared else units[self.tables.arc_graphs]
             weights = split(self.weights, by_arc)
         if (along := asked.direction) is not None:
-            slopes = (
+            gradients = (
                 along.reshape(self.counts.shape) if along.numel() else self.totals.new_zeros(())
             )
-            weights = torch.stack(torch.broadcast_tensors(*weights, slopes))
+            weights = torch.stack(torch.broadcast_tensors(*weights, gradients))
         self._arc_weights = weights
         self._finals = self.tables.finals.expand(self.count)[:, None]
         self._is_final = self._finals == torch.arange(self._states, device=self.device)
@@ -150,8 +150,8 @@ class TorchPass(GraphPass):
         table = table[None] if self._units is None else split(table, self._units[:, None, None])
         if self.request.direction is not None:
             table = torch.cat([table, torch.zeros_like(table[:1])])
-            slopes = self.request.direction[:, begin:end, : self.slots]
-            table[-1, : len(slopes), : slopes.shape[1], :-1] = slopes
+            gradients = self.request.direction[:, begin:end, : self.slots]
+            table[-1, : len(gradients), : gradients.shape[1], :-1] = gradients
         return table.transpose(1, 2)
 
     def _at_nodes(self, values: Tensor, index: Tensor) -> Tensor:

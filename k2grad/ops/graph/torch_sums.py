@@ -31,9 +31,9 @@ def _ratios(scores: Tensor, total: Tensor) -> Tensor:
     return (scores - total).exp_().nan_to_num_(0.0)
 
 
-def _weighted(ratios: Tensor, slopes: Tensor) -> Tensor:
-    """A term on no path, or padding, may have another row's NaN for its slope."""
-    return (ratios * slopes).masked_fill_(ratios == 0, 0.0)
+def _weighted(ratios: Tensor, gradients: Tensor) -> Tensor:
+    """A term on no path, or padding, may have another row's NaN for its gradient."""
+    return (ratios * gradients).masked_fill_(ratios == 0, 0.0)
 
 
 def split(scores: Tensor, units: Tensor) -> Tensor:
@@ -93,8 +93,8 @@ class GroupSum:
         self._shapes = [(len(bucket), max(int(sizes[bucket].max()), 1)) for bucket in buckets]
         for bucket, (_, width) in zip(buckets, self._shapes, strict=True):
             ranks = np.arange(width)
-            places = np.where(ranks < sizes[bucket, None], starts[bucket, None] + ranks, -1)
-            parts.append(members[places].ravel())
+            indices = np.where(ranks < sizes[bucket, None], starts[bucket, None] + ranks, -1)
+            parts.append(members[indices].ravel())
         self._members = np.concatenate(parts)
         self._order = upload(np.argsort(np.concatenate([sizes[:0], *buckets])), device)
         self._is_padding = upload(self._members < 0, device)

@@ -53,8 +53,8 @@ def checked_request(wanted: Wanted, *arguments: Any) -> GraphRequest:
         _, num_frames, slots = along_frames.shape
     elif not wanted.static_shapes:
         num_frames, slots = max(segments[:, 2].tolist(), default=0), 0
-    frames = Request(log_probs, segments, num_frames, slots, wanted.slopes[0], along_frames)
-    return GraphRequest(frames, graphs, scores, log_semiring, wanted.slopes[1], along_arcs)
+    frames = Request(log_probs, segments, num_frames, slots, wanted.gradients[0], along_frames)
+    return GraphRequest(frames, graphs, scores, log_semiring, wanted.gradients[1], along_arcs)
 
 
 class GraphTotals(FusedOperation):
@@ -64,7 +64,7 @@ class GraphTotals(FusedOperation):
     is (N,) lengths or (S, 3) segments.
     """
 
-    num_inputs = num_places = 2
+    num_inputs = num_indices = 2
     schema = (
         "Tensor log_probs, Tensor scores, Tensor arcs, Tensor sizes, SymInt slots, Tensor spans, "
         "bool log_semiring"
@@ -95,24 +95,24 @@ class GraphTotals(FusedOperation):
     def run(self, wanted: Wanted, *arguments: Any) -> GraphSums:
         return kernels(arguments[0].device).sums(checked_request(wanted, *arguments))
 
-    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+    def fake(self, gradients: Sequence[bool], *arguments: Any) -> Tensors:
         log_probs, scores, _, sizes, slots, spans, _ = arguments
         count = spans.shape[0]
         counts = scores.shape[0] * (count if sizes.shape[0] == 1 else 1)
         return (
             scores.new_empty(count),
-            log_probs.new_empty((count if slopes[0] else 0, log_probs.shape[1], slots)),
-            scores.new_empty(counts if slopes[1] else 0),
+            log_probs.new_empty((count if gradients[0] else 0, log_probs.shape[1], slots)),
+            scores.new_empty(counts if gradients[1] else 0),
             log_probs.new_empty((count, slots), dtype=torch.int64),
             log_probs.new_empty((count, 3), dtype=torch.int64),
         )
 
     def gradient(
-        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+        self, index: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
         _, posteriors, counts, columns, segments = found
         log_probs, scores, _, sizes, *_ = arguments
-        if place == 0:
+        if index == 0:
             spread = kernels(log_probs.device).spread if is_plain else spread_by_torch
             return spread(posteriors, weights, columns, segments, log_probs)
         if sizes.shape[0] != 1:

@@ -32,10 +32,10 @@ def _sum_groups(
     """As the sweep's own. The values and the sums are pairs, and the others are scores or None."""
     table, first = tables + graph * (HEADER + 3 * width) + HEADER, 0
     while first < width:
-        places = first + tl.arange(0, _TILE // _LANES)
-        is_group = places < width
-        members = tl.load(table + width + places, is_group, 0)[None, :]
-        ends = members + tl.load(table + 2 * width + places, is_group, 0)[None, :]
+        indices = first + tl.arange(0, _TILE // _LANES)
+        is_group = indices < width
+        members = tl.load(table + width + indices, is_group, 0)[None, :]
+        ends = members + tl.load(table + 2 * width + indices, is_group, 0)[None, :]
         lanes = tl.arange(0, _LANES)[:, None]
         members += lanes
         # Each lane's sum is exp(top + best) * sums.
@@ -56,7 +56,7 @@ def _sum_groups(
         best += top - highs[None, :]
         lows = tl.max(best, 0)
         lows += tl.log(tl.sum(sums * tl.exp(best - lows[None, :]), 0))
-        groups = tl.load(table + places, is_group, 0)
+        groups = tl.load(table + indices, is_group, 0)
         if factors is not None:
             factor = tl.load(factors + tl.load(factor_index + groups, is_group, 0))
             highs, lows = pairs.add(highs, lows, factor)

@@ -79,11 +79,11 @@ def _sum_class(
 ) -> None:
     first, last = tl.load(table + kind), tl.load(table + kind + 1)
     while first < last:
-        places = first + tl.arange(0, TILE // LANES)
-        is_group = places < last
-        groups = tl.load(table + HEADER + places, is_group, 0)
-        members = tl.load(table + HEADER + width + places, is_group, 0)[None, :]
-        ends = members + tl.load(table + HEADER + 2 * width + places, is_group, 0)[None, :]
+        indices = first + tl.arange(0, TILE // LANES)
+        is_group = indices < last
+        groups = tl.load(table + HEADER + indices, is_group, 0)
+        members = tl.load(table + HEADER + width + indices, is_group, 0)[None, :]
+        ends = members + tl.load(table + HEADER + 2 * width + indices, is_group, 0)[None, :]
         # Lanes first, or Triton moves each gather through shared memory.
         lanes = tl.arange(0, LANES)[:, None]
         members += lanes
@@ -323,9 +323,9 @@ def trace_back(
             best = tl.full((ARC_TILE,), ZERO, tl.float64)
             chosen = tl.full((ARC_TILE,), -1, tl.int32)
             while first < last:
-                places = first + tl.arange(0, ARC_TILE)
-                is_arc = places < last
-                arcs = tl.load(arrivals + places, is_arc, 0)
+                indices = first + tl.arange(0, ARC_TILE)
+                is_arc = indices < last
+                arcs = tl.load(arrivals + indices, is_arc, 0)
                 scores = tl.load(row + tl.load(sources + arcs, is_arc, 0))
                 scores += tl.load(weights + segment * weight_step + arcs)
                 scores += tl.load(emitted + tl.load(arc_slots + arcs, is_arc, 0))

@@ -15,7 +15,7 @@ from k2grad.runtime.function import Context, as_function, needs_autograd
 from k2grad.runtime.k2_types import RaggedTensor
 from k2grad.runtime.operators import differentiable_operator, opaque_operator
 from k2grad.runtime.versions import eager, eager_on_old_torch, is_compiling, is_transformed
-from k2grad.runtime.waits import ask, is_vouched_for, vouched_for
+from k2grad.runtime.waits import ask, is_trusted, trusting
 
 
 def check_index(name: str, index: Tensor, data_name: str, data: Tensor) -> None:
@@ -45,10 +45,10 @@ def ragged_map(
     values, row_ids, num_rows = ragged_parts(name, ragged)
     check_index(f"{name}.values", values, data_name, data)
     ranges = (f"{name}.values", values, len(data)), (f"the row ids of {name}", row_ids, num_rows)
-    if on_host(data) or is_vouched_for() or is_transformed():
+    if on_host(data) or is_trusted() or is_transformed():
         return keep(*ranges[0]), keep(*ranges[1]), num_rows
     ask(*(routes.range_question(*each) for each in ranges))
-    with vouched_for():
+    with trusting():
         return keep(*ranges[0]), keep(*ranges[1]), num_rows
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from k2grad.ops.index import k2_kernels, torch_kernels
 from k2grad.runtime.devices import has_numba, on_host
-from k2grad.runtime.waits import Question, ask, is_vouched_for
+from k2grad.runtime.waits import Question, ask, is_trusted
 
 _NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -50,7 +50,7 @@ def range_question(name: str, index: Tensor, size: int) -> Question[None]:
 def check_range(name: str, index: Tensor, size: int) -> None:
     if on_host(index):
         _refuse_first(_numba() or torch_kernels, name, index, size)
-    elif not is_vouched_for():
+    elif not is_trusted():
         ask(range_question(name, index, size))
 
 

@@ -22,7 +22,7 @@ class Rows:
         return scatter(self.ids, values, self.count)
 
     def best(self, largest: bool, initial: Any) -> tuple[Tensor, Tensor]:
-        """Each list's extreme and its last place; `initial` and -1 where that is better."""
+        """Each list's extreme and its last index; `initial` and -1 where that is better."""
         dtype, values = self.values.dtype, self.values.detach().cpu().numpy()
         if initial is None:
             limits: Any = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
@@ -31,9 +31,9 @@ class Rows:
         with np.errstate(invalid="ignore"):
             (np.maximum if largest else np.minimum).at(extremes, ids, values)
         reached = np.flatnonzero((values == extremes[ids]) | (values != values))
-        places = np.full(self.count, -1, np.int32)
-        np.maximum.at(places, ids[reached], reached.astype(np.int32))
-        index = torch.from_numpy(places).to(self.values.device)
+        indices = np.full(self.count, -1, np.int32)
+        np.maximum.at(indices, ids[reached], reached.astype(np.int32))
+        index = torch.from_numpy(indices).to(self.values.device)
         return gather(self.values, index, initial), index.clone()
 
     def logsumexp(self, initial: float) -> Tensor:
@@ -58,8 +58,8 @@ class Rows:
         steps = torch.arange(width, device=sizes.device) - (width - sizes) * bool(pad_left)
         nearest = steps.minimum(sizes - 1).clamp(min=0)
         is_padding = (sizes == 0) | ((steps != nearest) & (not replicate))
-        places = (self.splits[:-1, None] + nearest).masked_fill(is_padding, -1)
-        return gather(self.values, places.flatten(), padding_value).view(places.shape)
+        indices = (self.splits[:-1, None] + nearest).masked_fill(is_padding, -1)
+        return gather(self.values, indices.flatten(), padding_value).view(indices.shape)
 
     def hashes(self) -> Tensor:
         """A 64-bit hash of each list. It is k2's, because `unique` orders the lists by it."""

@@ -43,7 +43,7 @@ class Frontier(NamedTuple):
 class _Table(NamedTuple):
     """The tokens that one stream may have next, in a hash table."""
 
-    slots: Array  # a token's place in the other arrays, or -1
+    slots: Array  # a token's index in the other arrays, or -1
     homes: Array  # the slot of each token
     contexts: Array
     states: Array
@@ -88,14 +88,14 @@ def _is_tried(label: int, weighted: float, log_prob: float, floor: float) -> Any
 
 @inlined
 def _replace_lowest(heap: Array, score: float) -> None:
-    place = 0
-    while 2 * place + 1 < len(heap):
-        child = 2 * place + 1
+    index = 0
+    while 2 * index + 1 < len(heap):
+        child = 2 * index + 1
         child += child + 1 < len(heap) and heap[child + 1] < heap[child]
         if heap[child] >= score:
             break
-        heap[place], place = heap[child], child
-    heap[place] = score
+        heap[index], index = heap[child], child
+    heap[index] = score
 
 
 @borrowing
@@ -175,10 +175,10 @@ def _sort(table: _Table, tokens: Array, by_score: np.bool_) -> None:
     while gap > 1:
         gap = gap // 3 + 1 if gap > 8 else 1
         for i in range(gap, len(tokens)):
-            token, place = tokens[i], i
-            while place >= gap and _precedes(table, token, tokens[place - gap], by_score):
-                tokens[place], place = tokens[place - gap], place - gap
-            tokens[place] = token
+            token, index = tokens[i], i
+            while index >= gap and _precedes(table, token, tokens[index - gap], by_score):
+                tokens[index], index = tokens[index - gap], index - gap
+            tokens[index] = token
 
 
 @borrowing
@@ -291,8 +291,8 @@ def list_contexts(limits: Limits, splits: Array, contexts: Array) -> tuple[Array
         for token in range(splits[stream], splits[stream + 1]):
             if token == splits[stream] or contexts[token] != contexts[token - 1]:
                 rest = contexts[token]
-                for place in range(limits.history - 1, -1, -1):
-                    rest, symbols[row, place] = divmod(rest, limits.classes)
+                for index in range(limits.history - 1, -1, -1):
+                    rest, symbols[row, index] = divmod(rest, limits.classes)
                 counts[stream], row = counts[stream] + 1, row + 1
     return counts, symbols[:row]
 

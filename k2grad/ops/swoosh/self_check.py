@@ -18,9 +18,9 @@ def check_form(
     x = torch.linspace(-30, 30, _SIZE + 1, dtype=torch.float64).to(dtype)
     grad = x.to(torch_kernels.result_type(x)).cos()
     results = []
-    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+    for kernels, target in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
         given, weights = (
-            tensor.to(place)[:-1] if aligned else tensor.to(place)[1:]
+            tensor.to(target)[:-1] if aligned else tensor.to(target)[1:]
             for tensor, aligned in ((x, is_aligned), (grad, is_grad_aligned))
         )
         results.append(

@@ -148,16 +148,16 @@ def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, name:
     labels = np.full((rows, count + 1), blank, np.int64)
     np.copyto(labels[:, :count], symbols, where=(is_symbol := _within(boundary, 0, count)))
     if (is_bad := (labels < 0) | (labels >= classes)).any():
-        row, place = np.argwhere(is_bad)[0]
+        row, index = np.argwhere(is_bad)[0]
         raise ValueError(
-            f"{name}[{row}, {place}] is {labels[row, place]} in row {row}, but there "
+            f"{name}[{row}, {index}] is {labels[row, index]} in row {row}, but there "
             f"are {classes} classes (0 to {classes - 1}); is that row's length right?"
         )
     # k2's losses take the blank as a symbol. With lengths, it is the sign of a wrong `blank`.
     if name != K2_NAMES.symbols and (is_bad := (symbols == blank) & is_symbol).any():
-        row, place = np.argwhere(is_bad)[0]
+        row, index = np.argwhere(is_bad)[0]
         raise ValueError(
-            f"{name}[{row}, {place}] is {blank} in row {row}, which is the blank; targets must not "
+            f"{name}[{row}, {index}] is {blank} in row {row}, which is the blank; targets must not "
             "contain it, so is `blank` right?"
         )
     return labels
@@ -198,8 +198,8 @@ def cell_labels(
     if ranges is None:
         positions, labels = torch.arange(width, device=labels.device), labels[:, None, :width]
     else:
-        positions, places = ranges, ranges.clamp(0, labels.shape[1] - 1).flatten(1)
-        labels = labels.gather(1, places).view(ranges.shape)
+        positions, indices = ranges, ranges.clamp(0, labels.shape[1] - 1).flatten(1)
+        labels = labels.gather(1, indices).view(ranges.shape)
     return torch.where(is_inside(boundary, positions, frames), labels, -1).contiguous()
 
 

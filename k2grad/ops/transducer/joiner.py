@@ -131,10 +131,12 @@ class Record:
         # A joiner may edit its own weights, as an embedding with `max_norm` does.
         self._marks = [(weight, _version(weight)) for weight, _ in self._marks]
 
-    def compare(self, place: tuple[slice, ...], scores: Tensor, logits: Tensor, blank: int) -> None:
+    def compare(
+        self, region: tuple[slice, ...], scores: Tensor, logits: Tensor, blank: int
+    ) -> None:
         """On a GPU an error would need a wait, so there a difference makes the gradient NaN."""
         assert self.scores is not None
-        before = self.scores[(slice(None), *place)]
+        before = self.scores[(slice(None), *region)]
         changes = scores.detach().sub(before).div_(1 - before).nan_to_num_(0.0)
         # A sum in another order rounds a few logits the other way, and a new weight moves most.
         slack = max(torch.finfo(logits.dtype).eps / 16, 2e-6)

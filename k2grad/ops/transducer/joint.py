@@ -20,7 +20,7 @@ from k2grad.runtime.devices import move, to_host
 from k2grad.runtime.function import Context, as_function
 from k2grad.runtime.versions import TRACES_MODES, is_compiling, is_transformed
 
-_Place = tuple[slice, slice, slice]  # a piece's rows, frames and positions
+_Region = tuple[slice, slice, slice]  # a piece's rows, frames and positions
 
 _NAMES = checks.Names("targets", "target_lengths", "input_lengths")
 # A CPU's pieces should stay in its cache, and a GPU's be worth their launches.
@@ -81,18 +81,18 @@ class _Call(NamedTuple):
 class _Replay:
     """Scores a piece. When backward calls it again, it makes sure that the joiner did the same."""
 
-    def __init__(self, setting: _Setting, record: Record, place: _Place) -> None:
-        self.setting, self.record, self.place = setting, record, place
+    def __init__(self, setting: _Setting, record: Record, region: _Region) -> None:
+        self.setting, self.record, self.region = setting, record, region
         self.number = record.note_random_state()
 
     def __call__(self, frames: Tensor, positions: Tensor) -> Tensor:
-        setting, labels = self.setting, self.setting.labels[self.place[0], self.place[2]]
+        setting, labels = self.setting, self.setting.labels[self.region[0], self.region[2]]
         if self.record.scores is None:
             return setting.scores(frames, positions, labels)
         with self.record.repeating(self.number):
             logits = logits_of(setting.joiner, frames, positions, setting.classes)
         scores = setting.of_logits(logits, labels)
-        self.record.compare(self.place, scores, logits, setting.blank)
+        self.record.compare(self.region, scores, logits, setting.blank)
         return scores
 
 
@@ -100,16 +100,16 @@ class _Write:
     """Puts a piece's scores in their place. Torch's own assignment would copy each gradient."""
 
     @staticmethod
-    def forward(ctx: Context, bands: Tensor, scores: Tensor, place: _Place) -> Tensor:
-        ctx.place = (slice(None), *place)
+    def forward(ctx: Context, bands: Tensor, scores: Tensor, region: _Region) -> Tensor:
+        ctx.region = (slice(None), *region)
         ctx.mark_dirty(bands)
-        bands[ctx.place] = scores
+        bands[ctx.region] = scores
         return bands
 
-    backward = staticmethod(lambda ctx, grad: (grad, grad[ctx.place], None))
+    backward = staticmethod(lambda ctx, grad: (grad, grad[ctx.region], None))
 
 
-_write: Callable[[Tensor, Tensor, _Place], Tensor] = as_function(_Write)
+_write: Callable[[Tensor, Tensor, _Region], Tensor] = as_function(_Write)
 
 
 def _groups(ends: list[list[int]], most: int) -> Iterator[tuple[slice, int, int]]:
@@ -146,7 +146,7 @@ def _parts(values: Tensor, runs: list[slice], axis: int) -> tuple[Tensor, ...]:
 
 def _pieces(
     encoded: Tensor, decoded: Tensor, groups: list[tuple[slice, int, int]], most: int
-) -> Iterator[tuple[_Place, Tensor, Tensor]]:
+) -> Iterator[tuple[_Region, Tensor, Tensor]]:
     runs = [rows for rows, _, _ in groups]
     by_group = zip(groups, _parts(encoded, runs, 0), _parts(decoded, runs, 0), strict=True)
     for (rows, frames, width), x, y in by_group:
@@ -189,19 +189,19 @@ def _eager_scores(
     pieces = list(_pieces(encoded, decoded, groups, most))
     if not pieces:
         return _no_scores(call, encoded, decoded)
-    record, watch, (place, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
+    record, watch, (region, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
     logits, setting = call.first(piece[0], piece[1], watch)
-    scores = setting.of_logits(logits, setting.labels[place[0], place[2]])
-    bands = _write(scores.new_zeros((2, rows, frames, width, *scores.shape[4:])), scores, place)
+    scores = setting.of_logits(logits, setting.labels[region[0], region[2]])
+    bands = _write(scores.new_zeros((2, rows, frames, width, *scores.shape[4:])), scores, region)
     del logits
     # From torch 2.1, a replay would end before its check.
     with getattr(checkpoint, "set_checkpoint_early_stop", contextlib.nullcontext)(False):
-        for place, *piece in pieces[1:]:
+        for region, *piece in pieces[1:]:
             scores = checkpoint.checkpoint(
-                _Replay(setting, record, place), *piece,
+                _Replay(setting, record, region), *piece,
                 use_reentrant=False, preserve_rng_state=not encoded.is_cpu,
             )  # fmt: skip
-            bands = _write(bands, scores, place)
+            bands = _write(bands, scores, region)
     record.close(bands, watch)
     return bands, setting
 

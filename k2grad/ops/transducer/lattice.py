@@ -67,7 +67,7 @@ class Lattice(NamedTuple):
         blanks = [Kind(0, column, d, d) for column, d in lengths if d]
         return blanks + [Kind(1, column, d + 1, d + 1) for column, d in lengths]
 
-    def empty_slopes(self, is_wanted: bool) -> Tensors:
+    def empty_occupancies(self, is_wanted: bool) -> Tensors:
         """Contiguous tensors like `emit` and `blank`, or like none of their rows."""
         return [x.new_empty(x.shape if is_wanted else (0, *x.shape[1:])) for x in self[:2]]
 
@@ -156,10 +156,10 @@ class Kernels(Protocol):
     -inf, -inf and 0. A cell whose arcs both have gradient 0 adds 0, whatever its logits hold.
     """
 
-    def sums(self, lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
+    def sums(self, lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
         """The totals (B,), and the occupancy of each emit and blank arc, or its derivative."""
 
-    def weigh(self, slopes: Tensor, weights: Tensor) -> Tensor:
+    def weigh(self, occupancies: Tensor, weights: Tensor) -> Tensor:
         """Each row of a band times its weight, where 0 times NaN or infinity is 0."""
 
     def softmax_scores(self, softmax: Softmax) -> Tensors: ...

@@ -54,7 +54,7 @@ def mutual_information_recursion(
     lattice = *bands, None, edges, positions - 1, is_regular, dtype == torch.float64, durations
     if not return_grad:
         return lattice_totals(*lattice).to(dtype)
-    sums, emit, blank = lattice_totals.with_slopes(*lattice)
+    sums, emit, blank = lattice_totals.with_gradients(*lattice)
     return sums.to(dtype), (totals.by_position(emit, dtype), totals.by_position(blank, dtype))
 
 

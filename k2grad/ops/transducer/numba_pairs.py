@@ -151,7 +151,7 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
             blank_logit = logits[row.blank]
             blank_exp = math.exp(blank_logit - am_tops[time])
             for position in range(positions):
-                label, place = np.uint64(row.labels[position]), np.uint64(row.first + position)
+                label, index = np.uint64(row.labels[position]), np.uint64(row.first + position)
                 total = am_tops[time] + lm_tops[position]
                 if math.isfinite(total):
                     rest = products[np.uint64(time - low), position] * _PEAK**-2
@@ -159,9 +159,9 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
                     total = total + gap if gap > lowest_gap else _cell_sum(row, time, position)
                 if total < LOWEST:
                     continue
-                emit[frame, place] = logits[label] + own_emit[position] - total
-                blank[frame, place] = blank_logit + own_blank[position] - total
-                sums[frame, place] = total
+                emit[frame, index] = logits[label] + own_emit[position] - total
+                blank[frame, index] = blank_logit + own_blank[position] - total
+                sums[frame, index] = total
 
 
 @helper
@@ -242,9 +242,9 @@ def _gradients(
     for time in range(frames):
         frame = np.uint64(row.begin + time)
         for position in range(positions):
-            place = np.uint64(row.first + position)
-            weight = -(to_emit[frame, place] + to_blank[frame, place])
-            gap = sums[frame, place] - am_tops[time] - lm_tops[position]
+            index = np.uint64(row.first + position)
+            weight = -(to_emit[frame, index] + to_blank[frame, index])
+            gap = sums[frame, index] - am_tops[time] - lm_tops[position]
             if least < abs(weight) <= scale and lowest_gap < gap < np.inf:
                 per_sum = _GRADIENT_PEAK * math.exp(-gap - _LOG_PEAKS)
                 weights[time, position] = weight / scale * per_sum
@@ -259,11 +259,11 @@ def _gradients(
             return
         frame, am_blank = np.uint64(row.begin + time), 0.0
         for position in range(positions):
-            place = np.uint64(row.first + position)
-            by_emit, by_blank = to_emit[frame, place], to_blank[frame, place]
+            index = np.uint64(row.first + position)
+            by_emit, by_blank = to_emit[frame, index], to_blank[frame, index]
             if abs(by_emit) + abs(by_blank) <= least:
                 continue
-            weight, label, total = -(by_emit + by_blank), row.labels[position], sums[frame, place]
+            weight, label, total = -(by_emit + by_blank), row.labels[position], sums[frame, index]
             if weights[time, position] == 0.0 and not abs(weight) <= least:
                 _add_cell(row, time, position, total, weight, to_am, to_lm)
             to_am[time, np.uint64(label)] += by_emit

@@ -34,13 +34,13 @@ _RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, T
 
 
 class _Band(NamedTuple):
-    """The arcs of one kind. The direction and the slopes share the second strides."""
+    """The arcs of one kind. The direction and the occupancies share the second strides."""
 
     scores: Array
     strides: tuple[int, int, int]
     direction: Array
-    slopes: Array
-    slope_strides: tuple[int, int, int]
+    occupancies: Array
+    occupancy_strides: tuple[int, int, int]
     width: int
     rise: int
     delay: int  # the steps that an arc takes, less one
@@ -117,19 +117,24 @@ def _read(
         start, low, high = _window(row, band.width, band.rise, time)
         at = _frame_start(row, strides, time, start)
         for position in range(low, high):
-            place = origins[np.uint64(time + band.delay + skew * position)] + position
-            plane[np.uint64(place)] = values[np.uint64(at + position * stride)]
+            index = origins[np.uint64(time + band.delay + skew * position)] + position
+            plane[np.uint64(index)] = values[np.uint64(at + position * stride)]
 
 
 @helper
 def _write(row: _Row, band: _Band, plane: Array) -> None:
-    origins, skew, slopes, stride = row.origins, row.skew, band.slopes, band.slope_strides[2]
+    origins, skew, occupancies, stride = (
+        row.origins,
+        row.skew,
+        band.occupancies,
+        band.occupancy_strides[2],
+    )
     for time in range(row.frames + 1 - band.room):
         start, low, high = _window(row, band.width, band.rise, time)
-        at = _frame_start(row, band.slope_strides, time, start)
+        at = _frame_start(row, band.occupancy_strides, time, start)
         for position in range(low, high):
-            place = origins[np.uint64(time + band.delay + skew * position)] + position
-            slopes[np.uint64(at + position * stride)] = plane[np.uint64(place)]
+            index = origins[np.uint64(time + band.delay + skew * position)] + position
+            occupancies[np.uint64(at + position * stride)] = plane[np.uint64(index)]
 
 
 @inlined
@@ -240,10 +245,10 @@ def _sweep(
     for kind, band in enumerate(bands):
         _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
         if packs.is_dual(wide):
-            _read(row, band, band.direction, band.slope_strides, 0.0, planes[len(bands) + kind])
+            _read(row, band, band.direction, band.occupancy_strides, 0.0, planes[len(bands) + kind])
     score = _advance(stop, wide, row, bands, states, planes)
-    has_slopes = len(bands[0].slopes) + len(bands[-1].slopes) > 0
-    if has_slopes and score > -np.inf and not is_set(stop):
+    has_occupancies = len(bands[0].occupancies) + len(bands[-1].occupancies) > 0
+    if has_occupancies and score > -np.inf and not is_set(stop):
         _retreat(plain, row, bands, states, planes)
         if score > EXTREME:
             planes[:] = np.nan
@@ -286,9 +291,11 @@ def _in_memory_order(band: Tensor) -> tuple[int, ...]:
     )
 
 
-def _band(kind: Kind, scores: Tensors, directions: Tensors, slopes: Tensors) -> _Band:
+def _band(kind: Kind, scores: Tensors, directions: Tensors, occupancies: Tensors) -> _Band:
     """The last two lie alike in memory."""
-    arrays = [frames_of(kind.among(bands), np.empty(0)) for bands in (scores, directions, slopes)]
+    arrays = [
+        frames_of(kind.among(bands), np.empty(0)) for bands in (scores, directions, occupancies)
+    ]
     return _Band(
         arrays[0].values, arrays[0][1:4], arrays[1].values, arrays[2].values, arrays[2][1:4],
         kind.among(scores).shape[2], kind.rise, kind.steps - 1, kind.room,
@@ -302,13 +309,13 @@ def _zeros_like(band: Tensor, rows: int) -> Tensor:
     return torch.from_numpy(np.zeros(shape, f"f{band.element_size()}").transpose(axes))
 
 
-def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
+def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
     windows, boundary = lattice.starts, lattice.boundary.numpy(force=True)
     starts = (
         np.zeros(lattice.emit.shape[:2], np.int64) if windows is None else windows.numpy(force=True)
     )
     scores, kinds = [band.detach().cpu() for band in lattice[:2]], lattice.kinds()
-    gains = out = [_zeros_like(band, len(band) * slopes) for band in scores]
+    gains = out = [_zeros_like(band, len(band) * with_occupancies) for band in scores]
     if direction is not None:
         gains = [_zeros_like(x, len(x)).copy_(y) for x, y in zip(scores, direction, strict=True)]
     bands, width = tuple(_band(kind, scores, gains, out) for kind in kinds), lattice.blank.shape[2]
@@ -323,27 +330,27 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     work = 2 * len(kinds) * int(frames @ (symbols + 1))
     run_jobs(run, dealt_rows(frames, symbols, work), work)
     if (np.isfinite(totals) & (np.abs(totals) > _EXACT)).any():
-        return torch_sweeps.sums(lattice, slopes, direction)
+        return torch_sweeps.sums(lattice, with_occupancies, direction)
     return [x.to(lattice.blank.device) for x in (torch.from_numpy(totals), *out)]
 
 
 @kernel
-def _weigh(slopes: Array, weights: Array, begin: int, end: int, out: Array) -> None:
+def _weigh(occupancies: Array, weights: Array, begin: int, end: int, out: Array) -> None:
     for row in range(begin, end):
-        weight, shares, grads = weights[row], slopes[row], out[row]
+        weight, shares, grads = weights[row], occupancies[row], out[row]
         for i in range(len(shares)):
             grads[i] = 0.0 if weight == 0.0 or shares[i] == 0.0 else weight * shares[i]
 
 
-def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
-    axes = _in_memory_order(slopes)
-    shares = slopes.permute(axes).contiguous().numpy(force=True)
-    factors = weights.to(slopes.dtype).contiguous().numpy(force=True)
+def weigh(occupancies: Tensor, weights: Tensor) -> Tensor:
+    axes = _in_memory_order(occupancies)
+    shares = occupancies.permute(axes).contiguous().numpy(force=True)
+    factors = weights.to(occupancies.dtype).contiguous().numpy(force=True)
     out, rows, work = np.empty_like(shares), len(shares), shares.size // 4
-    flat, step = (rows, math.prod(slopes.shape[1:])), -(-rows // thread_count(work))
+    flat, step = (rows, math.prod(occupancies.shape[1:])), -(-rows // thread_count(work))
 
     def run(begin: int) -> None:
         _weigh(shares.reshape(flat), factors, begin, min(begin + step, rows), out.reshape(flat))
 
     run_jobs(run, range(0, rows, max(step, 1)), work)
-    return torch.from_numpy(out.transpose(axes)).to(slopes.device)
+    return torch.from_numpy(out.transpose(axes)).to(occupancies.device)

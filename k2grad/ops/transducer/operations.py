@@ -23,7 +23,7 @@ from k2grad.runtime.paired import PairedOperation
 class _LatticeTotals(FusedOperation):
     """The fields of a Lattice -> (B,) totals."""
 
-    num_inputs, num_places = 2, 0
+    num_inputs, num_indices = 2, 0
     schema = (
         "Tensor emit, Tensor blank, Tensor? starts, Tensor boundary, SymInt symbols, "
         "bool is_regular, bool is_double, SymInt[] durations"
@@ -32,21 +32,20 @@ class _LatticeTotals(FusedOperation):
     def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
         lattice = Lattice(*arguments)
         chosen = kernels_for("recursion", lattice.blank, len(lattice.durations))
-        found = chosen.sums(lattice, any(wanted.slopes), wanted.direction)
+        found = chosen.sums(lattice, any(wanted.gradients), wanted.direction)
         return [x.contiguous() for x in found] if wanted.static_shapes else found
 
-    def fake(self, slopes: Sequence[bool], *arguments: Any) -> Tensors:
+    def fake(self, gradients: Sequence[bool], *arguments: Any) -> Tensors:
         blank = arguments[1]
         totals = blank.new_empty(blank.shape[0], dtype=widest_float(blank.device))
-        return totals, *Lattice(*arguments).empty_slopes(any(slopes))
+        return totals, *Lattice(*arguments).empty_occupancies(any(gradients))
 
     def gradient(
-        self, place: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+        self, index: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
     ) -> Tensor:
-        slopes = found[1 + place]
-        return (
-            kernels_for("recursion", slopes, len(arguments[7])) if is_plain else torch_kernels
-        ).weigh(slopes, weights)
+        occupancies = found[1 + index]
+        chosen = kernels_for("recursion", occupancies, len(arguments[7]))
+        return (chosen if is_plain else torch_kernels).weigh(occupancies, weights)
 
 
 class _SoftmaxScores(PairedOperation):

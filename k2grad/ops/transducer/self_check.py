@@ -26,11 +26,11 @@ def check(device: torch.device) -> None:
         check_form(device, part, torch.float32, size, 0)
     px, py = (_noise(torch.float32, 2, _SYMBOLS + n, _FRAMES + 1 - n).exp() for n in (0, 1))
     results = []
-    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
-        boundary = torch.tensor(_BOUNDARY, device=place)
-        wanted = kernels.best_windows(px.to(place), py.to(place), boundary, _RANGE)
+    for kernels, target in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+        boundary = torch.tensor(_BOUNDARY, device=target)
+        wanted = kernels.best_windows(px.to(target), py.to(target), boundary, _RANGE)
         ranges = kernels.connected_ranges(wanted, boundary, _RANGE, _RANGE - 1)
-        results.append([wanted, ranges, kernels.weigh(py.to(place), px[:, 0, 0].to(place))])
+        results.append([wanted, ranges, kernels.weigh(py.to(target), px[:, 0, 0].to(target))])
     torch.testing.assert_close(*results, check_device=False)
 
 
@@ -82,12 +82,12 @@ def _recursion(
 ) -> tuple[Tensors, Tensors]:
     emit, blank = _noise(dtype, 2, 2, _FRAMES, width, *[durations][:durations])
     boundary, results = torch.tensor([[0, 0, width - 1, _FRAMES], [1, 1, 2, 3]]), []
-    for kernels, place in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
-        bands = emit.to(place), blank.to(place)
+    for kernels, target in ((triton_kernels, device), (torch_kernels, torch.device("cpu"))):
+        bands = emit.to(target), blank.to(target)
         lattice = Lattice(
             *bands,
             None,
-            boundary.to(place),
+            boundary.to(target),
             width - 1,
             True,
             dtype == torch.float64,

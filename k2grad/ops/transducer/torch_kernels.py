@@ -21,8 +21,10 @@ __all__ = ["sums"]
 _CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 24
 
 
-def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
-    return times(slopes, weights.to(slopes.dtype).view(-1, *[1] * (slopes.dim() - 1)))
+def weigh(occupancies: Tensor, weights: Tensor) -> Tensor:
+    return times(
+        occupancies, weights.to(occupancies.dtype).view(-1, *[1] * (occupancies.dim() - 1))
+    )
 
 
 def _piece_size(like: Tensor) -> int:
@@ -118,8 +120,8 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
                 to_sum == 0, 0
             )
         grad[..., blank] = to_blank
-        places = labels.clamp(min=0)[..., None]
-        grad.scatter_(3, places, grad.gather(3, places) + to_emit[..., None].to(grad.dtype))
+        indices = labels.clamp(min=0)[..., None]
+        grad.scatter_(3, indices, grad.gather(3, indices) + to_emit[..., None].to(grad.dtype))
         if durations:
             grad[..., -durations:] = to_durations
         if bounds is not None:

@@ -33,7 +33,7 @@ class _Layout:
         self.ends = last_step, rows, last_position
         sizes = torch.stack([last_step, last_position]).amax(1).tolist()
         self.shape = sizes[0] + 1, len(rows), sizes[1] + 1
-        self.places = []
+        self.indices = []
         for kind in self.kinds:
             band = kind.among(lattice[:2])
             frames, positions = (torch.arange(size, device=device) for size in band.shape[1:])
@@ -42,18 +42,18 @@ class _Layout:
             is_arc = (begin <= frames[:, None]) & (frames[:, None] + kind.room <= end)
             is_arc = is_arc & (first <= positions) & (positions + kind.rise <= last)
             steps = frames[:, None] - begin + lattice.is_regular * (positions - first)
-            places = (steps * len(rows) + rows[:, None, None]) * self.shape[2]
-            self.places.append(torch.where(is_arc, places + positions - first + 1, 0))
+            indices = (steps * len(rows) + rows[:, None, None]) * self.shape[2]
+            self.indices.append(torch.where(is_arc, indices + positions - first + 1, 0))
 
     def by_step(self, bands: Tensors, fill: float) -> list[Tensor]:
-        size, found = 1 + math.prod(self.shape), []  # place 0 takes the padding
-        for kind, at in zip(self.kinds, self.places, strict=True):
+        size, found = 1 + math.prod(self.shape), []  # index 0 takes the padding
+        for kind, at in zip(self.kinds, self.indices, strict=True):
             flat = bands[0].new_full((size,), fill).index_put_((at,), kind.among(bands))
             found.append(flat[1:].view(self.shape).to(self.dtype))
         return found
 
     def write(self, values: Tensors, bands: Tensors) -> None:
-        for kind, at, by_step in zip(self.kinds, self.places, values, strict=True):
+        for kind, at, by_step in zip(self.kinds, self.indices, values, strict=True):
             kind.among(bands).copy_(pad(by_step.flatten(), (1, 0))[at])
 
 
@@ -107,8 +107,8 @@ def _derivatives(kinds: list[Kind], shares: Tensors, gains: Tensors) -> Tensors:
     ]
 
 
-def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
-    results = [band.zero_() for band in lattice.empty_slopes(slopes)]
+def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
+    results = [band.zero_() for band in lattice.empty_occupancies(with_occupancies)]
     if not len(lattice.boundary):
         return lattice.blank.new_empty(0, dtype=widest_float(lattice.blank.device)), *results
     layout = _Layout(lattice)
@@ -127,7 +127,7 @@ def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
     else:
         potentials.zero_()
     totals = forward[layout.ends].masked_fill(forward[layout.ends] > poison / 2, math.nan)
-    if slopes:
+    if with_occupancies:
         backward = _sweep(kinds, arcs, layout.ends, False)
         forward -= totals.masked_fill(totals == -math.inf, 0.0)[:, None]
         shares: Tensors = [

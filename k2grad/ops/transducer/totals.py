@@ -60,7 +60,7 @@ def of_bands(found: Bands, options: Options) -> Tensors:
     lattice = emit, blank, starts, boundary, symbols, is_regular, dtype == torch.float64, durations
     if not options.with_occupancies:
         return [lattice_totals(*lattice, reduction=reduction)]
-    totals, emit, blank = lattice_totals.with_slopes(*lattice)
+    totals, emit, blank = lattice_totals.with_gradients(*lattice)
     px = by_position(emit[:, :, :-1], dtype)
     return reduction.loss(totals), pad(px, (0, 1)) if is_regular else px, by_position(blank, dtype)
 

@@ -26,10 +26,11 @@ __all__ = [
 ]
 
 
-def sums(lattice: Lattice, slopes: bool, direction: Tensors | None) -> Tensors:
+def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
     if direction is not None:
-        return torch_kernels.sums(lattice, slopes, direction)
-    swept, occupancies = sweep(lattice, slopes), lattice.empty_slopes(slopes)
-    if slopes:
+        return torch_kernels.sums(lattice, with_occupancies, direction)
+    swept = sweep(lattice, with_occupancies)
+    occupancies = lattice.empty_occupancies(with_occupancies)
+    if with_occupancies:
         swept.collect(None, 0, *occupancies, None, None)
     return swept.totals, *occupancies

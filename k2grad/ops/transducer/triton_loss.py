@@ -42,7 +42,7 @@ def _softmax(given: Logits, logits: Tensor, cells: Tensor) -> Softmax:
     return Softmax(logits, cells, given.blank, given.first, len(given.durations))
 
 
-def _backward(ctx: Context, to_loss: Tensor | None, *_: object) -> Grads:
+def _backward(ctx: Context, to_loss: Tensor | None, *to_occupancies: None) -> Grads:
     (given, options, _, by_steps), saved = cast(_Call, ctx.call), ctx.saved_tensors
     count = len(ctx.needs_input_grad) - 1
     scores, (emit, blank, normalizers, cells, *exps) = saved[:count], saved[count:]

@@ -299,10 +299,10 @@ def sweep(lattice: Lattice, hands_down: bool, options: Options | None = None) ->
     return Swept(totals, wholes, band, sizes, arcs)
 
 
-def weigh(slopes: Tensor, weights: Tensor) -> Tensor:
-    out, size = slopes.new_empty(slopes.shape), math.prod(slopes.shape[1:])
+def weigh(occupancies: Tensor, weights: Tensor) -> Tensor:
+    out, size = occupancies.new_empty(occupancies.shape), math.prod(occupancies.shape[1:])
     weigh_rows(
-        len(out) * -(-size // _TILE.value), out, slopes.contiguous(), weights.resolve_neg(),
+        len(out) * -(-size // _TILE.value), out, occupancies.contiguous(), weights.resolve_neg(),
         weights.stride(0), size,
     )  # fmt: skip
     return out

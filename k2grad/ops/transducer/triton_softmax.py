@@ -33,16 +33,16 @@ def _tile_of_cells(
     width: tl.tensor,
     row_stride: tl.tensor,
     frame_stride: tl.tensor,
-    place_stride: tl.tensor,
+    position_stride: tl.tensor,
     CELLS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """This program's row, its cells, which of them exist, and where their logits start."""
     tiles = (count.to(tl.int32) + CELLS - 1) // CELLS
     row = (tl.program_id(0) // tiles).to(tl.int64)
     own = tl.program_id(0) % tiles * CELLS + tl.arange(0, CELLS)
-    start = row * row_stride + own.to(tl.int64) * place_stride
-    if frame_stride != width * place_stride:
-        start += (own // width.to(tl.int32)).to(tl.int64) * (frame_stride - width * place_stride)
+    start = row * row_stride + own.to(tl.int64) * position_stride
+    if frame_stride != width * position_stride:
+        start += (own // width.to(tl.int32)).to(tl.int64) * (frame_stride - width * position_stride)
     return row, row * count + own, own < count, start
 
 
@@ -89,7 +89,7 @@ def softmax_forward(
     width: tl.int64,
     row_stride: tl.int64,
     frame_stride: tl.int64,
-    place_stride: tl.int64,
+    position_stride: tl.int64,
     class_stride: tl.int64,
     classes: tl.int64,
     blank: tl.int64,
@@ -102,7 +102,7 @@ def softmax_forward(
 ) -> None:
     """Grid (rows x tiles of a row's `count` cells)."""
     _, cell, exists, start = _tile_of_cells(
-        count, width, row_stride, frame_stride, place_stride, CELLS
+        count, width, row_stride, frame_stride, position_stride, CELLS
     )
     label = tl.load(labels + cell, exists, -1)
     is_real, size = label >= 0, (classes - durations - first).to(tl.int32)
@@ -166,7 +166,7 @@ def softmax_backward(
     width: tl.int64,
     row_stride: tl.int64,
     frame_stride: tl.int64,
-    place_stride: tl.int64,
+    position_stride: tl.int64,
     class_stride: tl.int64,
     classes: tl.int64,
     blank: tl.int64,
@@ -182,7 +182,7 @@ def softmax_backward(
     Of the classes before `first`, it writes only the label and the blank.
     """
     row, cell, exists, start = _tile_of_cells(
-        count, width, row_stride, frame_stride, place_stride, CELLS
+        count, width, row_stride, frame_stride, position_stride, CELLS
     )
     kind: tl.constexpr = tl.float64 if logits.dtype.element_ty == tl.float64 else tl.float32
     label, size = tl.load(labels + cell, exists, -1), (classes - durations - first).to(tl.int32)

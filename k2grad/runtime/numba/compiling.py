@@ -27,7 +27,7 @@ def known_options(*names: str) -> dict[str, bool]:
     return {}
 
 
-def _mending(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
+def _repairing(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
     def load_overload(signature: Signature, context: BaseContext) -> Any:
         with contextlib.suppress(Exception):  # a damaged pickle fails in many ways
             found = load(signature, context)
@@ -56,7 +56,7 @@ def add_cache(dispatcher: Any) -> None:
     with contextlib.suppress(RuntimeError, AttributeError):
         dispatcher.enable_caching()
         cache = dispatcher._cache
-        cache.load_overload = _mending(cache.load_overload, cache.flush)
+        cache.load_overload = _repairing(cache.load_overload, cache.flush)
         cache.save_overload = _forgiving(cache.save_overload)
 
 

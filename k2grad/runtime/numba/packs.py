@@ -55,7 +55,7 @@ class _Site(NamedTuple):
 
     @property
     def sums(self) -> Probabilities:
-        return cast(Probabilities, cast(Probabilities, self.ring))
+        return cast(Probabilities, self.ring)
 
     def offset(self, index: ir.Value, step: int, extra: int = 0) -> ir.Value:
         return self.v.builder.add(self.v.builder.mul(index, _INT(step)), _INT(extra))
@@ -63,8 +63,8 @@ class _Site(NamedTuple):
 
 def _aggregate(builder: ir.IRBuilder, kind: types.Type, members: list[ir.Value]) -> ir.Value:
     whole = kind(ir.Undefined)
-    for place, member in enumerate(members):
-        whole = builder.insert_value(whole, member, place)
+    for index, member in enumerate(members):
+        whole = builder.insert_value(whole, member, index)
     return whole
 
 
@@ -204,40 +204,42 @@ def rescaler(site: _Site, total: Fields) -> Fields:
 
 
 @_gives_pack
-def from_logs(site: _Site, ring: Ring, logs: ir.Value, slopes: ir.Value, index: ir.Value) -> Fields:
-    """The pack for vector `index` of plain scores. Only a dual ring reads their `slopes`."""
+def from_logs(
+    site: _Site, ring: Ring, logs: ir.Value, tangents: ir.Value, index: ir.Value
+) -> Fields:
+    """The pack for vector `index` of plain scores. Only a dual ring reads their `tangents`."""
     offset = site.offset(index, site.ring.width)
-    slope = site.v.load(slopes, offset) if site.ring.dual else 0.0
-    return site.ring.from_log(site.v, site.v.load(logs, offset), slope)
+    tangent = site.v.load(tangents, offset) if site.ring.dual else 0.0
+    return site.ring.from_log(site.v, site.v.load(logs, offset), tangent)
 
 
 @_gives_pack
 def from_scores(
-    site: _Site, ring: Ring, scores: ir.Value, slopes: ir.Value, index: ir.Value
+    site: _Site, ring: Ring, scores: ir.Value, tangents: ir.Value, index: ir.Value
 ) -> Fields:
     """`from_logs`, for a caller's scores that have not been through `admit`."""
     v, offset = site.v, site.offset(index, site.ring.width)
     given = v.load(scores, offset)
     logs = v.if_above(LOWEST, given, -math.inf, v.if_above(EXTREME, given, given, POISON))
-    return site.ring.from_log(v, logs, v.load(slopes, offset) if site.ring.dual else 0.0)
+    return site.ring.from_log(v, logs, v.load(tangents, offset) if site.ring.dual else 0.0)
 
 
 @_gives_nothing
 def store_ratio(
-    site: _Site, x: Fields, values: ir.Value, slopes: ir.Value, index: ir.Value
+    site: _Site, x: Fields, values: ir.Value, tangents: ir.Value, index: ir.Value
 ) -> None:
-    """Write a Wide number of at most 1 as vector `index` of plain values, and of their slopes."""
-    for data, vector in zip((values, slopes), site.sums.ratio(site.v, x), strict=False):
+    """Write a Wide number of at most 1 as vector `index` of plain values, and of their tangents."""
+    for data, vector in zip((values, tangents), site.sums.ratio(site.v, x), strict=False):
         site.v.store(data, site.offset(index, site.ring.width), vector)
 
 
 @_gives_pack
 def load_ratio(
-    site: _Site, ring: Ring, values: ir.Value, slopes: ir.Value, index: ir.Value
+    site: _Site, ring: Ring, values: ir.Value, tangents: ir.Value, index: ir.Value
 ) -> Fields:
     """What `store_ratio` wrote, in the Scaled ring."""
     offset = site.offset(index, site.ring.width)
-    return [site.v.load(data, offset) for data in (values, slopes)[: site.ring.fields]]
+    return [site.v.load(data, offset) for data in (values, tangents)[: site.ring.fields]]
 
 
 def _fields(site: _Site, in_memory: ir.Value) -> Fields:
@@ -260,11 +262,11 @@ def _item(site: _Site, x: Fields, item: int) -> ir.Value:
     return site.v.join([site.v.shuffle(field, field, lanes) for field in x])
 
 
-def _items_at(site: _Site, first: ir.Value, places: ir.Value, index: ir.Value) -> list[ir.Value]:
-    """The offsets of the items that row `index` of the `places` numbers, from pack `first` on."""
+def _items_at(site: _Site, first: ir.Value, indices: ir.Value, index: ir.Value) -> list[ir.Value]:
+    """The offsets of the items that row `index` of the `indices` numbers, from pack `first` on."""
     ring, builder = site.ring, site.v.builder
     numbers = (
-        builder.load(builder.gep(places, [site.offset(index, ring.items, item)]))
+        builder.load(builder.gep(indices, [site.offset(index, ring.items, item)]))
         for item in range(ring.items)
     )
     base, size = site.offset(first, ring.size), ring.fields * ring.rows
@@ -291,10 +293,10 @@ def load_weight(site: _Site, ring: Ring, data: ir.Value, index: ir.Value) -> Fie
 
 
 def _pick(
-    site: _Site, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+    site: _Site, data: ir.Value, first: ir.Value, indices: ir.Value, index: ir.Value
 ) -> Fields:
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
-    offsets = _items_at(site, first, places, index)
+    offsets = _items_at(site, first, indices, index)
     return _fields(site, site.v.join([one.load(data, offset) for offset in offsets]))
 
 
@@ -311,10 +313,10 @@ def _store(site: _Site, x: Fields, data: ir.Value, index: ir.Value) -> None:
 
 @_gives_pack
 def pick(
-    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, indices: ir.Value, index: ir.Value
 ) -> Fields:
-    """The items that row `index` of the uint32 `places` numbers, from pack `first` on."""
-    return _pick(site, data, first, places, index)
+    """The items that row `index` of the uint32 `indices` numbers, from pack `first` on."""
+    return _pick(site, data, first, indices, index)
 
 
 @_gives_pack
@@ -327,14 +329,14 @@ def repeat_item(
 
 @_gives_nothing
 def add_to(
-    site: _Site, x: Fields, data: ir.Value, step: ir.Value, places: ir.Value, index: ir.Value
+    site: _Site, x: Fields, data: ir.Value, step: ir.Value, indices: ir.Value, index: ir.Value
 ) -> None:
     """Add plain items to those that `pick` would take, but item i from pack `i * step` on.
 
-    With a table each, two items for one place do not wait for each other.
+    With a table each, two items for one index do not wait for each other.
     """
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
-    for item, offset in enumerate(_items_at(site, _INT(0), places, index)):
+    for item, offset in enumerate(_items_at(site, _INT(0), indices, index)):
         at = one.builder.add(offset, site.offset(step, item * site.ring.size))
         one.store(data, at, one.add(one.load(data, at), _item(site, x, item)))
 
@@ -361,10 +363,10 @@ def _by_lane(site: _Site) -> _Site:
 
 @_gives_pack
 def look_up(
-    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, places: ir.Value, index: ir.Value
+    site: _Site, ring: Ring, data: ir.Value, first: ir.Value, indices: ir.Value, index: ir.Value
 ) -> Fields:
     """`pick` from a table."""
-    return _pick(_by_lane(site), data, first, places, index)
+    return _pick(_by_lane(site), data, first, indices, index)
 
 
 @_gives_pack

@@ -61,7 +61,7 @@ class Ring:
         """The ring of posteriors."""
         return Scaled(self.width, self.dual, self.items)
 
-    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+    def from_log(self, v: Vectors, x: Vector, tangent: Vector) -> Fields:
         raise NotImplementedError
 
     def constant(self, v: Vectors, is_one: bool) -> Fields:
@@ -95,7 +95,7 @@ class RingType(types.Dummy):  # type: ignore[misc]
 class Tropical(Ring):
     """Scores, where a sum is the maximum."""
 
-    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+    def from_log(self, v: Vectors, x: Vector, tangent: Vector) -> Fields:
         return [x]
 
     def constant(self, v: Vectors, is_one: bool) -> Fields:
@@ -125,10 +125,10 @@ class Probabilities(Ring):
         """A number of about 1 or less, in the Scaled ring."""
         return x
 
-    def _product_slope(self, v: Vectors, x: Fields, y: Fields) -> Fields:
+    def _product_tangent(self, v: Vectors, x: Fields, y: Fields) -> Fields:
         return [v.add(v.mul(x[0], y[-1]), v.mul(x[-1], y[0]))] if self.dual else []
 
-    def _inverse_slope(self, v: Vectors, inverse: Vector, x: Fields) -> Fields:
+    def _inverse_tangent(self, v: Vectors, inverse: Vector, x: Fields) -> Fields:
         return [v.mul(v.mul(v.sub(0.0, x[-1]), inverse), inverse)] if self.dual else []
 
 
@@ -137,10 +137,10 @@ class Scaled(Probabilities):
 
     narrow_range = True
 
-    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+    def from_log(self, v: Vectors, x: Vector, tangent: Vector) -> Fields:
         mantissa, exponent = v.exp(x)
         value = v.if_above(exponent, MIN_EXPONENT, v.mul(mantissa, v.pow2(exponent)), 0.0)
-        return [value, v.mul(value, slope)][: self.fields]
+        return [value, v.mul(value, tangent)][: self.fields]
 
     def constant(self, v: Vectors, is_one: bool) -> Fields:
         return [v.of(float(is_one)), v.of(0.0)][: self.fields]
@@ -149,7 +149,7 @@ class Scaled(Probabilities):
         return [v.add(a, b) for a, b in zip(x, y, strict=True)]
 
     def times(self, v: Vectors, x: Fields, y: Fields) -> Fields:
-        return [v.mul(x[0], y[0]), *self._product_slope(v, x, y)]
+        return [v.mul(x[0], y[0]), *self._product_tangent(v, x, y)]
 
     def settle(self, v: Vectors, x: Fields) -> Fields:
         return [v.add(x[0], FLOOR), *x[1:]]
@@ -162,7 +162,7 @@ class Scaled(Probabilities):
 
     def inverse(self, v: Vectors, x: Fields) -> Fields:
         inverse = v.reciprocal(x[0])
-        return [inverse, *self._inverse_slope(v, inverse, x)]
+        return [inverse, *self._inverse_tangent(v, inverse, x)]
 
     def share(self, v: Vectors, x: Fields) -> Vector:
         # What is left of the floor must read as exactly 0.
@@ -174,9 +174,9 @@ class Wide(Probabilities):
 
     primal_fields = 2
 
-    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+    def from_log(self, v: Vectors, x: Vector, tangent: Vector) -> Fields:
         mantissa, exponent = v.exp(x)
-        return [mantissa, exponent, v.mul(mantissa, slope)][: self.fields]
+        return [mantissa, exponent, v.mul(mantissa, tangent)][: self.fields]
 
     def constant(self, v: Vectors, is_one: bool) -> Fields:
         return [v.of(1.0), v.of(0.0 if is_one else -math.inf), v.of(0.0)][: self.fields]
@@ -190,7 +190,7 @@ class Wide(Probabilities):
         ]
 
     def times(self, v: Vectors, x: Fields, y: Fields) -> Fields:
-        return [v.mul(x[0], y[0]), v.add(x[1], y[1]), *self._product_slope(v, x, y)]
+        return [v.mul(x[0], y[0]), v.add(x[1], y[1]), *self._product_tangent(v, x, y)]
 
     def settle(self, v: Vectors, x: Fields) -> Fields:
         excess = v.exponent(x[0])
@@ -204,7 +204,7 @@ class Wide(Probabilities):
         """The inverse of zero is zero, which gives a row with no path a gradient of 0."""
         inverse = v.if_above(x[1], -math.inf, v.reciprocal(x[0]), 1.0)
         exponent = v.if_above(x[1], -math.inf, v.sub(0.0, x[1]), -math.inf)
-        return [inverse, exponent, *self._inverse_slope(v, inverse, x)]
+        return [inverse, exponent, *self._inverse_tangent(v, inverse, x)]
 
     def share(self, v: Vectors, x: Fields) -> Vector:
         # Exponents beyond 2 ** 53 are rounded, and only they can put a share above 1.
@@ -238,13 +238,13 @@ class Compensated(Probabilities):
 
     def _whole(self, v: Vectors, x: Fields) -> Fields:
         """A posterior or a count, as a Wide number. Only sums past 32 digits can make it huge."""
-        mantissa, exponent, *slope = self._wide.settle(v, self._times_exp(v, x, x[2]))
-        return [mantissa, v.if_above(exponent, 32.0, 0.0, exponent), *slope]
+        mantissa, exponent, *tangent = self._wide.settle(v, self._times_exp(v, x, x[2]))
+        return [mantissa, v.if_above(exponent, 32.0, 0.0, exponent), *tangent]
 
-    def from_log(self, v: Vectors, x: Vector, slope: Vector) -> Fields:
+    def from_log(self, v: Vectors, x: Vector, tangent: Vector) -> Fields:
         bits = v.builder.and_(v.bits(x), v.ints(-1 << DROPPED_BITS))
         score = v.if_above(x, VAST, v.builder.bitcast(bits, v.type), x)
-        return [v.of(1.0), v.if_above(x, -math.inf, 0.0, x), score, slope][: self.fields]
+        return [v.of(1.0), v.if_above(x, -math.inf, 0.0, x), score, tangent][: self.fields]
 
     def constant(self, v: Vectors, is_one: bool) -> Fields:
         wide = self._wide.constant(v, is_one)

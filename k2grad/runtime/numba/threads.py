@@ -38,11 +38,11 @@ class CalledOff(BaseException):
 
 
 class _Local(threading.local):
-    stop = np.zeros(1, np.uint8)  # of the errand at hand; this one is never set
+    stop = np.zeros(1, np.uint8)  # of the task at hand; this one is never set
     scratch: Array | None = None
 
 
-class _Errand:
+class _Task:
     def __init__(self, work: Callable[[], None], stop: Array) -> None:
         self.unclaimed, self.stop = [work], stop
         self.outcome: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -71,22 +71,22 @@ class _Errand:
 
 
 _local = _Local()
-_idle: list[SimpleQueue[_Errand]] = []  # the last to finish goes first, as its memory is warm
-_running: set[_Errand] = set()
+_idle: list[SimpleQueue[_Task]] = []  # the last to finish goes first, as its memory is warm
+_running: set[_Task] = set()
 
 
-def _serve(inbox: SimpleQueue[_Errand]) -> None:
+def _serve(inbox: SimpleQueue[_Task]) -> None:
     while True:
-        errand = inbox.get()
-        _running.add(errand)
-        error = errand.attempt()
-        _running.discard(errand)
+        task = inbox.get()
+        _running.add(task)
+        error = task.attempt()
+        _running.discard(task)
         _idle.append(inbox)
-        errand.outcome.put(error)
-        del errand, error
+        task.outcome.put(error)
+        del task, error
 
 
-def _send(errand: _Errand) -> bool:
+def _send(task: _Task) -> bool:
     try:
         inbox = _idle.pop()
     except IndexError:
@@ -95,7 +95,7 @@ def _send(errand: _Errand) -> bool:
             threading.Thread(target=_serve, args=(inbox,), name="k2grad", daemon=True).start()
         except RuntimeError:  # at a limit on threads, or while Python exits
             return False
-    inbox.put(errand)
+    inbox.put(task)
     return True
 
 
@@ -107,13 +107,13 @@ def _share(work: Callable[[], None], threads: int, spare_main: bool) -> None:
         return
     stop = np.zeros(1, np.uint8)
     try:
-        errands = [_Errand(work, stop) for _ in range(threads - (not only_waits))]
-        errands = [errand for errand in errands if _send(errand)]
-        if not (only_waits and errands):
+        tasks = [_Task(work, stop) for _ in range(threads - (not only_waits))]
+        tasks = [task for task in tasks if _send(task)]
+        if not (only_waits and tasks):
             work()
-            errands = [errand for errand in errands if errand.claim() is None]
-        for errand in errands:
-            if error := errand.wait():
+            tasks = [task for task in tasks if task.claim() is None]
+        for task in tasks:
+            if error := task.wait():
                 raise error
     finally:
         stop[0] = 1
@@ -197,10 +197,10 @@ def scratch(size: int) -> Array:
 @atexit.register
 def _let_workers_finish() -> None:
     """The compiler's libraries must not be unloaded under a thread that is using them."""
-    for errand in list(_running):
-        while errand.stop[0] and errand in _running:
+    for task in list(_running):
+        while task.stop[0] and task in _running:
             with contextlib.suppress(Empty):
-                errand.outcome.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                task.outcome.get(timeout=_SECONDS_BETWEEN_LOOKS)
 
 
 if hasattr(os, "register_at_fork"):

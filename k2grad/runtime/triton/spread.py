@@ -26,11 +26,11 @@ def add_tile(
     # A weight of 0 silences a NaN row, and a posterior of 0 silences a NaN weight.
     first, size = 0, tl.where(weight == 0.0, 0, frames) * slots
     while first < size:
-        places = first + tl.arange(0, _TILE)
-        shares = tl.load(posteriors + places, places < size, 0.0)
-        labels = tl.load(columns + places % slots)
+        indices = first + tl.arange(0, _TILE)
+        shares = tl.load(posteriors + indices, indices < size, 0.0)
+        labels = tl.load(columns + indices % slots)
         terms, counts = (shares * weight).to(shares.dtype), ~(shares == 0.0)
-        tl.atomic_add(out + places // slots * frame_stride + labels, terms, counts, sem="relaxed")
+        tl.atomic_add(out + indices // slots * frame_stride + labels, terms, counts, sem="relaxed")
         first += _TILE
 
 

@@ -26,7 +26,7 @@ from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device, check_tensor
 from k2grad.runtime.devices import move, on_host
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
-from k2grad.runtime.waits import is_vouched_for, vouched_for
+from k2grad.runtime.waits import is_trusted, trusting
 
 _Function = Callable[..., Any]
 
@@ -52,7 +52,7 @@ def present_arcs(fsa: Fsa) -> Any:
     # The labels are a view of the arcs, and quicker to reach. A score follows its label.
     if scores.data_ptr() == tensors["labels"].data_ptr() + 4 and scores.stride() == (4,):
         return arcs
-    if (is_vouched_for() and not on_host(scores)) or holds_scores(arcs.values(), scores):
+    if (is_trusted() and not on_host(scores)) or holds_scores(arcs.values(), scores):
         return arcs
     return renew_arcs(fsa)
 
@@ -90,7 +90,7 @@ def with_copy_on_write(original: _Function) -> _Function:
                 return
             if name == "labels":
                 present_arcs(fsa)
-            with vouched_for():  # for any other name, k2 looks at the arcs only to count them
+            with trusting():  # for any other name, k2 looks at the arcs only to count them
                 original(fsa, name, value)
             return
         check_tensor("scores", value)
