@@ -113,7 +113,7 @@ class _Context:
         delattr(self._ctx, name)
 
 
-def _flat_backward(backward: _Callable, ctx: Context, *grads: Any) -> tuple[Any, ...]:
+def _flat_backward(backward: _Callable, ctx: Context, *grads: object) -> tuple[Any, ...]:
     call: _Call = ctx._k2grad_call
     result = backward(_Context(ctx, call), *tree_unflatten(list(grads), call.outputs))
     result = padded = result if isinstance(result, tuple) else (result,)
@@ -139,7 +139,7 @@ def _flat_backward(backward: _Callable, ctx: Context, *grads: Any) -> tuple[Any,
 def _flat_function(
     name: str, forward: _Callable, setup: _Callable, backward: _Callable
 ) -> _Callable:
-    def flat_forward(call: _Call, *leaves: Any) -> Any:
+    def flat_forward(call: _Call, *leaves: object) -> Any:
         return call.flat_outputs(
             forward(*tree_unflatten(list(leaves), call.inputs), **call.keywords)
         )
@@ -257,7 +257,7 @@ def make_function(
     apply = _flat_function(name, forward, _standard_setup(setup_context), backward or no_backward)
 
     @functools.wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         inputs, options = _bind(signature, args, kwargs)
         _check_keywords(name, options["keywords"])
         if any(map(needs_autograd, _tensors_in((inputs, options["keywords"])))):
@@ -327,7 +327,7 @@ def supports_tensorlist(cls: _Class) -> _Class:
     if not (isinstance(cls, type) and issubclass(cls, torch.autograd.Function)):
         raise TypeError(f"supports_tensorlist takes a subclass of autograd.Function, not {cls!r}")
 
-    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    def apply(function: type, /, *args: object, **kwargs: object) -> Any:
         flat_apply, signature = _implementation(function)
         inputs, options = _bind(signature, args, kwargs)
         _check_keywords(function.__name__, options["keywords"])

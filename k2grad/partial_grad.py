@@ -76,7 +76,7 @@ def _leaves(loss: Tensor) -> list[Tensor]:
     return [leaf for leaf in leaves if leaf.requires_grad]
 
 
-def _call(func: _Loss, rows: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def _call(func: _Loss, rows: Tensor, arguments: tuple[object, ...]) -> tuple[Tensor, Tensor]:
     result = func(rows.clone(), *arguments)  # func may edit its input
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"PartialGrad's func must return (loss, mask), not {type(result).__name__}")
@@ -189,7 +189,7 @@ def _recompute(
         return _grads(loss, [rows, *parameters], weights, True, is_differentiable)
 
 
-def _rows_of(value: Any, rows: slice, count: int, name: str) -> Any:
+def _rows_of(value: object, rows: slice, count: int, name: str) -> Any:
     if value is None:
         return None
     if not isinstance(value, Tensor | list | tuple) or len(value) != count:
@@ -197,7 +197,7 @@ def _rows_of(value: Any, rows: slice, count: int, name: str) -> Any:
     return value[rows]
 
 
-def _split(arguments: tuple[Any, ...], rows: slice, count: int) -> tuple[Any, ...]:
+def _split(arguments: tuple[object, ...], rows: slice, count: int) -> tuple[Any, ...]:
     if rows == slice(0, count):
         return arguments
     targets, input_lengths, target_lengths = arguments
@@ -252,7 +252,7 @@ class PartialGrad(torch.nn.Module):
 
     @eager
     def forward(
-        self, input_tensor: Tensor, targets: Any, input_lengths: Any, target_lengths: Any
+        self, input_tensor: Tensor, targets: object, input_lengths: object, target_lengths: object
     ) -> tuple[Tensor, Tensor]:
         """Run `func` on each chunk of rows.
 

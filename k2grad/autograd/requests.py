@@ -100,7 +100,7 @@ def make_request(
     seqframe_idx_name: str | None,
     frame_idx_name: str | None,
     read: Callable[..., CheckedGraphs] = read_graphs,
-    integers: Any = None,
+    integers: object = None,
 ) -> Request:
     """`integers` is any other argument that the caller must look at, if there is one."""
     backend, names = backend_of("a_fsas", a_fsas), (seqframe_idx_name, frame_idx_name)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs
@@ -19,7 +20,7 @@ def check_total(total: int) -> None:
         raise ValueError(f"the result would have {total} entries; the limit is {MAX_INT32}")
 
 
-def _array_splits(sizes: Any) -> Array:
+def _array_splits(sizes: ArrayLike) -> Array:
     splits = splits_of(sizes)
     check_total(splits[-1])
     return splits.astype(np.int32)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -65,7 +66,9 @@ def stored_arcs(fsa: Fsa) -> Any:
     return fsa.__dict__["arcs"]
 
 
-def call_outside_inference_mode(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_outside_inference_mode(
+    call: Callable[..., object], *args: object, **kwargs: object
+) -> Any:
     """k2.Fsa reads its labels' version, which a tensor made in inference mode does not have."""
     if not torch.is_inference_mode_enabled():
         return call(*args, **kwargs)
@@ -76,7 +79,7 @@ def call_outside_inference_mode(call: Callable[..., Any], *args: Any, **kwargs: 
 class RealK2(Backend):
     name = "k2"
 
-    def __init__(self, k2: Any, native: Any) -> None:
+    def __init__(self, k2: Any, native: ModuleType) -> None:
         self._k2, self._native = k2, native
         self.fsa_type, self.dense_type = k2.Fsa, k2.DenseFsaVec
         self._has_allow_partial = "allow_partial" in (native.intersect_dense_pruned.__doc__ or "")

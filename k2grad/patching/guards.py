@@ -62,7 +62,7 @@ def _check(graphs: Sequence[Fsa], *along: Question[object]) -> None:
 
 def _run_checked(
     graphs: Sequence[Fsa],
-    run: Callable[[], Any],
+    run: Callable[[], object],
     *along: Question[object],
     reads_properties: bool = False,
 ) -> Any:
@@ -83,7 +83,7 @@ def with_checked_arcs(original: _Function) -> _Function:
     fsa_type, reads_properties = imported_k2().Fsa, original.__name__ in _READ_PROPERTIES
 
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         graphs = [
             fsa
             for value in (*args, *kwargs.values())
@@ -142,7 +142,7 @@ def cat_of_some(original: _Function) -> _Function:
     return cat
 
 
-def _graph_counts(*values: Any) -> list[int]:
+def _graph_counts(*values: object) -> list[int]:
     """Of those that are an FsaVec."""
     fsa_type = imported_k2().Fsa
     return [x.shape[0] for x in values if isinstance(x, fsa_type) and len(x.shape) == 3]
@@ -160,7 +160,7 @@ def with_empty_batches(original: _Function) -> _Function:
         return _empty_graphs(value, 1) if _graph_counts(value) == [0] else value
 
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         counts = _graph_counts(*args, *kwargs.values())
         if 0 not in counts or max(counts) > 1:
             return original(*args, **kwargs)
@@ -176,7 +176,7 @@ def intersect_any_on_device(original: _Function) -> _Function:
     """k2's intersect_device fails where both vectors have no graphs."""
 
     @functools.wraps(original)
-    def intersect_device(a_fsas: Fsa, b_fsas: Fsa, *args: Any, **kwargs: Any) -> Any:
+    def intersect_device(a_fsas: Fsa, b_fsas: Fsa, *args: object, **kwargs: object) -> Any:
         if _graph_counts(a_fsas, b_fsas) == [0, 0]:
             a_fsas = _empty_graphs(a_fsas, 1)
         return original(a_fsas, b_fsas, *args, **kwargs)
@@ -195,7 +195,7 @@ def with_short_paths(original: _Function) -> _Function:
         return first if len(paths.shape) == 2 else join([first])
 
     @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         (given,) = signature.bind(*args, **kwargs).args
         backend = backend_of("fsas", given)
         if on_host(backend.read_scores(given)):
@@ -239,7 +239,7 @@ def determinize_any(original: _Function) -> _Function:
     no_pushing = k2.DeterminizeWeightPushingType.kNoWeightPushing
 
     @functools.wraps(original)
-    def determinize(fsa: Fsa, weight_pushing_type: Any = no_pushing) -> Fsa:
+    def determinize(fsa: Fsa, weight_pushing_type: object = no_pushing) -> Fsa:
         def determinize_one(graph: Fsa) -> Fsa:
             arcs, arc_map = sys.modules["_k2"].determinize(graph.arcs, weight_pushing_type)
             return cast(Fsa, k2.utils.fsa_from_unary_function_ragged(graph, arcs, arc_map))

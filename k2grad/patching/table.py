@@ -83,7 +83,7 @@ def find(library: Any, path: str) -> Any:
     return library
 
 
-def _by(function: Any) -> Replace:
+def _by(function: object) -> Replace:
     return lambda original: function
 
 

@@ -43,7 +43,7 @@ def as_function(spec: type) -> Callable[..., Any]:
     """
     members: Any = spec
 
-    def built(**methods: Callable[..., Any]) -> Callable[..., Any]:
+    def built(**methods: Callable[..., object]) -> Callable[..., Any]:
         namespace: dict[str, object] = {name: staticmethod(each) for name, each in methods.items()}
         namespace["backward"] = EagerBackward(members.backward)
         function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
@@ -109,7 +109,7 @@ class _Refusal:
         return tensors[0].new_zeros(())
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
         ctx.message = inputs[0]
 
     @staticmethod
@@ -129,7 +129,7 @@ class _Untransformed:
         return torch.empty(0, dtype=torch.bool)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
         pass
 
     @staticmethod

@@ -89,27 +89,32 @@ class FusedOperation(ABC):
         )
 
     @abstractmethod
-    def run(self, wanted: Wanted, *arguments: Any) -> Tensors:
+    def run(self, wanted: Wanted, *arguments: object) -> Tensors:
         """Check the arguments' values, and make a pass."""
 
     @abstractmethod
-    def fake(self, gradients: Sequence[bool], *arguments: Any) -> Tensors:
+    def fake(self, gradients: Sequence[bool], *arguments: object) -> Tensors:
         """Empty tensors like those of a pass with static shapes."""
 
     @abstractmethod
     def gradient(
-        self, index: int, found: Tensors, weights: Tensor, arguments: Sequence[Any], is_plain: bool
+        self,
+        index: int,
+        found: Tensors,
+        weights: Tensor,
+        arguments: Sequence[object],
+        is_plain: bool,
     ) -> Tensor:
         """The gradient of `weights @ totals` for one input, from what a pass `found`.
 
         Unless the call `is_plain`, it may use only torch operations, which can be differentiated.
         """
 
-    def is_linear(self, arguments: Sequence[Any]) -> bool:
+    def is_linear(self, arguments: Sequence[object]) -> bool:
         """Whether the totals are piecewise linear, so that second derivatives are 0."""
         return False
 
-    def __call__(self, *arguments: Any, reduction: Reduction | None = None) -> Tensor:
+    def __call__(self, *arguments: object, reduction: Reduction | None = None) -> Tensor:
         if not is_compiling():  # the dispatcher would cost more than a small batch
             return self.totals(arguments, reduction)
         totals: Tensor = self._operator(*arguments)
@@ -130,14 +135,14 @@ class FusedOperation(ABC):
         totals: Tensor = _traceable(_Call(self, wanted, traced), *arguments)[0]
         return totals if reduction is None else reduction.loss(totals)
 
-    def with_gradients(self, *arguments: Any) -> Tensors:
+    def with_gradients(self, *arguments: object) -> Tensors:
         """The totals, and then each input's gradient, which is a constant to autograd."""
         if not is_compiling():
             return self._with_gradients(arguments, traced=False)
         found: Tensors = self._gradients_operator(*arguments)
         return found
 
-    def _with_gradients(self, arguments: Sequence[Any], traced: bool) -> Tensors:
+    def _with_gradients(self, arguments: Sequence[object], traced: bool) -> Tensors:
         count = self.num_inputs
         wanted = Wanted([True] * count, static_shapes=traced or is_transformed())
         totals, *rest = _traceable(_Call(self, wanted, traced), *arguments)
@@ -169,7 +174,11 @@ class _Call:
 
 
 def _gradients(
-    call: _Call, needed: Sequence[bool], found: Tensors, weights: Tensor, arguments: Sequence[Any]
+    call: _Call,
+    needed: Sequence[bool],
+    found: Tensors,
+    weights: Tensor,
+    arguments: Sequence[object],
 ) -> list[Tensor | None]:
     # torch.func wraps what is saved, even after it has returned.
     is_plain = not (call.wanted.static_shapes or torch.is_grad_enabled())
@@ -210,7 +219,7 @@ class _FusedTotals:
     """The eager route."""
 
     @staticmethod
-    def forward(ctx: Context, hidden: tuple[_Call, tuple[Any, ...]], *inputs: Tensor) -> Tensors:
+    def forward(ctx: Context, hidden: tuple[_Call, tuple[object, ...]], *inputs: Tensor) -> Tensors:
         call, rest = ctx.call, ctx.rest = hidden  # since autograd spends time on each argument
         found, aliases = call.operation.run(call.wanted, *inputs, *rest), [x.data for x in inputs]
         ctx.save_for_backward(*aliases, *found)
@@ -291,7 +300,7 @@ class _HessianProduct:
         return tuple(new[1 : 1 + count])
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensors) -> None:
         ctx.call, ctx.size, ctx.kept = *inputs[:2], inputs[2 + len(output) :]
 
     @staticmethod
@@ -305,12 +314,14 @@ _eager, _traceable, _linked, _hessian_product = map(
 )
 
 
-def _differentiable(call: _Call, found: Tensors, arguments: Sequence[Any]) -> Tensors:
+def _differentiable(call: _Call, found: Tensors, arguments: Sequence[object]) -> Tensors:
     gradients = _linked(call, len(found), *found, *arguments)
     return found[0], *gradients, *found[1 + len(gradients) :]
 
 
-def _products(call: _Call, direction: Tensors, found: Tensors, arguments: Sequence[Any]) -> Tensors:
+def _products(
+    call: _Call, direction: Tensors, found: Tensors, arguments: Sequence[object]
+) -> Tensors:
     """The gradients' derivatives along a direction."""
     products: Tensors = _hessian_product(call, len(found), *direction, *found, *arguments)
     if not torch.is_grad_enabled():

@@ -17,7 +17,7 @@ _library: Any = torch.library
 _namespace = _library.Library("k2grad", "FRAGMENT") if HAS_OPERATORS else None
 
 
-def _define(schema: str, body: Callable[..., Any], key: str) -> Any:
+def _define(schema: str, body: Callable[..., object], key: str) -> Any:
     if _namespace is None:
         return body
     name = schema.partition("(")[0]
@@ -26,19 +26,19 @@ def _define(schema: str, body: Callable[..., Any], key: str) -> Any:
     return getattr(torch.ops.k2grad, name).default
 
 
-def opaque_operator(schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def opaque_operator(schema: str, body: Callable[..., object], fake: Callable[..., object]) -> Any:
     operator = _define(schema, body, "CompositeExplicitAutograd")
     if HAS_OPERATORS:
         _library.register_fake(operator, fake, lib=_namespace)
     return operator
 
 
-def differentiable_operator(schema: str, body: Callable[..., Any]) -> Any:
+def differentiable_operator(schema: str, body: Callable[..., object]) -> Any:
     return _define(schema, body, "CompositeImplicitAutograd")
 
 
 def integer_operator(
-    schema: str, body: Callable[..., Any], fake: Callable[..., Any]
+    schema: str, body: Callable[..., object], fake: Callable[..., object]
 ) -> Callable[..., Any]:
     """Lets `body` read values under torch.compile and torch.func. Its results have no gradient."""
     operator = opaque_operator(schema, body, fake)
@@ -49,7 +49,7 @@ def integer_operator(
 
     unwrapped = as_function(Integers)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> Any:
         return (operator if is_compiling() else unwrapped if is_transformed() else body)(*arguments)
 
     return call

@@ -49,29 +49,29 @@ class PairedOperation(ABC):
         )
 
     @abstractmethod
-    def forward(self, *arguments: Any) -> Tensors:
+    def forward(self, *arguments: object) -> Tensors:
         """The outputs, then the notes."""
 
     @abstractmethod
-    def fake(self, *arguments: Any) -> Tensors:
+    def fake(self, *arguments: object) -> Tensors:
         """Empty tensors like those of `forward`."""
 
     @abstractmethod
-    def backward(self, *given: Any) -> Tensors:
+    def backward(self, *given: object) -> Tensors:
         """The outputs' gradients, the notes and the arguments -> contiguous inputs' gradients."""
 
     @abstractmethod
-    def formula(self, *arguments: Any) -> Tensors:
+    def formula(self, *arguments: object) -> Tensors:
         """The outputs, by operations that autograd can differentiate to any order."""
 
-    def __call__(self, *arguments: Any) -> Tensors:
+    def __call__(self, *arguments: object) -> Tensors:
         found = self._operator(*arguments) if is_compiling() else _forward(self, False, *arguments)
         return tuple(found[: self.num_outputs])
 
 
 class _Forward:
     @staticmethod
-    def forward(operation: PairedOperation, traced: bool, *arguments: Any) -> Tensors:
+    def forward(operation: PairedOperation, traced: bool, *arguments: object) -> Tensors:
         return tuple((operation.forward_operator if traced else operation.forward)(*arguments))
 
     @staticmethod
@@ -96,7 +96,7 @@ class _Forward:
 
 class _Backward:
     @staticmethod
-    def forward(operation: PairedOperation, traced: bool, *given: Any) -> Tensors:
+    def forward(operation: PairedOperation, traced: bool, *given: object) -> Tensors:
         if not traced:
             return tuple(operation.backward(*given))
         count = operation.num_outputs + operation.num_notes
@@ -161,7 +161,7 @@ class _Recomputed:
         return tuple(x.detach() for x in formula(*(x.detach() for x in tensors)))
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensors) -> None:
         ctx.formula = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 

@@ -27,7 +27,7 @@ def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
     return (tensor._backward_hooks or {}) if hasattr(tensor, "_backward_hooks") else None
 
 
-def _disabled(function: Callable[..., Any]) -> Any:
+def _disabled(function: Callable[..., object]) -> Any:
     """Not at import, where it would load the whole compiler."""
     compiler = getattr(torch, "compiler", None) or sys.modules["torch._dynamo"]  # torch 2.0
     return compiler.disable(function)
@@ -57,7 +57,7 @@ class EagerBackward:
     It would read the saved tensors there, and a checkpoint gives them out only once.
     """
 
-    def __init__(self, backward: Callable[..., Any]) -> None:
+    def __init__(self, backward: Callable[..., object]) -> None:
         self._backward, self._disabled = backward, functools.cache(lambda: _disabled(backward))
 
     def __get__(self, *_: object) -> Any:

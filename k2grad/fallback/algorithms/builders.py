@@ -1,10 +1,10 @@
 """Linear graphs, CTC graphs and graphs of frames, numbered as k2 numbers them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.fallback.algorithms.wiring import expand
@@ -19,7 +19,9 @@ _Device = torch.device | str | None
 _MAX_TOPOLOGY_ARCS = 2**28
 
 
-def _build(columns: Sequence[Array], state_counts: Any, arc_counts: Any, single: bool) -> Fsa:
+def _build(
+    columns: Sequence[Array], state_counts: ArrayLike, arc_counts: ArrayLike, single: bool
+) -> Fsa:
     """From sources, destinations, labels and, if there is a fourth column, aux_labels."""
     values = np.zeros((len(columns[0]), 4), np.int32)
     values[:, 0], values[:, 1], values[:, 2] = columns[:3]
@@ -29,7 +31,7 @@ def _build(columns: Sequence[Array], state_counts: Any, arc_counts: Any, single:
     return fsa
 
 
-def ended_lists(name: str, lists: Any) -> tuple[Array, Array, Array]:
+def ended_lists(name: str, lists: object) -> tuple[Array, Array, Array]:
     """Lists of labels with -1 after each: the labels, their positions, and the lists' lengths."""
     ragged = lists if isinstance(lists, RaggedTensor) else RaggedTensor(lists)
     if ragged.num_axes != 2 or ragged.dtype != torch.int32:
@@ -41,7 +43,7 @@ def ended_lists(name: str, lists: Any) -> tuple[Array, Array, Array]:
     return np.insert(labels, splits[1:], -1), ranges_of(sizes), sizes
 
 
-def place(fsa: Fsa, source: Any, device: _Device) -> Fsa:
+def place(fsa: Fsa, source: object, device: _Device) -> Fsa:
     return fsa.to(source.device if isinstance(source, RaggedTensor) else device or "cpu")
 
 

@@ -201,7 +201,7 @@ class Fsa(FsaBase):
         """
         return drawing.draw(self, filename, title)
 
-    def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], Any]) -> "Fsa":
+    def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], object]) -> "Fsa":
         other = adopt(arcs)
         other._tensor_attr.update(
             {name: convert(value) for name, value in self._tensor_attr.items()}

@@ -39,8 +39,8 @@ class SymbolTable(PartOfK2):
 
     def __init__(
         self,
-        _id2sym: dict[int, Any] | None = None,
-        _sym2id: dict[Any, int] | None = None,
+        _id2sym: dict[int, object] | None = None,
+        _sym2id: dict[object, int] | None = None,
         _next_available_id: int = 1,
         eps: Hashable = "<eps>",
     ) -> None:
@@ -171,7 +171,7 @@ class SymbolTable(PartOfK2):
         """
         return SymbolTable(self._id2sym, other._sym2id, eps=self.eps)
 
-    def get(self, k: Any) -> Any:
+    def get(self, k: object) -> Any:
         """Looks up an id or a symbol.
 
         Args:

@@ -1,7 +1,5 @@
 """Orders of states, and paths drawn from acyclic graphs."""
 
-from typing import Any
-
 import numpy as np
 
 from k2grad.runtime.arrays import Array
@@ -40,14 +38,14 @@ def sorted_states(dest: Array, state_splits: Array, arc_splits: Array, order: Ar
 
 
 @inlined
-def _log_add(x: Any, y: Any, least: Any) -> Any:
+def _log_add(x: float, y: float, least: float) -> float:
     high, gap = max(x, y), -abs(x - y)
     return high + np.log1p(np.exp(gap)) if gap >= least else high
 
 
 @kernel
 def share_states(
-    order: Array, dest: Array, arc_splits: Array, scores: Array, ends: Array, least: Any
+    order: Array, dest: Array, arc_splits: Array, scores: Array, ends: Array, least: float
 ) -> tuple[Array, Array, Array]:
     """Each arc's share of its source's paths, the shares before it, and the backward scores.
 

@@ -70,7 +70,7 @@ def ended(chunks: Sequence[tuple[Frames, Tensor]], count: int, allow_partial: bo
     return Ended(arcs, final + 1, *counts, [(x, y) for (_, x), y in zip(chunks, maps, strict=True)])
 
 
-def _filled(graph: Fsa, name: str, value: Any, count: int) -> Any:
+def _filled(graph: Fsa, name: str, value: object, count: int) -> Any:
     """An attribute of `graph`, for arcs that come from a graph without it."""
     return select_attribute(graph, name, value, torch.full((count,), -1, device=graph.device).int())
 

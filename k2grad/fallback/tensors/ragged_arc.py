@@ -1,7 +1,5 @@
 """What `Fsa.arcs` is, and k2's tensor form of it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -115,7 +113,7 @@ class RaggedArc(PartOfK2):
     def __getstate__(self) -> tuple[object, ...]:
         return shapes.pickled_state(self._shape, self._values)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[object, ...]) -> None:
         RaggedArc.__init__(self, *shapes.read_pickled_state(state))
 
     def __eq__(self, other: object) -> bool:

@@ -207,7 +207,7 @@ class RaggedBase(PartOfK2):
     def __getstate__(self) -> tuple[object, ...]:
         return shapes.pickled_state(self._shape, self._values)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[object, ...]) -> None:
         self._shape, self._values = shapes.read_pickled_state(state)
 
     def to_str_simple(self) -> str:
@@ -215,7 +215,7 @@ class RaggedBase(PartOfK2):
         return re.sub(r"\s+", " ", repr(self))
 
     def __repr__(self) -> str:
-        def show(item: Any, indent: int) -> str:
+        def show(item: object, indent: int) -> str:
             if not isinstance(item, list):
                 return f"{item:g}" if isinstance(item, float) else str(item)
             gap = ",\n" + " " * indent if item and isinstance(item[0], list) else ", "

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
@@ -273,7 +274,7 @@ def shape_from_splits(splits: Sequence[Tensor]) -> RaggedShape:
     return shape
 
 
-def shape_from_sizes(sizes: Any) -> RaggedShape:
+def shape_from_sizes(sizes: ArrayLike) -> RaggedShape:
     return shape_from_splits([flat.splits_from_sizes(torch.as_tensor(sizes))])
 
 

@@ -198,7 +198,7 @@ class _CtcLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, hidden: tuple[_Sums, Any], log_probs: Tensor
+        ctx: Context, hidden: tuple[_Sums, object], log_probs: Tensor
     ) -> tuple[Tensor, Tensor]:
         (found, ctx.options), alias = hidden, log_probs.data
         ctx.save_for_backward(alias, found.posteriors, found.tables, found.plan)

@@ -23,7 +23,7 @@ MAX_SCORE = 1e28
 _UNREACHED = -1e300
 
 
-def _kept(make: Callable[["Batches"], Any]) -> Any:
+def _kept(make: Callable[["Batches"], object]) -> Any:
     def get(self: "Batches") -> Any:
         if make not in self.made:
             self.made[make] = make(self)
@@ -60,7 +60,7 @@ class Batches:
     def leaving(self) -> Any:
         return self.native.get_leaving_arc_index_batches(self.arcs, self.states)
 
-    def run(self, name: str, dtype: torch.dtype, **arguments: Any) -> Any:
+    def run(self, name: str, dtype: torch.dtype, **arguments: object) -> Any:
         kernel = getattr(self.native, f"{name}_{'double' if dtype == torch.float64 else 'float'}")
         return kernel(self.arcs, state_batches=self.states, **arguments)
 
@@ -137,7 +137,7 @@ class DeviceDag:
         scores, chosen = run("get_forward_scores", entering_arc_batches=batches.entering)
         return scores, None if log_semiring else chosen
 
-    def _gradient(self, log_semiring: bool, scores: Tensor, chosen: Any, grad: Tensor) -> Any:
+    def _gradient(self, log_semiring: bool, scores: Tensor, chosen: object, grad: Tensor) -> Any:
         batches, is_unreached = self.batches, scores == -math.inf
         grad = torch.where(is_unreached, scores.new_zeros(()), grad.to(scores.dtype)).contiguous()
         if log_semiring:
@@ -176,7 +176,7 @@ class _DeviceSweep:
         return scores.to(torch.float64, copy=True), scores, chosen  # the caller may edit the copy
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensors) -> None:
         weights, ctx.graphs, ctx.log_semiring, _ = inputs
         ctx.save_for_backward(weights, *output[1:])
         ctx.mark_non_differentiable(output[1])

@@ -5,10 +5,10 @@ gradient flow along those shares, and a flow's backward pass is the flow the oth
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from k2grad.ops.dag import numba_kernels as dag
@@ -32,7 +32,7 @@ class Dag:
         order = self.order[::-1].copy()
         return Dag(order, self.head, self.tail, self.ends, self.starts, self.num_states)
 
-    def initial_scores(self, dtype: Any = np.float64) -> Array:
+    def initial_scores(self, dtype: DTypeLike = np.float64) -> Array:
         scores = np.full(self.num_states, -np.inf, dtype)
         scores[self.starts[self.starts >= 0]] = 0.0
         return scores
@@ -92,7 +92,7 @@ class _Sweep:
         return torch.from_numpy(scores).double(), torch.from_numpy(shares)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensors) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensors) -> None:
         ctx.graphs, ctx.log_semiring = inputs[1:3]
         ctx.save_for_backward(output[1])
         ctx.set_materialize_grads(False)
@@ -123,7 +123,7 @@ class _Flow:
         return result
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
         ctx.graphs = inputs[2]
         ctx.save_for_backward(inputs[1], output)
 

@@ -123,14 +123,14 @@ class GraphTotals(FusedOperation):
             return weigh_rows(by_row, weights)
         return ordered_sum(times(by_row, weights[:, None]))
 
-    def is_linear(self, arguments: Sequence[Any]) -> bool:
+    def is_linear(self, arguments: Sequence[object]) -> bool:
         return not arguments[-1]
 
 
 graph_totals = GraphTotals("graph")
 
 
-def _count_by_weight(weights: Tensor, *arguments: Any) -> Tensor:
+def _count_by_weight(weights: Tensor, *arguments: object) -> Tensor:
     request = checked_request(Wanted([False, True]), *arguments)
     return kernels(weights.device).weighted_counts(request, weights)
 
@@ -152,7 +152,7 @@ class _Recount:
     """
 
     @staticmethod
-    def forward(totals: Tensor, log_probs: Tensor, scores: Tensor, *rest: Any) -> Tensors:
+    def forward(totals: Tensor, log_probs: Tensor, scores: Tensor, *rest: object) -> Tensors:
         _, _, _, spans, _ = rest
         return totals.clone(), _snapshot(log_probs), _snapshot(spans)
 

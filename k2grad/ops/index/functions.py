@@ -39,7 +39,11 @@ def ragged_parts(name: str, ragged: Any) -> tuple[Tensor, Tensor, int]:
 
 
 def ragged_map(
-    name: str, ragged: Any, data_name: str, data: Tensor, keep: Callable[[str, Tensor, int], Tensor]
+    name: str,
+    ragged: RaggedTensor,
+    data_name: str,
+    data: Tensor,
+    keep: Callable[[str, Tensor, int], Tensor],
 ) -> tuple[Tensor, Tensor, int]:
     """`ragged_parts` of rows of indexes into `data`, each passed through `keep` to check it."""
     values, row_ids, num_rows = ragged_parts(name, ragged)
@@ -92,7 +96,7 @@ class _Scatter:
         return (_sum_op if traced else sum_rows)(index, value, size)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
         ctx.traced = inputs[3]
 
@@ -107,7 +111,7 @@ class _CheckedCopy:
     forward = staticmethod(checked_copy)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
 
     @staticmethod

@@ -4,7 +4,6 @@ Callers refuse an index that is out of range. One that has been edited since rea
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,7 @@ def _first_out_of_range(index: Array, size: int) -> int:
 
 
 @inlined
-def _is_row(entry: int, rows: int) -> Any:
+def _is_row(entry: int, rows: int) -> np.bool_:
     return np.uint64(int64(entry)) < np.uint64(rows)
 
 
@@ -50,7 +49,7 @@ def _add_rows(index: Array, values: Array, width: int, out: Array) -> None:
 
 
 @borrowing_kernel
-def _select_rows(index: Array, values: Array, width: int, default: Any, out: Array) -> None:
+def _select_rows(index: Array, values: Array, width: int, default: float, out: Array) -> None:
     """out[i] = values[index[i]], on flat arrays that hold `width` values a row."""
     rows = len(values) // width
     if width == 1:
@@ -67,7 +66,7 @@ def _select_rows(index: Array, values: Array, width: int, default: Any, out: Arr
             target[:] = default
 
 
-def _flat(data: Tensor) -> Any:
+def _flat(data: Tensor) -> Array:
     array = (data.detach() if data.requires_grad else data).numpy()
     return array if array.ndim == 1 else array.ravel()
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.index.functions import gather, scatter
+from k2grad.runtime.k2_types import RaggedShape
 
 
 class Rows:
     """The innermost lists."""
 
-    def __init__(self, shape: Any, values: Tensor) -> None:
+    def __init__(self, shape: RaggedShape, values: Tensor) -> None:
         axis = shape.num_axes - 1
         self.values, self.splits, self.ids = values, shape.row_splits(axis), shape.row_ids(axis)
         self.count = len(self.splits) - 1

@@ -136,7 +136,7 @@ def _score_backward(
     tokens: Tokens,
     begin: int,
     end: int,
-    floor: Any,
+    floor: float,
     backward: Array,
     later: Array,
 ) -> None:
@@ -170,7 +170,7 @@ def _write_arcs(
     task: Task,
     tokens: Tokens,
     time: int,
-    floor: Any,
+    floor: float,
     later: Array,
     numbers: Array,
     number_of: Array,

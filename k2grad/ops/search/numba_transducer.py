@@ -51,7 +51,7 @@ class _Table(NamedTuple):
 
 
 @inlined
-def _slot(table: _Table, context: int, state: int) -> Any:
+def _slot(table: _Table, context: int, state: int) -> np.uint64:
     """Where this token is, or would go."""
     mask = np.uint64(len(table.slots) - 1)
     mixed = np.uint64(context) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
@@ -73,7 +73,7 @@ def _best(scores: Array, begin: int, end: int) -> float:
 
 
 @inlined
-def _tamed(log_prob: Any) -> Any:
+def _tamed(log_prob: float) -> Any:
     """0 for NaN and +inf, so that the search goes on and has a path to carry the NaN."""
     if log_prob < LOWEST:
         return np.float32(-np.inf)
@@ -81,7 +81,7 @@ def _tamed(log_prob: Any) -> Any:
 
 
 @inlined
-def _is_tried(label: int, weighted: float, log_prob: float, floor: float) -> Any:
+def _is_tried(label: int, weighted: float, log_prob: float, floor: float) -> bool:
     """k2's first pruning. It spares epsilons, and does not count a final arc's blank."""
     return (label == 0) | (weighted + (log_prob if label > 0 else 0.0) >= floor)
 
@@ -214,7 +214,7 @@ def _survivors(table: _Table, count: int, cutoff: float, limits: Limits, work: A
 
 
 @inlined
-def _number(table: _Table, numbers: Array, context: int, state: int) -> Any:
+def _number(table: _Table, numbers: Array, context: int, state: int) -> int:
     known = table.slots[_slot(table, context, state)]
     return numbers[known] if known >= 0 else -1
 

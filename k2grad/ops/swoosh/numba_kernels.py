@@ -41,7 +41,7 @@ def _derivative(x: Array, out: Array, begin: int, end: int, shift: float, grad: 
         lanes.store_until(out, at, end, result)
 
 
-def _run(work: Callable[..., None], x: Tensor, *rest: Any) -> Tensor:
+def _run(work: Callable[..., None], x: Tensor, *rest: object) -> Tensor:
     flat = x.numpy(force=True).ravel()
     out = np.empty_like(flat)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -146,7 +145,7 @@ def _gradient(
                 lanes.store_until(out, at, stop, held)
 
 
-def _run(work: Callable[..., None], softmax: Softmax, *rest: Any) -> None:
+def _run(work: Callable[..., None], softmax: Softmax, *rest: object) -> None:
     logits, labels, *numbers = softmax
     cells = logits.numpy(force=True).reshape(-1, logits.shape[3])
     arguments = cells, labels.numpy(force=True).ravel(), *numbers

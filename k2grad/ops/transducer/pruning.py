@@ -44,13 +44,9 @@ def _warn_of_widening(asked: int) -> None:
     )
 
 
-def _usual_width(asked: int, positions: int) -> int:
-    # Occupancies do not tell "modified", for which 1 would do, from "constrained".
-    return min(max(asked, 2), positions)
-
-
 def _width(asked: int, positions: int, boundary: Array, is_regular: bool, is_fixed: bool) -> int:
-    width = _usual_width(asked, positions)
+    # Occupancies do not tell "modified", for which 1 would do, from "constrained".
+    width = min(max(asked, 2), positions)
     symbols, frames = (boundary[:, 2:] - boundary[:, :2]).T
     needed = ((symbols - 1) // np.maximum(frames, 1) + 2) * (frames > 0) * is_regular
     if needed.max(initial=0) > width:

@@ -4,8 +4,6 @@ A cell's classes seldom start on 16 bytes. So its *body*, the whole vectors of V
 them, is read by vector loads, and the few at its two *edges* one by one.
 """
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
@@ -256,7 +254,12 @@ def _vector(logits: Tensor, size: int, is_dense: bool) -> int:
 
 
 def _launch(
-    kernel: Kernel, tensors: tuple[Any, ...], softmax: Softmax, vector: int, lanes: int, cells: int
+    kernel: Kernel,
+    tensors: tuple[object, ...],
+    softmax: Softmax,
+    vector: int,
+    lanes: int,
+    cells: int,
 ) -> None:
     logits, _, blank, first, durations = softmax
     rows, frames, width, classes = logits.shape

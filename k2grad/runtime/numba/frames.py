@@ -1,10 +1,11 @@
 """How the fused sweeps read log-probabilities, and how their gradient is written back."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from k2grad.runtime.arrays import Array
@@ -41,7 +42,7 @@ def frames_of(log_probs: Tensor, segments: Array) -> Frames:
     return Frames(flat.numpy(force=True), row, frame, column, segments)
 
 
-def array_of(tensor: Tensor, dtype: Any) -> Array:
+def array_of(tensor: Tensor, dtype: DTypeLike) -> Array:
     return np.ascontiguousarray(tensor.detach().cpu().numpy(), dtype)
 
 

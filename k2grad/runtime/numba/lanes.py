@@ -87,7 +87,7 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 def _operation(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(v, *arguments)` callable in kernels. It gives lanes, unless it has a `result`."""
 
-    def decorate(emit: Callable[..., Any]) -> Any:
+    def decorate(emit: Callable[..., object]) -> Any:
         def typer(_context: BaseContext, *kinds: types.Type) -> Any:
             dtype = next(x.dtype for x in kinds if isinstance(x, _LanesType | types.Array))
 
@@ -110,10 +110,10 @@ def _operation(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def _add_operator(symbol: Callable[..., Any], instruction: str) -> None:
+def _add_operator(symbol: Callable[..., object], instruction: str) -> None:
     emit = _operation()(lambda v, x, y: getattr(v.builder, instruction)(x, y, flags=("contract",)))
 
-    def choose(x: Any, y: Any) -> Any:
+    def choose(x: float, y: float) -> Any:
         has_lanes = isinstance(x, _LanesType) or isinstance(y, _LanesType)
         return (lambda x, y: emit(x, y)) if has_lanes else None
 

@@ -457,7 +457,7 @@ prefetch = intrinsic(_prefetch)
 
 
 @inlined
-def to_log(x: Any, lane: int) -> float:
+def to_log(x: float, lane: int) -> float:
     mantissa, score = log_parts(x, lane)
     return float(math.log(mantissa) + score)
 

@@ -25,7 +25,7 @@ EXTREME = tl.constexpr(scores.EXTREME)
 LOWEST = tl.constexpr(scores.LOWEST)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., object]) -> Any:
     """A function that only kernels call."""
     return triton.jit(function)
 
@@ -58,7 +58,7 @@ class Kernel:
     sizes that can pass 32 bits.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
         sizes = [name for name, kind in kinds.items() if kind is tl.int64]
         options = {"do_not_specialize_on_alignment": sizes} if _CAN_LAUNCH_COMPILED else {}
