@@ -15,6 +15,8 @@ from torch import Tensor
 
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
+from k2grad.decoding.batches import check_positive
+from k2grad.decoding.results import DIGITS, timed_words
 from k2grad.ops.index.functions import ragged_parts
 from k2grad.runtime.checks import Integers, as_int, as_integers, check_floats, one_per_row
 from k2grad.runtime.k2_types import Fsa
@@ -38,7 +40,6 @@ Batch: TypeAlias = Mapping[str, Any]
 # The keys of a start and a duration, and the time axis of the inputs that go with them.
 _UNITS = (("start_frame", "num_frames", -2), ("start_sample", "num_samples", -1))
 _MOST_PADDING = 1.25  # a model may give so many times the frames that its input accounts for
-_DIGITS = 8  # lhotse rounds its times to this many
 
 
 class Symbols(Protocol):
@@ -217,11 +218,6 @@ def _lhotse_supervision() -> Any:
     return supervision
 
 
-def _check_frame_shift(frame_shift: float) -> None:
-    if not 0 < frame_shift < math.inf:
-        raise ValueError(f"frame_shift must be a positive number of seconds, not {frame_shift}")
-
-
 def _symbol(name: str, table: Symbols, label: int) -> str:
     try:
         return str(table[label])
@@ -232,7 +228,7 @@ def _symbol(name: str, table: Symbols, label: int) -> str:
 def _item(symbol: str, start: float, end: float, score: float | None = None) -> AlignmentItem:
     if symbol.split() != [symbol]:
         raise ValueError(f"the symbol {symbol!r} is empty or has a space, which would break a CTM")
-    times = round(float(start), _DIGITS), round(float(end - start), _DIGITS)
+    times = round(float(start), DIGITS), round(float(end - start), DIGITS)
     return _lhotse_supervision().AlignmentItem(symbol, *times, score)
 
 
@@ -266,7 +262,7 @@ def aligned_items(
         ValueError: A shape is wrong, or a symbol has a space, which would break a CTM file.
         ImportError: lhotse is not installed.
     """
-    _check_frame_shift(frame_shift)
+    check_positive("frame_shift", frame_shift)
     paths = as_integers("labels", labels).cpu().numpy()
     if paths.ndim != 2:
         raise ValueError(f"labels must have shape (N, T), but has {paths.shape}")
@@ -277,28 +273,24 @@ def aligned_items(
                 f"log_probs must have the shape of labels, {paths.shape}, as forced_align returns "
                 f"it, but has {tuple(log_probs.shape)}"
             )
-        probabilities = log_probs.detach().cpu().double().exp().numpy()
+    scores = 0.0 * paths if log_probs is None else log_probs.detach().cpu().double().numpy()
 
     result = []
-    for row, path in enumerate(paths):
+    for path, row in zip(paths, scores, strict=True):
         edges = np.flatnonzero(np.diff(np.r_[-2, np.maximum(path, -1), -2]))
-        groups: list[list[tuple[str, range]]] = [[]]
+        texts, owners = [""], np.full(len(path), -1)
         for first, end in itertools.pairwise(edges.tolist()):
             if path[first] < 0 or path[first] == blank:
                 continue
             symbol = _symbol("tokens", tokens, int(path[first]))
             if not word_boundary or symbol.startswith(word_boundary):
-                groups.append([])
+                texts.append("")
             if text := symbol.removeprefix(word_boundary or ""):
-                groups[-1].append((text, range(first, end)))
-        items = []
-        for group in filter(None, groups):
-            texts, runs = zip(*group, strict=True)
-            frames = np.concatenate(runs)
-            score = None if log_probs is None else float(probabilities[row, frames].mean())
-            span = frames[0] * frame_shift, (frames[-1] + 1) * frame_shift
-            items.append(_item("".join(texts), *span, score))
-        result.append(items)
+                texts[-1] += text
+                owners[first:end] = len(texts) - 1
+        frames = np.flatnonzero(owners >= 0)
+        words = timed_words(texts, owners[frames], frames, row[frames], frame_shift)
+        result.append([_item(*x[: 3 if log_probs is None else 4]) for x in words if x.text])
     return result
 
 
@@ -326,7 +318,7 @@ def decoded_items(
         IndexError: A word has no symbol.
         ImportError: lhotse is not installed.
     """
-    _check_frame_shift(frame_shift)
+    check_positive("frame_shift", frame_shift)
     values, state_splits, arc_splits = checked_arrays(backend_of("paths", paths).read_arcs(paths))
     if (np.diff(arc_splits) > 1).any() or (values[:, 1] != values[:, 0] + 1).any():
         raise ValueError("paths must be linear graphs; call shortest_path on the lattices first")
@@ -392,7 +384,7 @@ def with_alignments(
     Raises:
         ValueError: The batch has no cuts, or the segments or items do not fit its supervisions.
     """
-    _check_frame_shift(frame_shift)
+    check_positive("frame_shift", frame_shift)
     cuts = _supervisions(batch).get("cut")
     if cuts is None:
         raise ValueError("the batch has no cuts; make the dataset with return_cuts=True")
