@@ -18,10 +18,10 @@ from k2grad.cli.speech.command import (
     status_of,
     torch_device,
 )
-from k2grad.cli.speech.files import check_outputs, replacing
+from k2grad.cli.speech.files import check_outputs
 from k2grad.cli.speech.manifests import add_commands_flag, read_cuts
-from k2grad.cli.speech.saved import load_saved
 from k2grad.cli.speech.scoring import ErrorRate
+from k2grad.decoding.saved import load_saved, replacing
 
 __all__ = [
     "Audio",

@@ -5,7 +5,6 @@ error rate where there are transcripts.
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
 import math
@@ -15,7 +14,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-import k2grad
 from k2grad.cli.speech import command, files, inputs, outputs
 from k2grad.cli.speech.command import count, positive, say, weight
 from k2grad.cli.speech.scoring import ErrorRate
@@ -24,6 +22,7 @@ from k2grad.decoding import Aligner, Decoder, Tokens
 from k2grad.decoding.arpa import LanguageModel, read_arpa
 from k2grad.decoding.decoder import MOST_HYPOTHESES, spelling_score
 from k2grad.decoding.results import Hypothesis, Word
+from k2grad.decoding.saved import default_table, own_table
 
 RESCORED = 50
 
@@ -83,18 +82,16 @@ def direct_search(args: argparse.Namespace, tokens: Tokens) -> Search:
 
 
 def graph_search(args: argparse.Namespace, tokens: Tokens) -> Search:
-    from k2grad.cli.speech import graphs, lattices  # which load the backend
+    from k2grad.decoding.graph import Graph  # which loads the backend
 
     if args.hlg:
-        graph = graphs.load_graph(args.hlg, args.words, tokens)
+        graph = Graph.load(tokens, args.hlg, args.words)
     else:
-        graph = graphs.build_graph(args, tokens)
+        graph = Graph.build(tokens, args.arpa, args.words, args.lexicon, not args.closed_vocabulary)
     if args.save_hlg:
-        graphs.save_graph(graph, args.save_hlg)
-    graph.fsa.scores = graph.fsa.scores + (args.lm_scale - 1) * graph.fsa.lm_scores
+        graph.save(args.save_hlg)
     return Search(
-        lambda log_probs, n: lattices.search(graph, log_probs, tokens.blank, args.beam, n),
-        lambda _: 0.0,
+        functools.partial(graph.nbest, lm_scale=args.lm_scale, beam=args.beam), lambda _: 0.0
     )
 
 
@@ -140,39 +137,38 @@ def main(argv: list[str]) -> int:
     args, problems = parse_arguments(argv), command.Problems()
     has_graph = bool(args.hlg or args.save_hlg)
     if args.hlg and not args.words:
-        args.words = files.default_table(args.hlg)
+        args.words = default_table(args.hlg)
     source = inputs.Inputs(args, args.output, problems)
     read = [*source.files, args.words, args.arpa, args.hlg, args.rescore, args.hotwords]
-    saved_words = args.save_hlg and files.own_table(args.save_hlg)
+    saved_words = args.save_hlg and own_table(args.save_hlg)
     files.check_outputs([args.output, args.ctm, args.save_hlg, saved_words], read)
     wanted = max(args.nbest or 1, RESCORED if args.rescore else 1)
     lines, heard, times = [], [], []
 
-    with k2grad.patch() if has_graph else contextlib.nullcontext():
-        reranker = read_arpa(args.rescore) if args.rescore else None
-        search = (graph_search if has_graph else direct_search)(args, source.tokens)
-        aligner = None
-        if has_graph and args.ctm:
-            aligner = Aligner(source.tokens, lexicon=args.lexicon, frame_shift=1.0)
+    reranker = read_arpa(args.rescore) if args.rescore else None
+    search = (graph_search if has_graph else direct_search)(args, source.tokens)
+    aligner = None
+    if has_graph and args.ctm:
+        aligner = Aligner(source.tokens, lexicon=args.lexicon, frame_shift=1.0)
 
-        def decode(utterance: Utterance, log_probs: Tensor) -> list[Hypothesis]:
-            found = search.nbest(log_probs, wanted)
-            reranked = rescore(found, search, reranker, args.lm_scale) if reranker else found
-            if not reranked:
-                say(f"warning: {utterance.id}: not rescored; {args.rescore} lacks its words")
-            return (reranked or found)[: args.nbest or 1]
+    def decode(utterance: Utterance, log_probs: Tensor) -> list[Hypothesis]:
+        found = search.nbest(log_probs, wanted)
+        reranked = rescore(found, search, reranker, args.lm_scale) if reranker else found
+        if not reranked:
+            say(f"warning: {utterance.id}: not rescored; {args.rescore} lacks its words")
+        return (reranked or found)[: args.nbest or 1]
 
-        results = source.results(decode, source.utterances, "decoding", threaded=not has_graph)
-        for utterance, log_probs, found in results:
-            lines += format_lines(utterance.id, found, args.nbest)
-            if utterance.words is not None:
-                heard.append((utterance.words, found))
-            if args.ctm:
-                with problems.of(utterance.id):
-                    best = aligner.align([log_probs], [found[0].text])[0] if aligner else found[0]
-                    shift = source.frame_shift(utterance)
-                    words = in_seconds(best.words, shift)
-                    times.append(outputs.Timed(utterance, len(log_probs) * shift, words, []))
+    results = source.results(decode, source.utterances, "decoding", threaded=not has_graph)
+    for utterance, log_probs, found in results:
+        lines += format_lines(utterance.id, found, args.nbest)
+        if utterance.words is not None:
+            heard.append((utterance.words, found))
+        if args.ctm:
+            with problems.of(utterance.id):
+                best = aligner.align([log_probs], [found[0].text])[0] if aligner else found[0]
+                shift = source.frame_shift(utterance)
+                words = in_seconds(best.words, shift)
+                times.append(outputs.Timed(utterance, len(log_probs) * shift, words, []))
 
     if lines:
         files.write_text(args.output, "".join(lines))

@@ -112,7 +112,7 @@ def test_a_token_set_with_no_word_mark(run, peaked, write):
 
 
 def test_a_write_that_fails_leaves_the_old_file(write):
-    from k2grad.cli.speech.files import replacing
+    from k2grad.decoding.saved import replacing
 
     old = write("out.ctm", "old")
     with pytest.raises(KeyboardInterrupt), replacing(old) as scratch:

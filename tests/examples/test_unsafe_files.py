@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import k2grad.fallback
-from k2grad.cli.speech import saved
 from k2grad.cli.speech.acoustic import AcousticModel
 from k2grad.cli.speech.command import Problems
 from k2grad.cli.speech.manifests import read_cuts
+from k2grad.decoding import saved
 from support import k2, needs_posix
 
 LETTERS = ["<blk>", "|", "A", "B"]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from k2grad.cli.speech.audio import Audio
-from k2grad.cli.speech.saved import safe_torch_load
 from k2grad.decoding.blanks import is_fairseq
+from k2grad.decoding.saved import safe_torch_load
 from k2grad.decoding.spelling import WORD_START
 from k2grad.decoding.token_files import Tokenizer
 

@@ -1,26 +1,16 @@
 """Where outputs go, and writing them whole or not at all."""
 
-import contextlib
 import gzip
 import os
 import re
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+
+from k2grad.decoding.saved import replacing
 
 # These cannot be replaced. /dev/stdout may lead to a log file that the shell holds open.
 _STREAM = re.compile(r"-|/dev/(null|stdout|stderr|fd/\d+)")
-
-
-def own_table(graph: Path) -> Path:
-    """Where a saved graph's words go. A plain words.txt may be other graphs' table."""
-    return graph.with_suffix(".words.txt")
-
-
-def default_table(graph: Path) -> Path:
-    return own_table(graph) if own_table(graph).exists() else graph.with_name("words.txt")
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
@@ -35,19 +25,6 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"{path}: {folder} is not a folder that can be written to")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file of the same name, which becomes `path` only if the block succeeds."""
-    target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unfinished-") as folder:
-        scratch = Path(folder, path.name)
-        yield scratch
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
 
 
 def write_text(path: Path | None, text: str) -> None:

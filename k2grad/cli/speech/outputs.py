@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k2grad.cli.speech.files import replacing
 from k2grad.cli.speech.utterances import Utterance, one_field
 from k2grad.decoding.results import DIGITS, Word
+from k2grad.decoding.saved import replacing
 
 _MOST_BYTES = 200  # of a name, which with its suffix must fit a file system's 255
 

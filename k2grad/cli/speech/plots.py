@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from k2grad.cli.speech import outputs
-from k2grad.cli.speech.files import replacing
 from k2grad.decoding.results import Alignment
+from k2grad.decoding.saved import replacing
 from k2grad.decoding.tokens import Tokens
 
 FORMATS = (".png", ".pdf", ".svg")

@@ -16,7 +16,7 @@ import k2grad
 from k2grad.cli.speech import manifests
 from k2grad.cli.speech.audio import Audio, check_files_of
 from k2grad.cli.speech.command import Problems
-from k2grad.cli.speech.saved import load_saved
+from k2grad.decoding.saved import load_saved
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff")
 SAVED = (".npz", ".npy", ".pt")

@@ -1,8 +1,10 @@
-"""Reads what `torch.save` wrote, and runs no code that the file names."""
+"""Writes files whole, and reads what `torch.save` wrote without running code that it names."""
 
 import contextlib
 import io
 import pickle
+import shutil
+import tempfile
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,28 @@ _HARMLESS = """
     __builtin__.set builtins.set collections.OrderedDict torch.Size torch.device
     torch._utils._rebuild_parameter torch._utils._rebuild_tensor_v2
 """.split()
+
+
+def own_table(graph: Path) -> Path:
+    """Where a saved graph's words go. A plain words.txt may be other graphs' table."""
+    return graph.with_suffix(".words.txt")
+
+
+def default_table(graph: Path) -> Path:
+    return own_table(graph) if own_table(graph).exists() else graph.with_name("words.txt")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file of the same name, which becomes `path` only if the block succeeds."""
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unfinished-") as folder:
+        scratch = Path(folder, path.name)
+        yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
 
 
 def load_saved(path: Path, classes: dict[str, type] | None = None) -> Any:
