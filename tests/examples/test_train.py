@@ -12,6 +12,8 @@ import torch
 from support import ROOT, close, ints, log_probs, needs_torch_2
 from support.release import FORMAT_1, FORMAT_2
 
+pytest.importorskip("lhotse")
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 

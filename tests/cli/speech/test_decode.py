@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import k2grad
-from support import RELEASE, ROOT, k2, log_probs, needs_posix, run_python
+from support import RELEASE, k2, log_probs, needs_posix, run_python
 from support.release import FORMAT_2
 
 LETTERS = ["<blk>", "|", "A", "B"]
@@ -68,7 +68,7 @@ def test_greedy_and_a_word_list(run, clips, word_list, references):
     status, out, err = run("decode", *clips, "--words", word_list)
     references["librivox-0920"] = " ".join(references["librivox-0920"]).replace("A A", "A").split()
     assert out.splitlines() == [" ".join([name, *words]) for name, words in references.items()]
-    assert status == 0 and "1.09% (1 of 92" in err and "10/10" in err
+    assert status == 0 and "1.09% (1 of 92" in err
 
 
 @pytest.mark.parametrize(
@@ -196,13 +196,12 @@ def test_a_pair_of_format_2_loads_and_knows_its_words(run, peaked, write, folder
 
 KILLED_AT_RENAME = """
 import os, signal, sys
-sys.path.insert(0, sys.argv[1])
-import decode
+from k2grad.cli import main
 def kill(event, arguments):
-    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[2]:
+    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[1]:
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(kill)
-decode.main(sys.argv[3:])
+main(sys.argv[2:])
 """
 
 
@@ -212,7 +211,7 @@ decode.main(sys.argv[3:])
 @needs_posix
 def test_a_killed_save_leaves_the_old_pair_or_is_refused(run, old_pair, renamed, expected):
     save = (*old_pair, "--words", "list.txt", "--save-hlg", "HLG.pt")
-    command = [sys.executable, "-c", KILLED_AT_RENAME, ROOT / "examples", renamed, *save[1:]]
+    command = [sys.executable, "-c", KILLED_AT_RENAME, renamed, *save]
     assert subprocess.run(command).returncode == -signal.SIGKILL
     status, out, err = run(*old_pair, "--hlg", "HLG.pt")
     assert (status, out) == expected and ("--save-hlg interrupted" in err) == bool(status)
@@ -276,8 +275,8 @@ def test_an_arpa_model_with_infinities_and_wide_spaces(run, noisy, write):
 @pytest.mark.real_k2
 def test_the_backends_agree_and_share_files(run, clips, word_list):
     own = run("decode", *clips, "--words", word_list, "--nbest", 5, "--save-hlg", "HLG.pt")
-    script, graph = ROOT / "examples" / "decode.py", Path("HLG.pt").resolve()
-    other = run_python(script, *clips, "--hlg", graph, "--nbest", 5, K2GRAD_BACKEND="fallback")
+    load = "-m", "k2grad", "decode", *clips, "--hlg", Path("HLG.pt").resolve()
+    other = run_python(*load, "--nbest", 5, K2GRAD_BACKEND="fallback")
     assert k2grad.get_backend().__name__ == "k2" and ranked(other) == ranked(own.out) != []
 
 

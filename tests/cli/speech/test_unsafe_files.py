@@ -45,12 +45,18 @@ def loaders(request, monkeypatch):
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_code_in_a_saved_file_does_not_run(run, peaked, kind, loaders):
-    from common import checkpoints
-
     WRITERS[kind]("bad.pt")
     status, _, err = run("decode", peaked(LETTERS, x="AB"), "--hlg", "bad.pt")
     assert status == 2 and "not safe to load" in err
     assert "not a whole file" in run("decode", "bad.pt").err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_code_in_a_checkpoint_does_not_run(kind, loaders):
+    from common import checkpoints
+
+    WRITERS[kind]("bad.pt")
     with pytest.raises(ValueError, match="not a checkpoint"):
         checkpoints.resume(Path("bad.pt"), {})
     assert not Path("ran").exists()
@@ -94,7 +100,8 @@ def test_a_graph_loads_with_its_ragged_words_and_symbols(run, peaked, write, lib
 @needs_posix
 @pytest.mark.parametrize(("kind", "source"), [("command", "cat a.wav"), ("url", "pipe:cat a.wav")])
 def test_a_command_in_a_manifest_needs_a_flag(run, write, kind, source):
-    import soundfile
+    soundfile = pytest.importorskip("soundfile")
+    pytest.importorskip("lhotse")
     from lhotse import Recording
 
     soundfile.write("a.wav", np.full(1600, 0.5), 16000)

@@ -1,4 +1,4 @@
-"""The examples on recorded speech: decode.py and align.py through the real model, and train.py."""
+"""Recorded speech through the real model, and through train.py."""
 
 import functools
 import os
@@ -33,7 +33,7 @@ def _needs_the_model_and_the_audio(monkeypatch):
 
 
 def joined(*names):
-    import soundfile
+    soundfile = pytest.importorskip("soundfile")
 
     clips = (soundfile.read(CARDS / f"{name}.wav")[0] for name in names)
     return np.concatenate([np.pad(x, (0, round(16000 * WINDOW) - len(x))) for x in clips])
@@ -66,7 +66,8 @@ def test_decoding_the_ten_clips(run, write, word_list):
 
 
 def test_other_rates_stereo_and_unreadable_files(run, write):
-    import soundfile
+    soundfile = pytest.importorskip("soundfile")
+    pytest.importorskip("scipy")
     from scipy.signal import resample
 
     samples = joined("003")[:32000]
@@ -88,7 +89,8 @@ def test_other_rates_stereo_and_unreadable_files(run, write):
 
 
 def test_aligning_manifests(run, references, saved_times):
-    import soundfile
+    soundfile = pytest.importorskip("soundfile")
+    pytest.importorskip("lhotse")
     from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 
     soundfile.write(
@@ -124,7 +126,7 @@ def test_aligning_manifests(run, references, saved_times):
 
 
 def test_long_audio_goes_in_pieces(run, write, references, saved_times, monkeypatch):
-    import soundfile
+    soundfile = pytest.importorskip("soundfile")
 
     monkeypatch.setattr(acoustic, "PIECE_SECONDS", 5)
     monkeypatch.setattr(acoustic, "CONTEXT_SECONDS", 1)
@@ -144,7 +146,7 @@ def test_the_saved_log_probs_are_the_model_s():
 
 def test_a_model_of_another_kind(run, write):
     """It takes filterbanks, has frames of 40 ms, and keeps its blank last."""
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     vocabulary = write("vocab.json", '{"a": 0, "|": 1, "<unk>": 2, "<pad>": 3}')
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
@@ -178,6 +180,7 @@ def test_a_folder_that_is_no_model(run):
 @pytest.mark.triton
 @pytest.mark.parametrize("loss", ["ctc", "mmi", "rnnt"])
 def test_training_on_a_gpu_gives_the_cpu_s_losses(run, references, counted, monkeypatch, loss):
+    pytest.importorskip("lhotse")
     from lhotse import CutSet, Recording, SupervisionSegment
 
     cuts = [Recording.from_file(CARDS / f"00{n}.wav").to_cut() for n in range(1, 5)]

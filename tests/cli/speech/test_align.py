@@ -24,6 +24,7 @@ def test_times_and_confidences(run, peaked, write):
 
 
 def test_the_ten_clips(run, clips, references):
+    pytest.importorskip("lhotse")
     from lhotse import load_manifest
 
     assert run("align", *clips, "--ctm", "a.ctm", "--manifest", "a.jsonl.gz")[:2] == (0, "")
@@ -58,6 +59,7 @@ def test_each_fault_names_its_utterance(run, peaked, write):
 
 
 def test_untranscribed_speech_and_textgrids(run, peaked, write):
+    pytest.importorskip("praatio")
     from praatio.textgrid import openTextgrid
 
     saved = peaked(LETTERS, **{"a/x": frames("AB|" + "$_" * 8 + "$|BA|B|A|A")})
@@ -87,6 +89,7 @@ def test_names_and_words_stay_text(run, peaked, write):
 
 
 def test_the_picture_shows_the_posteriors():
+    pytest.importorskip("matplotlib")
     from k2grad.cli.speech.plots import draw
     from k2grad.decoding import Tokens
     from k2grad.decoding.results import Alignment, Word
