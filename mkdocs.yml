@@ -29,7 +29,7 @@ plugins:
 nav:
   - Start: index.md
   - Using k2grad:
-      - choosing.md
+      - api.md
       - transducers.md
       - decoding.md
       - aligning.md
@@ -44,11 +44,9 @@ nav:
       - changelog.md
       - patch.md
       - fallback.md
-      - streaming.md
       - gpu.md
       - performance.md
   - Reference:
-      - api.md
       - reference.md
       - fallback-reference.md
   - Inside k2grad:

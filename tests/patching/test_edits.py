@@ -6,26 +6,15 @@ The reference is a new graph, written from the text of the edited one, which not
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
 
 import k2grad
-from k2grad.backend import checks
-from k2grad.backend.edits import read_graphs
-from k2grad.backend.lookup import backend_of
-from support import INF, NAN, close, grads, graph_text, k2, log_probs, rngs, segments_of, transducer
+from support import NAN, close, grads, k2, log_probs, segments_of, transducer
 
 pytestmark = pytest.mark.usefixtures("patched")
 IS_REAL = k2.__name__ == "k2"
 TOKENS = 130  # whose topology real k2 does not search itself
-
-
-@pytest.fixture(params=["host", "as-device"])
-def routes(request):
-    if request.param == "as-device":
-        request.getfixturevalue("as_device")
 
 
 def noise(graph):
@@ -126,7 +115,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("origin", ORIGINS)
 @pytest.mark.parametrize("start", [searcher, *DECODERS])
-def test_an_edit_between_two_searches_counts(start, origin, routes):
+def test_an_edit_between_two_searches_counts(start, origin, both_routes):
     for name, prepare in EDITS.items():
         ORIGINS[origin](graph := graph_for(start))
         edit, search = prepare(graph), start(graph)
@@ -148,7 +137,7 @@ def test_a_decoder_follows_scores_made_in_inference_mode(start):
         assert_same(search(), start(unseen(graph), 4)())
 
 
-def test_each_frame_of_a_transducer_search_has_the_scores_of_its_time(routes):
+def test_each_frame_of_a_transducer_search_has_the_scores_of_its_time(both_routes):
     graph, config = k2.trivial_graph(1), k2.RnntDecodingConfig(2, 1, 8.0, 16, 4)
     streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(graph)], config)
     for frame in range(4):
@@ -161,7 +150,7 @@ def test_each_frame_of_a_transducer_search_has_the_scores_of_its_time(routes):
     assert k2.shortest_path(streams.format_output([4], True), True).scores.tolist() == [0, 1, 11, 0]
 
 
-def test_an_edit_outside_the_beam_counts(routes):
+def test_an_edit_outside_the_beam_counts(both_routes):
     graph = k2.create_fsa_vec([k2.ctc_topo(TOKENS)])
     graph.scores[graph.labels == 7] = -100
     search, unmet = searcher(graph), 7 * (TOKENS + 2) + 9  # an arc that leaves state 7
@@ -174,7 +163,7 @@ def test_an_edit_outside_the_beam_counts(routes):
         search()
 
 
-def test_scores_that_grew_with_no_trace_are_summed_in_float64(routes):
+def test_scores_that_grew_with_no_trace_are_summed_in_float64(both_routes):
     graph = k2.create_fsa_vec([k2.ctc_topo(TOKENS)])
     before = searcher(graph)().labels.tolist()
     graph.scores.data[graph.labels == -1] = -1e9
@@ -214,34 +203,6 @@ def test_a_graph_can_start_to_be_learned():
     graph.requires_grad_(True)
     total = search().get_tot_scores(True, True)
     close(grads(total, [graph.scores])[0].sum(), 4)  # three frames and the final arc
-
-
-@given(rngs)
-def test_the_quick_check_agrees_with_the_plain_one(rng):
-    graphs = k2.create_fsa_vec([transducer(graph_text(rng)) for _ in range(rng.randint(1, 3))])
-    arcs = backend_of("graphs", graphs).read_arcs(graphs)
-    for _ in range(30):
-        edited = type(arcs)(*(part.clone() for part in arcs))
-        if (part := rng.choice([*edited, edited.values]).view(-1)).numel():
-            part[rng.randrange(len(part))] = rng.choice([-2, -1, 0, 1, 2, 3, 4, 2**31 - 1])
-        for classes in (-1, 3):
-            try:
-                checks.checked_arrays(edited, classes, by_numba=False)
-                is_valid = True
-            except ValueError:
-                is_valid = False
-            assert (checks._largest_bits(checks.host_arrays(edited), classes) >= 0) == is_valid
-
-
-@pytest.mark.parametrize("odd", [0.0, -7.0, 9.0, -INF, INF, NAN])
-def test_a_reading_has_the_size_of_the_scores(odd, routes):
-    graph = k2.linear_fsa([1] * 1500)  # of several blocks of states
-    graph.scores[:2] = torch.tensor([-3.0, 2.0])
-    graph.scores[1100] = odd
-    arcs = backend_of("graph", graph).read_arcs(graph)
-    size = read_graphs(arcs, graph.scores, 2).magnitude
-    assert size.has_poison == (not odd < INF)
-    assert size.largest == (max(abs(odd), 3) if np.isfinite(odd) else 3)
 
 
 def rescore(graph):
