@@ -55,11 +55,10 @@ def _leaves_like(needs: object, grads: Any) -> list[Tensor | None]:
             raise LookupError
         return [None if isinstance(grads, list | tuple) else grads]
     parts = needs if isinstance(needs, dict) else dict(enumerate(needs))
+    kind = dict if parts is needs else list | tuple
     if grads is None:
         grads = dict.fromkeys(parts)
-    elif not isinstance(grads, dict if parts is needs else list | tuple) or len(grads) != len(
-        parts
-    ):
+    elif not isinstance(grads, kind) or len(grads) != len(parts):
         raise LookupError
     return [leaf for key, part in parts.items() for leaf in _leaves_like(part, grads[key])]
 
@@ -140,9 +139,8 @@ def _flat_function(
     name: str, forward: _Callable, setup: _Callable, backward: _Callable
 ) -> _Callable:
     def flat_forward(call: _Call, *leaves: object) -> Any:
-        return call.flat_outputs(
-            forward(*tree_unflatten(list(leaves), call.inputs), **call.keywords)
-        )
+        inputs = tree_unflatten(list(leaves), call.inputs)
+        return call.flat_outputs(forward(*inputs, **call.keywords))
 
     def flat_setup(ctx: Context, inputs: tuple[Any, ...], output: Any) -> None:
         call = inputs[0]
@@ -239,11 +237,8 @@ def make_function(
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
-    for role, function in (
-        ("forward", forward),
-        ("backward", backward),
-        ("setup_context", setup_context),
-    ):
+    roles = {"forward": forward, "backward": backward, "setup_context": setup_context}
+    for role, function in roles.items():
         if not callable(function) and (function is not None or role == "forward"):
             raise TypeError(f"the {role} of {name} must be callable, not {type(function).__name__}")
 
@@ -287,10 +282,8 @@ def _implementation(cls: Any) -> tuple[_Callable, inspect.Signature]:
     base_setup = getattr(torch.autograd.Function, "setup_context", None)
     if getattr(cls, "setup_context", None) is base_setup:
         return _classic_function(cls), inspect.signature(functools.partial(cls.forward, None))
-    setup = _standard_setup(cls.setup_context)
-    return _flat_function(cls.__name__, cls.forward, setup, _backward_of(cls)), inspect.signature(
-        cls.forward
-    )
+    methods = cls.forward, _standard_setup(cls.setup_context), _backward_of(cls)
+    return _flat_function(cls.__name__, *methods), inspect.signature(cls.forward)
 
 
 def supports_tensorlist(cls: _Class) -> _Class:

@@ -50,10 +50,7 @@ def _with_final_last(ends: Array, labels: Array, num_states: int) -> int:
 
 
 @eager
-def determinize(
-    fsa: Fsa,
-    weight_pushing_type: DeterminizeWeightPushingType = _NO_PUSHING,
-) -> Fsa:
+def determinize(fsa: Fsa, weight_pushing_type: DeterminizeWeightPushingType = _NO_PUSHING) -> Fsa:
     """Build a graph with one path for each label sequence, which has that sequence's best score.
 
     Label 0 is a label like any other, so call `remove_epsilon` first if it stands for epsilon. Each

@@ -33,18 +33,24 @@ _EXACT = 2.0**50  # past this, the Wide ring's exponents may have been rounded
 _RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, True)}
 
 
+_Strides = tuple[int, int, int]
+
+
 class _Band(NamedTuple):
     """The arcs of one kind. The direction and the occupancies share the second strides."""
 
     scores: Array
-    strides: tuple[int, int, int]
+    strides: _Strides
     direction: Array
     occupancies: Array
-    occupancy_strides: tuple[int, int, int]
+    occupancy_strides: _Strides
     width: int
     rise: int
     delay: int  # the steps that an arc takes, less one
     room: int
+
+
+_Bands = tuple[_Band, ...]
 
 
 class _Row(NamedTuple):
@@ -61,7 +67,7 @@ class _Row(NamedTuple):
 
 
 @inlined
-def _window(row: _Row, width: int, rise: int, time: int) -> tuple[int, int, int]:
+def _window(row: _Row, width: int, rise: int, time: int) -> _Strides:
     """The position at which a frame's window starts, and those that its arcs leave, low to high."""
     start = row.starts[row.begin + time] - row.first
     return start, max(start, 0), min(start + width, row.last + 1 - rise)
@@ -97,13 +103,13 @@ def _plan(row: _Row, width: int, late: int) -> int:
 
 
 @inlined
-def _frame_start(row: _Row, strides: tuple[int, int, int], time: int, start: int) -> int:
+def _frame_start(row: _Row, strides: _Strides, time: int, start: int) -> int:
     return row.number * strides[0] + (row.begin + time) * strides[1] - start * strides[2]
 
 
 @helper
 def _read(
-    row: _Row, band: _Band, values: Array, strides: tuple[int, int, int], fill: float, plane: Array
+    row: _Row, band: _Band, values: Array, strides: _Strides, fill: float, plane: Array
 ) -> None:
     origins, skew, stride = row.origins, row.skew, strides[2]
     for i in range(len(plane)):
@@ -123,12 +129,8 @@ def _read(
 
 @helper
 def _write(row: _Row, band: _Band, plane: Array) -> None:
-    origins, skew, occupancies, stride = (
-        row.origins,
-        row.skew,
-        band.occupancies,
-        band.occupancy_strides[2],
-    )
+    origins, skew = row.origins, row.skew
+    occupancies, stride = band.occupancies, band.occupancy_strides[2]
     for time in range(row.frames + 1 - band.room):
         start, low, high = _window(row, band.width, band.rise, time)
         at = _frame_start(row, band.occupancy_strides, time, start)
@@ -158,7 +160,7 @@ def _clear_stale(
 
 @helper
 def _advance(
-    stop: Array, ring: Ring, row: _Row, bands: tuple[_Band, ...], states: Array, planes: Array
+    stop: Array, ring: Ring, row: _Row, bands: _Bands, states: Array, planes: Array
 ) -> float:
     """`states` is a ring of the last steps' sums. `planes` has each kind, then any derivatives."""
     kinds, turn = len(bands), len(states) - 1
@@ -206,7 +208,7 @@ def _advance(
 
 
 @helper
-def _retreat(ring: Ring, row: _Row, bands: tuple[_Band, ...], states: Array, planes: Array) -> None:
+def _retreat(ring: Ring, row: _Row, bands: _Bands, states: Array, planes: Array) -> None:
     kinds, turn = len(bands), len(states) - 1
     count, gains = row.last // _WIDTH + 2, len(planes) - kinds
     for pack in range(len(states) * count):
@@ -231,13 +233,7 @@ def _retreat(ring: Ring, row: _Row, bands: tuple[_Band, ...], states: Array, pla
 
 @helper
 def _sweep(
-    stop: Array,
-    wide: Ring,
-    plain: Ring,
-    row: _Row,
-    bands: tuple[_Band, ...],
-    width: int,
-    depth: int,
+    stop: Array, wide: Ring, plain: Ring, row: _Row, bands: _Bands, width: int, depth: int
 ) -> float:
     states = np.empty((depth, (row.last // _WIDTH + 2) * packs.size(wide)))
     size = _plan(row, width, int(bands[-1].room == 0))
@@ -266,7 +262,7 @@ def _sweep_rows(
     starts: Array,
     boundary: Array,
     skew: int,
-    bands: tuple[_Band, ...],
+    bands: _Bands,
     width: int,
     depth: int,
     totals: Array,
@@ -293,9 +289,7 @@ def _in_memory_order(band: Tensor) -> tuple[int, ...]:
 
 def _band(kind: Kind, scores: Tensors, directions: Tensors, occupancies: Tensors) -> _Band:
     """The last two lie alike in memory."""
-    arrays = [
-        frames_of(kind.among(bands), np.empty(0)) for bands in (scores, directions, occupancies)
-    ]
+    arrays = [frames_of(kind.among(x), np.empty(0)) for x in (scores, directions, occupancies)]
     return _Band(
         arrays[0].values, arrays[0][1:4], arrays[1].values, arrays[2].values, arrays[2][1:4],
         kind.among(scores).shape[2], kind.rise, kind.steps - 1, kind.room,

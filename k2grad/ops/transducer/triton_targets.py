@@ -91,10 +91,7 @@ def check_targets(
 
 
 def flagged_targets(
-    symbols: Tensor,
-    boundary: Tensor | None,
-    ranges: Tensor | None,
-    sizes: tuple[int, ...],
+    symbols: Tensor, boundary: Tensor | None, ranges: Tensor | None, sizes: tuple[int, ...]
 ) -> tuple[Tensor, Targets]:
     """`sizes` are the kernel's last six. The targets are only of use if the flag is 0."""
     (rows, count), (frames, width, *_) = symbols.shape, sizes

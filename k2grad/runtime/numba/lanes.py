@@ -4,24 +4,18 @@ They take `+`, `-`, `*` and `/`, with each other and with numbers. Numba's own l
 where a sum or an exp must be vectorised, since that needs fastmath and SVML.
 """
 
-from __future__ import annotations
-
-import inspect
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.base import BaseContext
+from numba.extending import models, overload, register_model
 
+from k2grad.runtime.numba.intrinsics import Emit, Kinds, as_intrinsic
 from k2grad.runtime.numba.vector_ir import Vector, Vectors
-
-if TYPE_CHECKING:
-    from numba.core.base import BaseContext
-    from numba.core.datamodel import DataModelManager
-    from numba.core.typing import Signature
 
 _BITS = 512  # one register with AVX-512, two with AVX2 and four with NEON
 _INT, _WORD = ir.IntType(64), ir.IntType(32)
@@ -42,11 +36,7 @@ class _Emitter(Vectors):
         self.context, self.dtype, self.is_single = context, dtype, dtype.bitwidth == 32
 
     def lower(self, kind: types.Type, value: ir.Value) -> ir.Value:
-        """An array as its address, an integer as int64, and a float in every lane."""
-        if isinstance(kind, types.Array):
-            return self.context.make_array(kind)(self.context, self.builder, value).data
-        if isinstance(kind, types.Integer):
-            return self.context.cast(self.builder, value, kind, types.int64)
+        """A float goes in every lane."""
         if isinstance(kind, types.Float):
             return self.repeat(self.context.cast(self.builder, value, kind, self.dtype))
         return value
@@ -79,33 +69,24 @@ class _Emitter(Vectors):
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: DataModelManager, lanes: _LanesType) -> None:
+    def __init__(self, manager: object, lanes: _LanesType) -> None:
         bits = lanes.dtype.bitwidth
         super().__init__(manager, lanes, Vectors(None, _BITS // bits, bits).type)
 
 
-def _operation(result: Any = None) -> Callable[[Callable[..., Any]], Any]:
+def _dtype(kinds: Kinds) -> types.Type:
+    return next(x.dtype for x in kinds if isinstance(x, _LanesType | types.Array))
+
+
+def _operation(result: types.Type | None = None) -> Callable[[Emit], Any]:
     """Make `emit(v, *arguments)` callable in kernels. It gives lanes, unless it has a `result`."""
 
-    def decorate(emit: Callable[..., object]) -> Any:
-        def typer(_context: BaseContext, *kinds: types.Type) -> Any:
-            dtype = next(x.dtype for x in kinds if isinstance(x, _LanesType | types.Array))
+    def decorate(emit: Emit) -> Any:
+        def lower(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, values: Any) -> Any:
+            v = _Emitter(context, builder, _dtype(kinds))
+            return emit(v, *map(v.lower, kinds, values))
 
-            def lower(
-                context: BaseContext,
-                builder: ir.IRBuilder,
-                signature: Signature,
-                values: Sequence[ir.Value],
-            ) -> ir.Value:
-                v = _Emitter(context, builder, dtype)
-                out = emit(v, *map(v.lower, signature.args, values))
-                return context.get_dummy_value() if out is None else out
-
-            return (_LanesType(dtype) if result is None else result)(*kinds), lower
-
-        typer.__name__ = emit.__name__
-        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(typer)
+        return as_intrinsic(emit, lambda kinds: result or _LanesType(_dtype(kinds)), lower)
 
     return decorate
 

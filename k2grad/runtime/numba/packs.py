@@ -4,27 +4,20 @@ In memory, pack `i` of a float64 array starts at `i * ring.size`. It holds item 
 item field after field.
 """
 
-from __future__ import annotations
-
 import dataclasses
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from llvmlite import ir
 from numba import types
-from numba.extending import NativeValue, intrinsic, models, register_model, typeof_impl, unbox
+from numba.extending import NativeValue, models, register_model, typeof_impl, unbox
 
+from k2grad.runtime.numba.intrinsics import Emit, Kinds, as_intrinsic
 from k2grad.runtime.numba.jit import inlined
 from k2grad.runtime.numba.rings import Compensated, Fields, Probabilities, Ring, RingType, Tropical
 from k2grad.runtime.numba.vector_ir import Vectors
 from k2grad.runtime.scores import EXTREME, LOWEST, POISON
-
-if TYPE_CHECKING:
-    from numba.core.base import BaseContext
-    from numba.core.datamodel import DataModelManager
-    from numba.core.typing import Signature
 
 _INT = ir.IntType(64)
 
@@ -37,7 +30,7 @@ class _PackType(types.Type):  # type: ignore[misc]
 
 @register_model(_PackType)
 class _PackModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: DataModelManager, pack: _PackType) -> None:
+    def __init__(self, manager: object, pack: _PackType) -> None:
         vector = ir.VectorType(ir.DoubleType(), pack.ring.width)
         super().__init__(manager, pack, ir.LiteralStructType([vector] * pack.ring.fields))
 
@@ -68,92 +61,40 @@ def _aggregate(builder: ir.IRBuilder, kind: types.Type, members: list[ir.Value])
     return whole
 
 
-def _lower_argument(
-    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
-) -> ir.Value:
-    if isinstance(kind, _PackType):
-        return [builder.extract_value(value, i) for i in range(kind.ring.fields)]
-    if isinstance(kind, types.Array):
-        return context.make_array(kind)(context, builder, value).data
-    if isinstance(kind, types.Integer):
-        return context.cast(builder, value, kind, types.int64)
-    return value
-
-
-def _operation(result: Callable[[Ring], Any]) -> Callable[[Callable[..., Any]], Any]:
+def _operation(result: Callable[[Ring], types.Type]) -> Callable[[Emit], Any]:
     """Make `emit(site, *arguments)` callable in kernels as `emit(*arguments)`."""
 
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def typer(_context: BaseContext, *kinds: types.Type) -> Any:
-            ring = kinds[0].ring
+    def decorate(emit: Emit) -> Any:
+        def lower(_: object, builder: ir.IRBuilder, kinds: Kinds, values: Fields) -> ir.Value:
+            for at, kind in enumerate(kinds):
+                if isinstance(kind, _PackType):
+                    fields = range(kind.ring.fields)
+                    values[at] = [builder.extract_value(values[at], i) for i in fields]
+            out = emit(_Site(kinds[0].ring, Vectors(builder, kinds[0].ring.width)), *values)
+            if isinstance(out, list):
+                return _aggregate(builder, ir.LiteralStructType([x.type for x in out]), out)
+            return out
 
-            def lower(
-                context: BaseContext,
-                builder: ir.IRBuilder,
-                signature: Signature,
-                values: Sequence[ir.Value],
-            ) -> ir.Value:
-                arguments = [
-                    _lower_argument(context, builder, kind, value)
-                    for kind, value in zip(signature.args, values, strict=True)
-                ]
-                out = emit(_Site(ring, Vectors(builder, ring.width)), *arguments)
-                if isinstance(out, list):
-                    return _aggregate(builder, ir.LiteralStructType([x.type for x in out]), out)
-                return context.get_dummy_value() if out is None else out
-
-            return result(ring)(*kinds), lower
-
-        typer.__name__ = emit.__name__
-        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(typer)
+        return as_intrinsic(emit, lambda kinds: result(kinds[0].ring), lower)
 
     return decorate
 
 
+def _constant(read: Callable[[Ring], int]) -> Any:
+    """A fact about a ring, which the compiler knows."""
+    return _operation(lambda _: types.int64)(lambda site, ring: _INT(int(read(site.ring))))
+
+
 _gives_pack = _operation(_PackType)
-_gives_int = _operation(lambda _: types.int64)
 _gives_nothing = _operation(lambda _: types.none)
-
-
-@_gives_int
-def width(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(site.ring.width)
-
-
-@_gives_int
-def items(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(site.ring.items)
-
-
-@_gives_int
-def rows(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(site.ring.rows)
-
-
-@_gives_int
-def size(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(site.ring.size)
-
-
-@_gives_int
-def is_dual(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(int(site.ring.dual))
-
-
-@_gives_int
-def has_narrow_range(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(int(site.ring.narrow_range))
-
-
-@_gives_int
-def is_tropical(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(int(isinstance(site.ring, Tropical)))
-
-
-@_gives_int
-def is_compensated(site: _Site, ring: Ring) -> ir.Value:
-    return _INT(int(isinstance(site.ring, Compensated)))
+width = _constant(lambda ring: ring.width)
+items = _constant(lambda ring: ring.items)
+rows = _constant(lambda ring: ring.rows)
+size = _constant(lambda ring: ring.size)
+is_dual = _constant(lambda ring: ring.dual)
+has_narrow_range = _constant(lambda ring: ring.narrow_range)
+is_tropical = _constant(lambda ring: isinstance(ring, Tropical))
+is_compensated = _constant(lambda ring: isinstance(ring, Compensated))
 
 
 @_gives_pack
@@ -429,31 +370,16 @@ def log_parts(site: _Site, x: Fields, lane: ir.Value) -> ir.Value:
     return _aggregate(builder, ir.ArrayType(ir.DoubleType(), len(numbers)), numbers)
 
 
-def _prefetch(_context: BaseContext, array: types.Type, index: ir.Value) -> Any:
-    def lower(
-        context: BaseContext,
-        builder: ir.IRBuilder,
-        signature: Signature,
-        values: Sequence[ir.Value],
-    ) -> ir.Value:
-        data, offset = (
-            _lower_argument(context, builder, *pair)
-            for pair in zip(signature.args, values, strict=True)
-        )
-        address, word = (
-            builder.bitcast(builder.gep(data, [offset]), ir.IntType(8).as_pointer()),
-            ir.IntType(32),
-        )
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, word(0), word(3), word(1)])  # to read, soon, as data
-        return context.get_dummy_value()
-
-    return types.none(array, index), lower
+def _prefetch(_: object, builder: ir.IRBuilder, __: Kinds, values: Fields) -> None:
+    address = builder.bitcast(builder.gep(values[0], values[1:]), ir.IntType(8).as_pointer())
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+    builder.call(function, [address, word(0), word(3), word(1)])  # to read, soon, as data
 
 
 # Starts to load array[index]. An index out of range is harmless.
-prefetch = intrinsic(_prefetch)
+prefetch = as_intrinsic(lambda _, array, index: None, lambda _: types.none, _prefetch)
 
 
 @inlined
