@@ -21,14 +21,16 @@ from k2grad.autograd.requests import (
     make_request,
     paired_segments,
 )
-from k2grad.autograd.scores import get_tot_scores
+from k2grad.autograd.scores import get_tot_scores, keep_unrounded
 from k2grad.backend import arcs as flat
 from k2grad.backend.interface import CheckedGraphs, Dense, ExactSearch, Lattice
 from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
-from k2grad.runtime.devices import upload
+from k2grad.ops.search.rounding import largest_finite
+from k2grad.runtime.devices import upload, widest_float
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, FsaT
+from k2grad.runtime.scores import LARGE_OFFSET
 from k2grad.runtime.versions import eager
 
 MAX_STATES, MAX_ARCS = 15000000, 1073741824  # k2's defaults
@@ -100,7 +102,18 @@ def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> 
     _add_frame_indexes(request, result, lattice.arc_map_b)
     if needs_autograd(graph_scores) or needs_autograd(dense_scores):
         phantom_intersect_scores(result, graph_scores, score_map, dense_scores, dense_map)
+    if request.checked.magnitude.largest and _has_huge_scores(request, lattice):
+        parts = gather(graph_scores, score_map), gather(dense_scores.flatten(), dense_map)
+        wide = widest_float(dense_scores.device)
+        keep_unrounded(result.scores, torch.add(*(x.detach().to(wide) for x in parts)))
     return result
+
+
+def _has_huge_scores(request: Request, lattice: Lattice) -> bool:
+    """A device goes by its inputs, which costs no wait."""
+    if request.magnitude:
+        return request.largest_score >= LARGE_OFFSET
+    return largest_finite(flat.score_column(lattice.arcs.values).numpy()) >= LARGE_OFFSET
 
 
 def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Graphs as plain tensors, which keep their layouts for the fused kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -146,3 +147,9 @@ def prepare_graphs(graphs: Fsa | PreparedGraphs) -> PreparedGraphs:
     if isinstance(graphs, PreparedGraphs):
         return graphs
     return PreparedGraphs(backend_of("graphs", graphs).read_arcs(graphs), graphs.scores)
+
+
+def unused_classes(graphs: Sequence[PreparedGraphs], log_probs: Tensor) -> Tensor:
+    """(C,): which classes are on no arc."""
+    labels = torch.cat([each._arcs.values[:, 2] for each in graphs])
+    return ~torch.isin(torch.arange(log_probs.shape[-1]), labels)

@@ -28,6 +28,7 @@ from k2grad.runtime.waits import Question, asked_along
 
 # Each gains 16 digits, and float32 scores reach 1e38.
 _REWEIGHTINGS = 2
+_UNROUNDED = "_k2grad_unrounded"
 
 
 class _Scorer(NamedTuple):
@@ -82,6 +83,20 @@ class _Scorer(NamedTuple):
         return self.finish(_at(self.forward(), self.graphs.ends))
 
 
+def keep_unrounded(scores: Tensor, unrounded: Tensor) -> None:
+    """Beside a frame's huge score, float32 rounds a graph's weight away. The sweeps put it back."""
+    vars(scores)[_UNROUNDED] = unrounded
+
+
+def _widened(scores: Tensor, device: torch.device | str) -> Tensor:
+    wide, exact = scores.to(device, torch.float64), vars(scores).get(_UNROUNDED)
+    if exact is None:
+        return wide
+    exact = exact.to(device)
+    is_as_made = (exact.float() == wide) & exact.isfinite()
+    return wide + torch.where(is_as_made, exact - wide.detach(), 0.0)
+
+
 def _scorer(
     fsas: Fsa, use_double_scores: bool, log_semiring: bool, largest_score: float = math.inf
 ) -> _Scorer:
@@ -94,14 +109,11 @@ def _scorer(
         with asked_along(size):
             in_place = backend.device_dag(fsas, is_private)
         if in_place:
-            weights, is_huge = (
-                scores.to(torch.float64, copy=True),
-                size.answer.largest >= LARGE_OFFSET,
-            )
+            weights, is_huge = _widened(scores, scores.device), size.answer.largest >= LARGE_OFFSET
             return _Scorer(in_place, weights, *options, scores.device, is_wide and is_huge)
     graphs = untransformed(lambda: make_dag(*checked_arrays(backend.read_arcs(fsas))))
     may_be_large = None if is_wide and not is_transformed() else is_wide
-    return _Scorer(graphs, scores.to("cpu", torch.float64), *options, scores.device, may_be_large)
+    return _Scorer(graphs, _widened(scores, "cpu"), *options, scores.device, may_be_large)
 
 
 def _at(scores: Tensor, states: Array | Tensor) -> Tensor:

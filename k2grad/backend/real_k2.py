@@ -37,7 +37,7 @@ from k2grad.backend.interface import (
 from k2grad.backend.questions import magnitude, split_masks, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.rounding import outgrows_float32
+from k2grad.ops.search.rounding import largest_finite, outgrows_float32
 from k2grad.runtime.devices import has_numba, move, on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 from k2grad.runtime.waits import Question, ask
@@ -158,6 +158,30 @@ class RealK2(Backend):
     def intersect_dense(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
+        lattice = self._intersect_by_k2(graphs, dense, a_to_b_map, search)
+        if search.bounds:
+            step = search.bounds.largest_step
+        else:
+            given = score_column(graphs.values), dense.scores
+            step = sum(largest_finite(each.numpy()) for each in given)
+        if not (_outgrows(dense, step) and has_numba()) or self._has_small_sums(lattice, dense):
+            return lattice
+        from k2grad.backend.search import search_exactly  # late, as the CUDA path needs no Numba
+
+        return search_exactly(graphs, dense, a_to_b_map, search)
+
+    def _has_small_sums(self, lattice: Lattice, dense: Dense) -> bool:
+        """k2 prunes in float32, which is sound where every row has paths that avoid all masks."""
+        try:
+            is_whole = self.surely_has_paths(self.make_lattice(lattice))
+        except ValueError:
+            return False
+        scores = score_column(lattice.arcs.values)
+        return is_whole and not _outgrows(dense, magnitude(scores).answer.largest)
+
+    def _intersect_by_k2(
+        self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
+    ) -> Lattice:
         sizes, paired_with = np.diff(dense.row_splits.numpy()), a_to_b_map.numpy()
         bounds = search.bounds
         most_states = bounds.most_states if bounds else np.diff(graphs.state_splits.numpy()).max()
@@ -185,7 +209,7 @@ class RealK2(Backend):
     def _might_crash_k2(self, graphs: CheckedGraphs, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
         if bounds:  # on a device
-            is_huge = outgrows_float32(np.zeros((_longest(dense), 1)), bounds.largest_step)
+            is_huge = _outgrows(dense, bounds.largest_step)
             return (is_forked() and self._has_searched) or (is_huge and has_numba())
         if not has_numba():
             return False
@@ -307,6 +331,10 @@ def _dense_rows(dense: Any) -> tuple[Tensor, tuple[int, int]]:
 def _longest(dense: Dense) -> int:
     """The most rows in a segment."""
     return int(np.diff(dense.row_splits.numpy()).max())
+
+
+def _outgrows(dense: Dense, largest_step: float) -> bool:
+    return outgrows_float32(np.zeros((_longest(dense), 1)), largest_step)
 
 
 def _select_segments(dense: Dense, segments: Tensor) -> tuple[Dense, Tensor]:

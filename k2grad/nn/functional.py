@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
-from k2grad.autograd.prepared import PreparedGraphs
+from k2grad.autograd.prepared import PreparedGraphs, unused_classes
 from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
 from k2grad.ops.ctc.totals import loss_for
 from k2grad.ops.transducer import inputs, joint, totals
@@ -160,7 +160,7 @@ def lfmmi_loss(
     if can_look:
         den, num = totals_of(widened)
     if not can_look or any(LARGE < abs(total) < math.inf for total in den.tolist()):
-        offsets = offsets_of(widened)
+        offsets = offsets_of(widened, unused_classes(graphs, widened) if can_look else None)
         den, num = totals_of(without(widened, offsets))
     no_path = (num == -math.inf) | (den == -math.inf)
     losses = den_scale * den.masked_fill(no_path, 0.0) - num

@@ -6,17 +6,22 @@ points to. Before each search, it checks its graph and catches up with it.
 
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from k2grad.autograd.requests import read_dense
+from k2grad.backend.arcs import score_column
 from k2grad.backend.checks import check_arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
-from k2grad.patching.fixes import first_arcs, present_arcs
+from k2grad.patching.fixes import first_arcs, present_arcs, renew_arcs
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 
 _Function = Callable[..., Any]
+# The graph that first made a stream on the arcs at each address.
+_streamed: weakref.WeakValueDictionary[int, Fsa] = weakref.WeakValueDictionary()
 
 
 def _count_states(name: str, graph: Fsa) -> int:
@@ -38,10 +43,19 @@ def _held_arcs(decoder: Any, graph: Fsa) -> Any:
     return decoder._k2grad_arcs
 
 
-def _write_through(present: Any, held: Any) -> None:
-    """Bring arcs that a graph once had up to date, as k2's own assignments would have."""
-    if held is not present:
-        held.values().copy_(present.values())
+@contextmanager
+def _lent(present: Any, held: Any) -> Iterator[None]:
+    """Arcs that a graph once had get its present scores for one search. Others may share them."""
+    if held is present:
+        yield
+        return
+    scores = score_column(held.values())
+    own = scores.clone()
+    held.values().copy_(present.values())
+    try:
+        yield
+    finally:
+        scores.copy_(own)
 
 
 def _holding_intersecter(original: _Function) -> _Function:
@@ -75,8 +89,9 @@ def _decoding_present_graph(original: _Function) -> _Function:
         held = _held_arcs(self, graph)
         present = _checked_arcs(graph, dense.scores.shape[1] - 1)
         if not hasattr(self, "_k2grad_init"):  # made before the patch, with unknown options
-            _write_through(present, held)
-        elif present is not held:
+            with _lent(present, held):
+                return original(self, dense_fsas, *args, **kwargs)
+        if present is not held:
             self._k2grad_init(self, decoding_graph=graph)  # the streams' states are outside it
             self._k2grad_arcs = present
         return original(self, dense_fsas, *args, **kwargs)
@@ -86,10 +101,12 @@ def _decoding_present_graph(original: _Function) -> _Function:
 
 def _holding_stream(original: _Function) -> _Function:
     @functools.wraps(original)
-    def init(self: Any, *args: object, **kwargs: object) -> None:
-        original(self, *args, **kwargs)
-        self._k2grad_arcs = stored_arcs(self.fsa)
-        _count_states("fsa", self.fsa)
+    def init(self: Any, fsa: Fsa) -> None:
+        _count_states("fsa", fsa)
+        if _streamed.setdefault(present_arcs(fsa).values().data_ptr(), fsa) is not fsa:
+            renew_arcs(fsa)  # one memory cannot hold two graphs' scores in one search
+        original(self, fsa)
+        self._k2grad_arcs = stored_arcs(fsa)
 
     return init
 
@@ -104,11 +121,12 @@ def _advancing_present_graphs(original: _Function) -> _Function:
         for stream in self.src_streams:
             arcs = _held_arcs(stream, stream.fsa)
             held.setdefault(stream.fsa, {})[id(arcs)] = arcs
-        for graph, each in held.items():
-            present = _checked_arcs(graph, logprobs.shape[-1])
-            for arcs in each.values():
-                _write_through(present, arcs)
-        return original(self, logprobs)
+        presents = [_checked_arcs(graph, logprobs.shape[-1]) for graph in held]
+        with ExitStack() as loans:
+            for present, each in zip(presents, held.values(), strict=True):
+                for arcs in each.values():
+                    loans.enter_context(_lent(present, arcs))
+            return original(self, logprobs)
 
     return advance
 

@@ -6,9 +6,10 @@ compiler's hook and the current stream. The rest is shared with the program's ot
 so is touched only if the check fails with it.
 """
 
+import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,19 +50,22 @@ def _changed_settings() -> list[_Setting]:
 
 
 def _in_new_thread(check: Callable[[], None], device: torch.device) -> None:
-    def run() -> None:
-        # The caller may be the GPU's one thread for backward passes, which is now waiting.
-        with (
-            torch.autograd.set_multithreading_enabled(False),
-            torch.cuda.device(device if device.type == "cuda" else -1),
-        ):
-            check()
+    """A pool would refuse a caller that has outlived the main thread."""
+    outcome: Future[None] = Future()
 
-    pool = ThreadPoolExecutor(1, "k2grad-check")
-    try:
-        pool.submit(run).result()
-    finally:
-        pool.shutdown(wait=False)  # a Ctrl-C ends the wait, and the check runs out unread
+    def run() -> None:
+        try:
+            # The caller may be the GPU's one thread for backward passes, which is now waiting.
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                torch.cuda.device(device if device.type == "cuda" else -1),
+            ):
+                outcome.set_result(check())
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    threading.Thread(target=run, name="k2grad-check").start()
+    outcome.result()  # a Ctrl-C ends the wait, and the check runs out unread
 
 
 def run_isolated(check: Callable[[], None], device: torch.device) -> None:

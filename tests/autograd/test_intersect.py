@@ -241,14 +241,10 @@ def test_the_fallback_sees_a_lattice_whose_path_is_broken(middle, has_paths):
     assert backend_of("lattices", lattices).surely_has_paths(lattices) == has_paths
 
 
-def test_a_path_that_float32_would_lose_is_kept_or_is_an_error():
+def test_a_path_that_float32_would_lose_is_kept():
     values = torch.zeros(1, 6, 3).index_fill(2, torch.tensor(1), -1e9)
     arguments = k2.ctc_graph([[1, 2]]), k2.DenseFsaVec(values, segments_of([6])), 10
-    if k2.__name__ == "k2":
-        with pytest.raises(ValueError, match="row 0 has a path"):
-            k2grad.intersect_dense(*arguments)
-    else:
-        close(totals(k2grad.intersect_dense(*arguments)), [-1e9])
+    close(totals(k2grad.intersect_dense(*arguments)), [-1e9])
 
 
 def test_nan_survives_a_narrow_search():

@@ -213,6 +213,15 @@ def test_lfmmi(den_scale):
     close(grads(losses, [values])[0][:, :-1], den_scale * to_den - to_num, 1e-6)
 
 
+def test_a_class_that_no_graph_uses_leaves_lfmmi_alone():
+    values, den = log_probs(1, 2000, CLASSES + 1).detach(), weighted(k2.ctc_topo(4))
+    values[:, ::2, :CLASSES] = -9e11
+    found, expected = (
+        lfmmi_loss(x, k2.ctc_graph([TARGET]), den) for x in (values, values[:, :, :CLASSES])
+    )
+    close(found, expected, 1e-6)
+
+
 def dense_of(values):
     return k2.DenseFsaVec(values, segments_of([values.shape[1]] * len(values)))
 
@@ -234,13 +243,39 @@ def test_k2s_ctc_loss_where_half_of_2000_frames_are_masked(loss, classes, delay_
     close(grads(found, [values])[0], grads(expected, [plain])[0])
 
 
-@pytest.mark.skipif(k2.__name__ == "k2", reason="k2's search is in float32")
-def test_the_fallbacks_search_keeps_the_paths_that_matter():
+@pytest.mark.usefixtures("both_routes", "patched")
+def test_the_search_keeps_the_paths_that_matter():
     kinds = {name: edits for name, edits in KINDS.items() if "NaN" not in name}
     (_, rows), graph = batch(kinds, torch.float32), GRAPHS["ctc"]()
     lattices = k2.intersect_dense(graph, dense_of(rows.requires_grad_()), 30.0)
     _, expected, _ = expected_of([graph] * len(rows), rows)
     close(grads(lattices.get_tot_scores(True, True), [rows])[0], expected, 1e-6)
+
+
+@pytest.mark.usefixtures("both_routes", "patched")
+@pytest.mark.parametrize(("mask", "beam"), [(-3e7, 10), (-1e9, 100)])
+def test_a_pruned_loss_whose_target_has_a_masked_token(mask, beam):
+    values, graph = log_probs(1, 100, 6, seed=9).detach(), k2.ctc_graph([[1, 2, 3, 1, 4]])
+    values[:, :, 2] = mask
+    loss = k2.ctc_loss(graph, dense_of(values.requires_grad_()), beam)
+    close(grads(loss, [values])[0], -expected_of([graph[0]], values.detach())[1], 5e-3)
+
+
+@pytest.mark.usefixtures("both_routes", "patched")
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_lattice_keeps_its_graphs_weights_beside_masked_frames(is_pruned):
+    values, graph = log_probs(1, FRAMES, CLASSES).detach(), weighted(k2.ctc_topo(4))
+    values[:, HALF] = -1e9
+    dense, vector = dense_of(values.requires_grad_()), k2.create_fsa_vec([graph])
+    search, limits = k2.intersect_dense, [50.0]
+    if is_pruned:
+        search, limits = k2.intersect_dense_pruned, [1e6, 1e6, 1, 1000]
+    lattice = search(vector, dense, *limits)
+    total = lattice.get_tot_scores(True, True)
+    close(grads(total, [values])[0], expected_of([graph], values.detach())[1], 1e-6)
+    with torch.no_grad():
+        lattice.scores.zero_()
+    assert 0 < lattice.get_tot_scores(True, True) < 30  # the log of the number of paths
 
 
 def unrolled(graph, frames):

@@ -107,16 +107,13 @@ def test_a_huge_max_active_states_is_no_limit(most):
 
 @pytest.mark.parametrize("scale", [1e3, 1e5, 1e6, 1e8])
 @pytest.mark.parametrize("seed", range(4))
-def test_huge_logits_give_the_loss_or_say_why_not(scale, seed):
+def test_huge_logits_give_the_loss(scale, seed):
     values = log_probs(1, 500, 32, seed=seed, scale=scale)
     targets = torch.randint(1, 32, (1, 80), generator=torch.manual_seed(seed))
     by_time = values.double().transpose(0, 1)
     expected = torch.nn.functional.ctc_loss(by_time, targets, [500], [80], reduction="sum")
     dense = k2.DenseFsaVec(values, segments_of([500]))
-    try:
-        close(k2.ctc_loss(k2.ctc_graph(targets.tolist()), dense), expected)
-    except ValueError as error:
-        assert scale > 1e3 and "too large for the beam" in str(error) and len(str(error)) < 300
+    close(k2.ctc_loss(k2.ctc_graph(targets.tolist()), dense), expected)
 
 
 @pytest.mark.parametrize(("scale", "mask"), [(1e5, 0), (1e7, 0), (1, -1e9)])

@@ -248,3 +248,19 @@ def test_the_decoders_are_put_back_once_no_rescored_graph_is_left(monkeypatch):
     del graph
     k2grad.unpatch()
     assert reference() is None and not hasattr(k2.RnntDecodingStreams.advance, "__wrapped__")
+
+
+@pytest.mark.usefixtures("both_routes")
+def test_a_transducer_search_leaves_alone_what_shares_its_graphs_arcs():
+    graph = k2.trivial_graph(4)
+    graph.scores -= 1
+    before, twin = graph.scores, graph.detach()
+    config = k2.RnntDecodingConfig(5, 1, 8.0, 50, 1)
+    streams = k2.RnntDecodingStreams([k2.RnntDecodingStream(x) for x in (graph, twin)], config)
+    graph.scores = before * 5
+    for token in (1, 1, 0):
+        rows = len(streams.get_contexts()[1])
+        streams.advance((99 * torch.eye(5)[token] - 99).repeat(rows, 1))
+    streams.terminate_and_flush_to_streams()
+    assert streams.format_output([3, 3]).get_tot_scores(True, False).tolist() == [-10, -2]
+    assert (before == -1).all() and (twin.scores == -1).all()

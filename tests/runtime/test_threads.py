@@ -61,6 +61,16 @@ def test_forked_workers():
     assert all(same_bits(*pair) for pair in zip(loader, expected, strict=True))
 
 
+def test_a_thread_that_outlives_the_main_one():
+    code = """import threading, torch
+def work():
+    threading.main_thread().join()
+    from k2grad.runtime.isolation import run_isolated
+    run_isolated(lambda: print("checked"), torch.device("cpu"))
+threading.Thread(target=work).start()"""
+    assert "checked" in run_python("-c", code)
+
+
 @backend_free
 def test_an_install_with_no_writable_folder(tmp_path):
     shutil.copytree(

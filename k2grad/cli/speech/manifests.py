@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from k2grad.cli.speech.command import Problems
 from k2grad.text import read_text
 
 SUFFIXES = (".jsonl", ".json", ".yaml")
+# lhotse's other kinds hold pickles, or Kaldi's paths, which can be commands.
+_PLAIN_STORAGE = re.compile(r"\w*(lilcom|numpy|npy)\w*|pillow_files|shar")
+# lhotse gives a shell the path of a .sph file bare, and that of an .opus file in single quotes.
+_REACHES_A_SHELL = re.compile(r"pipe:|^(?=.*[^\w@%+=:,./-]).*\.sph|^(?=.*').*\.opus", re.I | re.S)
 
 
 def format_of(path: Path) -> str | None:
@@ -33,18 +38,21 @@ def add_commands_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--allow-commands",
         action="store_true",
-        help="run the shell commands that a manifest gives as sources of audio or features",
+        help="let a manifest name shell commands, pickles or Kaldi's archives as its sources",
     )
 
 
-def _has_command(value: Any) -> bool:
+def _can_run_code(value: object) -> bool:
     """At any depth, since a cut's tracks and a transform's impulse response have sources too."""
     if not isinstance(value, dict):
-        return isinstance(value, list | tuple) and any(map(_has_command, value))
+        return isinstance(value, list | tuple) and any(map(_can_run_code, value))
     places = (str(value.get(key)) for key in ("source", "storage_path", "storage_key"))
-    if value.get("type") == "command" or any("pipe:" in place for place in places):
-        return True
-    return any(map(_has_command, value.values()))
+    return (
+        value.get("type") == "command"
+        or any(map(_REACHES_A_SHELL.search, places))
+        or not _PLAIN_STORAGE.fullmatch(str(value.get("storage_type", "shar")))
+        or any(map(_can_run_code, value.values()))
+    )
 
 
 def _parse(entry: Any, allow_commands: bool) -> Any:
@@ -54,8 +62,8 @@ def _parse(entry: Any, allow_commands: bool) -> Any:
 
     try:
         entry = json.loads(entry) if isinstance(entry, str) else entry
-        if not allow_commands and _has_command(entry):
-            raise ValueError("it would run a shell command; if you trust it, give --allow-commands")
+        if not allow_commands and _can_run_code(entry):
+            raise ValueError("reading it could run code; if you trust it, give --allow-commands")
         item = deserialize_item(entry)
     except json.JSONDecodeError as error:
         raise ValueError(f"this is not JSON: {error.msg} at column {error.colno}") from None

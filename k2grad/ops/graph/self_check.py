@@ -14,11 +14,16 @@ _CLASSES = 5
 def check(device: torch.device) -> None:
     """In the form of most numerators, and for their best paths."""
     for log_semiring in (True, False):
-        check_form(device, torch.float32, log_semiring, False, False)
+        check_form(device, torch.float32, log_semiring, False, False, True)
 
 
 def check_form(
-    device: torch.device, dtype: torch.dtype, log_semiring: bool, is_large: bool, has_nodes: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    log_semiring: bool,
+    is_large: bool,
+    has_nodes: bool,
+    counts: bool,
 ) -> None:
     """A graph `has_nodes` if several labels enter one state."""
     rng = np.random.default_rng(0)  # NumPy's, which leaves torch's random state alone
@@ -39,7 +44,7 @@ def check_form(
         (torch_kernels, spread_by_torch, torch.device("cpu")),
     ):
         frames = Request(values.to(target), segments, 3, posteriors=True)
-        request = GraphRequest(frames, graph, scores.to(target), log_semiring, counts=True)
+        request = GraphRequest(frames, graph, scores.to(target), log_semiring, counts)
         found = kernels.sums(request)
         weights = found.totals.new_tensor([0.5, -2.0])
         grad = spread(found.posteriors, weights, found.columns, found.segments, frames.log_probs)

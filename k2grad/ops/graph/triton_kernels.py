@@ -188,7 +188,7 @@ def _pass_for(request: GraphRequest) -> type[GraphPass]:
     """A form that fails its check takes the torch kernels."""
     log_probs, layout = request.frames.log_probs, layout_of(request.graphs)
     form = log_probs.dtype, request.log_semiring, _is_large(layout), layout.by_state is not None
-    return TritonPass if choice.passes(log_probs.device, *form) else TorchPass
+    return TritonPass if choice.passes(log_probs.device, *form, request.counts) else TorchPass
 
 
 def sums(request: GraphRequest) -> GraphSums:

@@ -116,6 +116,24 @@ def test_a_command_in_a_manifest_needs_a_flag(run, write, kind, source):
     assert allowed.load_audio().mean() == 0.5
 
 
+@pytest.mark.parametrize(
+    ("entry", "is_refused"),
+    [
+        ({"storage_type": "memory_raw", "storage_key": "a"}, True),
+        ({"storage_type": "kaldiio", "storage_path": "a.scp"}, True),
+        ({"type": "file", "source": "a;b.SPH"}, True),
+        ({"type": "file", "source": "it's.opus"}, True),
+        ({"storage_type": "lilcom_chunky", "storage_path": "my a.lca"}, False),
+        ({"type": "file", "source": "/données/a-1.sph"}, False),
+        ({"type": "file", "source": "it's; a.wav"}, False),
+    ],
+)
+def test_other_ways_from_a_manifest_to_code_need_the_flag(run, write, entry, is_refused):
+    pytest.importorskip("lhotse")
+    path = write("cuts.jsonl", json.dumps({"type": "MonoCut", "custom": {"x": [entry]}}))
+    assert ("--allow-commands" in run("decode", path).err) == is_refused
+
+
 def test_code_in_a_models_weights_does_not_run(write, loaders):
     pytest.importorskip("transformers", reason="needs the examples extra")
     write("config.json", json.dumps({"model_type": "wav2vec2", "num_hidden_layers": 0}))
