@@ -60,7 +60,8 @@ def _in_new_thread(check: Callable[[], None], device: torch.device) -> None:
                 torch.autograd.set_multithreading_enabled(False),
                 torch.cuda.device(device if device.type == "cuda" else -1),
             ):
-                outcome.set_result(check())
+                check()
+            outcome.set_result(None)
         except BaseException as failure:
             outcome.set_exception(failure)
 

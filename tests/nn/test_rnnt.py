@@ -222,6 +222,21 @@ def test_batch_norm_is_refused_before_its_statistics_change(is_closure):
         joint_losses(case, Normed(track_running_stats=False).eval())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_other_norms_over_cells_are_refused():
+    case, group = batch([(2, 6), (1, 4)]), torch.nn.GroupNorm(1, 5)
+    with pytest.raises(ValueError, match="batch norm"):
+        joint_losses(case, torch.jit.script(Normed()))
+    for norm in (group, torch.nn.InstanceNorm2d(5)):
+        with pytest.raises(ValueError, match="over frames or positions"):
+            joint_losses(case, lambda x, y, norm=norm: norm((x + y).movedim(3, 1)).movedim(1, 3))
+
+    def by_cell(x, y):
+        return group((x + y).flatten(0, 2)).view_as(x + y)
+
+    same_with_gradients(joint_losses(case, by_cell), plain_losses(case, by_cell), [case.am])
+
+
 @needs_torch_2
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("change", ["step", "generator", "data", "none"])

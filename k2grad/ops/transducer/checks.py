@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,12 +184,24 @@ def check_positions(ranges: Array, positions: int) -> None:
         )
 
 
-_put_off: list[Any] = [lambda: None, -1]
+_put_off: deque[tuple[weakref.ref[Tensor], int]] = deque(maxlen=64)
 
 
 def check_positions_later(ranges: Tensor, positions: int) -> None:
-    """Leave `check_positions` to the loss that next takes these ranges, which waits anyway."""
-    _put_off[:] = weakref.ref(ranges), positions
+    """Leave `check_positions` to the next pruned loss, which waits anyway."""
+    _put_off.append((weakref.ref(ranges), positions))
+
+
+def _positions_due(ranges: Tensor) -> int:
+    """Those that were put off for these ranges, or -1. Any other ranges are checked now."""
+    due = -1
+    while _put_off:
+        reference, positions = _put_off.popleft()
+        if (other := reference()) is ranges:
+            due = positions if due < 0 else min(due, positions)
+        elif other is not None:
+            check_positions(fetched(other)[0], positions)
+    return due
 
 
 def cell_labels(
@@ -219,8 +232,7 @@ def _targets(
     device: torch.device,
 ) -> tuple[Tensor, ...]:
     (rows, count), (frames, width, classes, blank) = symbols.shape, sizes
-    last_ranges, positions = _put_off
-    positions = positions if ranges is not None and last_ranges() is ranges else -1
+    positions = -1 if ranges is None else _positions_due(ranges)
 
     def check_on_host() -> tuple[Array, Array, Array | None]:
         given, edges, kept = fetched(symbols, boundary, ranges)

@@ -15,6 +15,10 @@ from k2grad.runtime.versions import is_compiling
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
+_BATCH_NORM = (
+    "the joiner has a batch norm in training mode, which would see one piece of the batch at a "
+    "time; put it in eval mode, use layer norm, or call rnnt_loss"
+)
 _CHANGED = (
     "k2grad: the joiner gives other logits in backward than in the forward call of "
     "joint_rnnt_loss, as {}. Its weights and its mode must not change in between, and its random "
@@ -53,10 +57,14 @@ def logits_of(joiner: Joiner, frames: Tensor, positions: Tensor, classes: int | 
 
 
 class Watch(TorchFunctionMode):
-    """Sees a joiner's first call. It refuses batch norm, and notes weights and generators."""
+    """Sees a joiner's first call. It refuses norms over cells, and notes weights and generators."""
 
-    def __init__(self) -> None:
+    def __init__(self, joiner: Joiner) -> None:
         super().__init__()
+        if not is_compiling() and isinstance(joiner, torch.nn.Module):
+            for part in joiner.modules():  # no mode sees inside TorchScript
+                if part.training and "BatchNorm" in getattr(part, "original_name", ""):
+                    raise ValueError(_BATCH_NORM)
         self.weights: list[Tensor] = []
         self.has_generator = False
         self._counter: Tensor | None = None
@@ -67,9 +75,13 @@ class Watch(TorchFunctionMode):
         if name == "batch_norm_stats" or (name == "batch_norm" and is_training):
             if self._counter is not None:  # the module has counted this batch already
                 self._counter.sub_(1)
+            raise ValueError(_BATCH_NORM)
+        is_norm = name in ("group_norm", "instance_norm") and kwargs.get("use_input_stats", True)
+        # A first piece has one row, so a sample with more than its channels spans many cells.
+        if is_norm and not is_compiling() and len(args[0]) == 1 and args[0][0, 0].numel() > 1:
             raise ValueError(
-                "the joiner has a batch norm in training mode, which would see one piece of the "
-                "batch at a time; put it in eval mode, use layer norm, or call rnnt_loss"
+                f"the joiner applies {name} over frames or positions, which would see one piece of "
+                "a row at a time; use layer norm, or call rnnt_loss"
             )
         if not is_compiling():
             self.weights += [

@@ -189,7 +189,11 @@ def _eager_scores(
     pieces = list(_pieces(encoded, decoded, groups, most))
     if not pieces:
         return _no_scores(call, encoded, decoded)
-    record, watch, (region, *piece) = Record(len(pieces), encoded.device), Watch(), pieces[0]
+    record, watch, (region, *piece) = (
+        Record(len(pieces), encoded.device),
+        Watch(call.joiner),
+        pieces[0],
+    )
     logits, setting = call.first(piece[0], piece[1], watch)
     scores = setting.of_logits(logits, setting.labels[region[0], region[2]])
     bands = _write(scores.new_zeros((2, rows, frames, width, *scores.shape[4:])), scores, region)
@@ -211,18 +215,18 @@ def _traced_scores(
 ) -> tuple[Tensor, _Setting]:
     """The lengths cannot decide the pieces here, so each is a run of frames of all the rows.
 
-    Their number is a power of 4, so that one compiled graph serves a wide range of sizes.
+    Each number of pieces is a compiled graph, so there are only three.
     """
     if not encoded.shape[0] or not call.frames:
         return _no_scores(call, encoded, decoded)
     encoded, decoded = _without_padding(encoded, decoded, call.boundary)
-    cells, count = encoded.shape[0] * call.frames * decoded.shape[1], 1
-    while count * most < cells and 4 * count < call.frames:
-        count *= 4
-    step = (call.frames + count - 1) // count
+    cells = encoded.shape[0] * call.frames * decoded.shape[1]
+    wanted = min((cells + most - 1) // most, call.frames // 4)
+    count = 1 if wanted < 3 else 16 if wanted < 64 else 64
+    step = call.frames if count == 1 else max((call.frames + count - 1) // count, 2)
     times = torch.arange(count * step, device=encoded.device)
     pieces = encoded[:, times.clamp(max=call.frames - 1).view(count, step)].unbind(1)
-    watch = Watch() if TRACES_MODES or not is_compiling() else contextlib.nullcontext()
+    watch = Watch(call.joiner) if TRACES_MODES or not is_compiling() else contextlib.nullcontext()
     logits, setting = call.first(pieces[0], decoded, watch)
     scores = [setting.of_logits(logits, setting.labels)]
     for piece in pieces[1:]:
@@ -231,9 +235,8 @@ def _traced_scores(
             scores.append(checkpoint.checkpoint(setting.scores, *arguments, use_reentrant=False))
         else:  # torch.func has no checkpoints
             scores.append(setting.scores(*arguments))
-    return torch.cat(scores, 2).index_select(
-        2, torch.arange(call.frames, device=encoded.device)
-    ), setting
+    real = torch.arange(call.frames, device=encoded.device)
+    return torch.cat(scores, 2).index_select(2, real), setting
 
 
 def of_joiner(

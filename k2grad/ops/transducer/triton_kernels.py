@@ -27,8 +27,9 @@ __all__ = [
 
 
 def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
-    if direction is not None:
-        return torch_kernels.sums(lattice, with_occupancies, direction)
+    if direction is not None:  # with totals rounded as the first pass's were
+        products = torch_kernels.sums(lattice, with_occupancies, direction)[1:]
+        return sweep(lattice, False).totals, *products
     swept = sweep(lattice, with_occupancies)
     occupancies = lattice.empty_occupancies(with_occupancies)
     if with_occupancies:

@@ -115,7 +115,7 @@ def step(am, lm, symbols=SYMBOLS, boundary=BOUNDARY, with_joint=True):
 def test_the_losses_compile_whole(backend):
     torch._dynamo.reset()
     compiled = torch.compile(step, backend=backend, fullgraph=True)
-    # The joint loss's pieces fix the sizes, so it is left out once those vary.
+    # The next test has the joint loss at sizes that vary.
     for ends in ([(3, 5), (2, 4)], [(4, 7), (0, 6), (1, 1)]):
         case = batch(ends, seed=3)
         arguments = case.am, case.lm, case.symbols, case.boundary, len(ends) == 2
@@ -124,6 +124,24 @@ def test_the_losses_compile_whole(backend):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(ValueError, match="is 9 in row 0"):
         compiled(case.am, case.lm, torch.full_like(case.symbols, 9), case.boundary, False)
+
+
+@needs_torch_2
+def test_the_joint_loss_settles_after_two_compilations():
+    def loss(am, lm, *integers):
+        return functional.joint_rnnt_loss(am, lm, torch.add, *integers, blank=0, piece_cells=100)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    graphs, compiled = [], torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)
+    for rows, frames, symbols in [(2, 9, 3), (3, 11, 4), (4, 20, 6), (6, 47, 7), (9, 70, 8)]:
+        case = batch([(symbols, frames)] * rows)
+        arguments = case.am, case.lm, case.symbols, case.boundary[:, 3], case.boundary[:, 2]
+        close(compiled(*arguments), loss(*arguments))
+    assert len(graphs) == 2
 
 
 @needs_torch_2

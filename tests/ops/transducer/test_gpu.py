@@ -138,8 +138,25 @@ def test_bad_integers_on_the_gpu(name, place, value, message):
     assert not triton_kernels.sums(given, True, None)[0].isnan().any()
 
 
+@pytest.mark.parametrize("durations", [None, [0, 1, 2]])
+def test_second_derivatives_in_float32(durations):
+    logits, given = noise(2, 12, 4, 9).float().detach(), ([[1, 2, 3]] * 2, [12, 9], [3, 2])
+    products = []
+    for x in (logits.clone().requires_grad_(), logits.cuda().requires_grad_()):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("K2GRAD_KERNELS", "triton" if x.is_cuda else "torch")
+            if durations:
+                loss = functional.tdt_loss(x, *given, durations, blank=0)
+            else:
+                loss = functional.rnnt_loss(x, *given, blank=0)
+            (first,) = torch.autograd.grad(loss, x, create_graph=True)
+            products += torch.autograd.grad(first.square().sum(), x)
+    close(products[1].cpu(), products[0], 1e-4)
+
+
 @pytest.mark.parametrize("position", [-1, 4, 2**32])
-def test_a_position_outside_lm_is_nan_and_then_an_error(position):
+@pytest.mark.parametrize("pass_on", [torch.Tensor.contiguous, torch.clone])
+def test_a_position_outside_lm_is_nan_and_then_an_error(position, pass_on):
     case = batch([(3, 5), (2, 4)])
     ranges = torch.arange(2).repeat(2, 5, 1)
     ranges[1, 4, 1] = position  # in padding, where the loss alone would not mind
@@ -148,7 +165,7 @@ def test_a_position_outside_lm_is_nan_and_then_an_error(position):
     assert kept.isnan().any(3).nonzero().tolist() == [[1, 4, 1]]
     assert grads(kept, [lm])[0].sum() == 19 * 5
     with pytest.raises(ValueError, match=r"ranges\[1, 4\].*lm has 4 positions"):
-        k2grad.rnnt_loss_pruned(kept, case.symbols, moved, 0, case.boundary)
+        k2grad.rnnt_loss_pruned(kept, case.symbols, pass_on(moved), 0, case.boundary)
     with pytest.raises(ValueError, match="lm has 4 positions"):
         k2grad.do_rnnt_pruning(am, lm, ranges)
 
