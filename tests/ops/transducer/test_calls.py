@@ -137,7 +137,7 @@ def test_the_joint_loss_settles_after_two_compilations():
 
     torch._dynamo.reset()
     graphs, compiled = [], torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)
-    for rows, frames, symbols in [(2, 9, 3), (3, 11, 4), (4, 20, 6), (6, 47, 7), (9, 70, 8)]:
+    for rows, frames, symbols in [(2, 13, 6), (2, 11, 7), (6, 47, 8), (9, 70, 10), (7, 31, 11)]:
         case = batch([(symbols, frames)] * rows)
         arguments = case.am, case.lm, case.symbols, case.boundary[:, 3], case.boundary[:, 2]
         close(compiled(*arguments), loss(*arguments))
