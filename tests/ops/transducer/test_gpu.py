@@ -5,10 +5,11 @@ import torch
 
 import k2grad
 from k2grad.nn import functional
-from k2grad.ops.transducer import lattice, triton_kernels
+from k2grad.ops.transducer import lattice
 from support import NAN, close, grads, same_with_gradients
 from support.rnnt import RNNT_TYPES, batch, noise, spoil_padding
 
+triton_kernels = pytest.importorskip("k2grad.ops.transducer.triton_kernels", reason="needs Triton")
 pytestmark = [pytest.mark.cuda, pytest.mark.triton]
 
 
