@@ -1,6 +1,8 @@
 """Finds when each word of a transcript is said."""
 
-from collections.abc import Sequence
+import itertools
+import sys
+from collections.abc import Sequence, Set
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from k2grad.decoding.results import Alignment, seconds, timed_words
 from k2grad.decoding.spelling import MARKER, Speller, Way
 from k2grad.decoding.tokens import Tokens
 from k2grad.ops.alignment.best_path import START, Graph, Trellis
+from k2grad.ops.alignment.numba_kernels import EPSILON
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import Integers
 from k2grad.text import FilePath
@@ -21,6 +24,11 @@ from k2grad.text import FilePath
 _SKIP_COST, _FRAME_COST = 12.0, 0.5
 # For a word with no spelling to start in silence, which is better than to take a neighbour's frame.
 _SILENCE_COST = 0.3
+# Likewise for passing over text: at first, and for each token.
+_UNREAD_COST, _TOKEN_COST = 20.0, 4.0
+# So few words, passed over where about as much speech is, were only misheard.
+_MOST_MISHEARD, _LEAST_RATIO, _MOST_RATIO = 4, 0.15, 3.0
+_MOST_EXCESS = 4  # a transcript that needs so many times its audio's frames is not searched
 _NOBODY, _SKIPPED = -1, -2  # owners of nodes, besides the words
 _SCORES_AT_ONCE = 1 << 20
 
@@ -28,13 +36,19 @@ _SCORES_AT_ONCE = 1 << 20
 class _Builder:
     """The graph of a transcript. Its methods go from the last nodes so far to the new last ones."""
 
-    def __init__(self, tokens: Tokens, speller: Speller, skips: bool, split_cost: float) -> None:
+    def __init__(
+        self, tokens: Tokens, speller: Speller, language: str, skips: bool, split_cost: float
+    ) -> None:
         self.graph, self.owners, self._split_cost = Graph(tokens.blank), [_NOBODY], split_cost
         self._speller, self._skips, self._classes = speller, skips, len(tokens)
-        self._texts = tokens.letters.texts
+        self._texts, self._language = tokens.letters.texts, language
+        self._depths = [0]  # the fewest tokens up to each node
+        self.sizes: dict[int, int] = {}  # the fewest tokens of each word that is in the graph
 
-    def build(self, words: Sequence[str]) -> Trellis:
+    def build(self, words: Sequence[str], unread: Set[int] | None) -> Trellis:
+        """Without the unread words. If those are not known, the path may pass over any."""
         lasts, is_loose, notes = [START], True, writing.in_notes(words)
+        passed: list[int] = []  # the node that has passed over the word before
         for owner, word in enumerate(words):
             ways = [] if owner in notes else self._speller.ways(word)
             parts = [writing.ANYTHING] if owner in notes else writing.parts_of(word, self._speller)
@@ -42,20 +56,40 @@ class _Builder:
             has_gap = writing.ANYTHING in parts and not MARKER.fullmatch(word)
             if ways and (parts == [word] or has_gap):
                 parts = []
-            if ways or parts:
-                is_loose = is_loose or parts[:1] == [writing.ANYTHING]
-                firsts = self._gap(lasts, is_loose)
-                lasts = self._say(firsts, ways, owner) + self._say_parts(firsts, parts, owner)
-                is_loose = parts[-1:] == [writing.ANYTHING]
-        return Trellis(self.graph, self._gap(lasts, True, is_last=True))
+            if not (ways or parts) or owner in (unread or ()):
+                continue
+            spoken = [] if owner in notes else writing.spoken_forms(word, self._language)
+            forms = [parts, *(writing.parts_of(form, self._speller) for form in spoken)]
+            before, firsts = lasts, self._gap(lasts, is_loose or parts[:1] == [writing.ANYTHING])
+            lasts = self._say(firsts + passed, ways, owner)
+            lasts += [x for form in forms for x in self._say_parts(firsts + passed, form, owner)]
+            is_loose = parts[-1:] == [writing.ANYTHING]
+            self.sizes[owner] = self._depth(lasts) - self._depth(before)
+            if unread is None:
+                leaving = self._epsilon([*dict.fromkeys(firsts + before)], _UNREAD_COST)
+                passed = self._epsilon(passed + leaving, _TOKEN_COST * self.sizes[owner])
+        # With no first cost, or a short word would be heard in any silence.
+        lasts = lasts + (self._epsilon([START], _TOKEN_COST * self._depth(lasts)) if passed else [])
+        return Trellis(self.graph, self._gap(lasts + passed, True, is_last=True), _TOKEN_COST)
+
+    def _depth(self, nodes: list[int]) -> int:
+        return min(map(self._depths.__getitem__, nodes))
+
+    def _node(
+        self, sources: list[int], owner: int, column: int, rest: int | None, cost: float
+    ) -> int:
+        self.owners.append(owner)
+        self._depths.append(sys.maxsize if column == EPSILON else self._depth(sources) + 1)
+        return self.graph.add(sources, column, rest, -cost)
 
     def _add(self, sources: list[int], token: int, owner: int) -> int:
-        self.owners.append(owner if self._texts[token].strip() else _NOBODY)
-        return self.graph.add(sources, token)
+        return self._node(sources, owner if self._texts[token].strip() else _NOBODY, token, None, 0)
 
     def _anything(self, sources: list[int], owner: int, cost: float) -> list[int]:
-        self.owners.append(owner)
-        return [self.graph.add(sources, self._classes, self._classes + 1, -cost)]
+        return [self._node(sources, owner, self._classes, self._classes + 1, cost)]
+
+    def _epsilon(self, sources: list[int], cost: float) -> list[int]:
+        return [self._node(sources, _NOBODY, EPSILON, EPSILON, cost)]
 
     def _pause(self, sources: list[int], is_optional: bool) -> list[int]:
         pauses = [self._add(sources, token, _NOBODY) for token in self._speller.pauses]
@@ -115,21 +149,41 @@ def _split_cost(frames: Array, is_spoken: Array) -> float:
     return min(float(np.median(margins)), _SKIP_COST) if len(margins) else 0.0
 
 
+def _unread(sizes: dict[int, int], passed: Set[int], heard: Array, is_onset: Array) -> set[int]:
+    """Of the words that a path passed over, those that were not merely misheard.
+
+    For each frame, `heard` has the word whose token is there, or -1, and `is_onset` whether a
+    token starts there that no word took. A word that matched only silence goes with its neighbours.
+    """
+    frames, unread = np.flatnonzero(heard >= 0), set[int]()
+    owners, edges = heard[frames], np.r_[0, frames, len(heard)]
+    for is_said, group in itertools.groupby(sizes, set(owners.tolist()).__contains__):
+        run = list(group)
+        if not is_said and not passed.isdisjoint(run):
+            place = np.searchsorted(owners, run[0])
+            ratio = is_onset[edges[place] : edges[place + 1]].sum() / sum(sizes[i] for i in run)
+            if len(run) > _MOST_MISHEARD or not _LEAST_RATIO <= ratio <= _MOST_RATIO:
+                unread.update(run)
+    return unread
+
+
 class Aligner:
     """(N, T, C) log-probabilities and N transcripts -> the time and confidence of each word.
 
     Words may be written as people write them. Punctuation is passed over, and what the tokens
-    cannot spell, such as `10` or `[noise]`, matches any speech. The path is the exact best one.
+    cannot spell, such as `[noise]`, matches any speech. So does a number, which with num2words
+    installed may also be any of its spoken forms. Words that were never said get no time.
 
     Args:
         tokens: The model's.
         lexicon: A file of `word token token ...` lines, for a model of phones.
-        skip_untranscribed: Whether to pass over speech that the transcript lacks. If not, every
-            frame is forced onto its words, as by `forced_align`.
+        skip_untranscribed: Whether to pass over speech that the transcript lacks, and text that the
+            speech lacks. If not, frames and words are forced together, as by `forced_align`.
         frame_shift: The seconds in a frame.
+        language: That of the numbers' spoken forms, by num2words' code for it.
 
     Raises:
-        ValueError: The lexicon cannot be read.
+        ValueError: The lexicon cannot be read, or the language is unknown.
 
     Examples:
         >>> import torch
@@ -148,10 +202,12 @@ class Aligner:
         lexicon: FilePath | None = None,
         skip_untranscribed: bool = True,
         frame_shift: float = 0.02,
+        language: str = "en",
     ) -> None:
         check_positive("frame_shift", frame_shift)
         self._tokens, self._skips, self._frame_shift = tokens, skip_untranscribed, frame_shift
-        self._speller = speller_of(tokens, lexicon)
+        writing.check_language(language)
+        self._speller, self._language = speller_of(tokens, lexicon), language
         self._is_spoken = np.array([bool(text.strip()) for text in tokens.letters.texts])
         self._is_spoken[self._speller.pauses] = False
 
@@ -172,7 +228,7 @@ class Aligner:
             An `Alignment` for each row, with the transcript's own spelling of each word.
 
         Raises:
-            ValueError: A row has NaN, or too few frames for its transcript, or no path.
+            ValueError: A row has NaN or no path, or most of its transcript is not in it.
         """
         rows = rows_of(log_probs, lengths)
         if isinstance(transcripts, str) or len(transcripts) != len(rows):
@@ -182,26 +238,40 @@ class Aligner:
     def _align(self, log_probs: Scores, transcript: str | Sequence[str]) -> Alignment:
         tokens, shift = self._tokens, self._frame_shift
         frames = normalized(log_probs, len(tokens))
-        words = (transcript if isinstance(transcript, str) else " ".join(transcript)).split()
+        text = transcript if isinstance(transcript, str) else " ".join(transcript)
+        words = writing.without_tags(text).split()
         if self._speller is tokens.letters and not tokens.boundary:
             words = [unit for x in words for unit in writing.split_unspaced(x, tokens.letters)]
         is_spoken = self._is_spoken[frames.argmax(1)]
-        builder = _Builder(tokens, self._speller, self._skips, _split_cost(frames, is_spoken))
-        trellis = builder.build(words)
-        if (needed := trellis.min_frames) > len(frames):
-            raise ValueError(
-                f"the transcript is too long for its audio: it needs {needed} frames "
-                f"({needed * shift:.2f} s), but there are {len(frames)} "
-                f"({len(frames) * shift:.2f} s)"
-            )
-        found = trellis.best_path(frames, _any_speech(frames, is_spoken, tokens.blank))
-        if found is None:
-            raise ValueError(
-                "the log-probs give every alignment of the transcript a probability of 0"
-            )
+        extras, split_cost = (
+            _any_speech(frames, is_spoken, tokens.blank),
+            _split_cost(frames, is_spoken),
+        )
 
-        nodes, at_rest = found
-        columns, owners = trellis.nodes["column"][nodes], np.array(builder.owners)[nodes]
+        # The first search finds which words were said. If not all, a second times those.
+        unread: set[int] | None = None if self._skips else set()
+        while True:
+            builder = _Builder(tokens, self._speller, self._language, self._skips, split_cost)
+            trellis = builder.build(words, unread)
+            most = len(frames) * (_MOST_EXCESS if unread is None else 1)
+            if trellis.min_frames > most:
+                raise self._failure(trellis, len(frames), "")
+            if (found := trellis.best_path(frames, extras)) is None:
+                cause = "the log-probs give every alignment of the transcript a probability of 0"
+                raise self._failure(trellis, len(frames), cause)
+            nodes, at_rest = found
+            columns, owners = trellis.nodes["column"][nodes], np.array(builder.owners)[nodes]
+            passed = builder.sizes.keys() - set(np.unique(owners).tolist())
+            if not passed:
+                break
+            if 2 * len(passed) > len(builder.sizes):
+                share = f"{len(passed)} of its {len(builder.sizes)} words"
+                cause = f"the transcript is mostly not in its audio: {share} were not heard"
+                raise self._failure(trellis, len(frames), cause)
+            is_heard = (owners >= 0) & ~at_rest & (is_spoken | (columns < len(tokens)))
+            is_onset = is_spoken & (np.diff(frames.argmax(1), prepend=-1) != 0) & (owners < 0)
+            unread = _unread(builder.sizes, passed, np.where(is_heard, owners, -1), is_onset)
+
         is_wild = columns == len(tokens)
         # What matches anything takes the speech that it covers, or with none, its first frame.
         has_speech = np.bincount(nodes, is_spoken)[nodes] > 0
@@ -215,3 +285,11 @@ class Aligner:
         ends = skipped[np.diff(nodes[skipped], append=-1) != 0] + 1
         spans = zip(seconds(starts, shift), seconds(ends, shift), strict=True)
         return Alignment(timed_words(words, owners[own], own, scores, shift), list(spans))
+
+    def _failure(self, trellis: Trellis, num_frames: int, cause: str) -> ValueError:
+        needed, shift = trellis.min_frames, self._frame_shift
+        too_long = (
+            f"the transcript is too long for its audio: it needs {needed} frames "
+            f"({needed * shift:.2f} s), but there are {num_frames} ({num_frames * shift:.2f} s)"
+        )
+        return ValueError(too_long if needed > num_frames else cause)

@@ -51,7 +51,7 @@ class Alignment(NamedTuple):
     """Where an `Aligner` found a transcript.
 
     Attributes:
-        words: The transcript's, in order.
+        words: The transcript's, in order. One that was never said ends where it starts.
         untranscribed: The start and end, in seconds, of each stretch of speech that it lacks.
     """
 

@@ -1,5 +1,7 @@
 """Words as people write them, with punctuation, accents, digits and notes in brackets."""
 
+import contextlib
+import importlib.util
 import itertools
 import re
 import unicodedata
@@ -12,7 +14,52 @@ _BREAK, _UNSPELLED = " ", "\0"
 _APOSTROPHES = dict.fromkeys(map(ord, "\u2019\u2018\u02bc\u2032`\u00b4"), "'")
 _SPOKEN, _SILENT = "%&@#§", "|~^"  # unlike the other punctuation, and the other symbols
 _NOTE = r"\[[^][]*\]|<[^<>]*>|\{[^{}]*\}"
-_MOST_WORDS_OF_A_NOTE = 6
+_MOST_WORDS_OF_A_NOTE, _MOST_FORMS, _MOST_DIGITS = 6, 16, 15
+_TAG = r"(?i)</?(?:[biuc]|em|strong|(?:font|span) [^<>]*|font|span)>|\{\\[^{}]*\}"
+_NUMBER = r"([$£€]?)(\d{1,3}(?:,\d{3})+(?!\d)|\d+)(\.\d+)?((?i:st|nd|rd|th)\b)?"
+
+
+def without_tags(text: str) -> str:
+    """Less the marks of style that subtitles have, such as <i>."""
+    return re.sub(_TAG, "", text)
+
+
+def _number_forms(number: Sequence[str], language: str) -> list[str]:
+    from num2words import num2words
+
+    sign, whole, fraction, suffix = number
+    digits, forms = whole.replace(",", ""), []
+    kinds = ["ordinal"] if suffix else ["cardinal"] if fraction else ["cardinal", "year", "ordinal"]
+    for kind in kinds if len(digits) <= _MOST_DIGITS else ():
+        with contextlib.suppress(NotImplementedError, OverflowError):  # in some languages
+            forms.append(
+                num2words(digits + fraction if fraction else int(digits), lang=language, to=kind)
+            )
+    forms.append(" ".join(num2words(int(digit), lang=language) for digit in digits + fraction[1:]))
+    if language.startswith("en"):
+        forms += [form.replace(" and ", " ").replace("zero", "oh") for form in forms]
+    return [f" {form} {sign}" for form in dict.fromkeys(forms)]
+
+
+def spoken_forms(word: str, language: str) -> list[str]:
+    """The word with its numbers in letters, in each usual way. It takes num2words."""
+    numbers = re.findall(_NUMBER, word)
+    if not numbers or not importlib.util.find_spec("num2words"):
+        return []
+    between = re.split(_NUMBER, word)[::5]
+    choices = itertools.product(*(_number_forms(number, language) for number in numbers), [""])
+    return [
+        "".join(itertools.chain(*zip(between, choice, strict=True)))
+        for choice in itertools.islice(choices, _MOST_FORMS)
+    ]
+
+
+def check_language(language: str) -> None:
+    if language != "en":
+        from num2words import CONVERTER_CLASSES
+
+        if language not in CONVERTER_CLASSES:
+            raise ValueError(f"the language must be one of {', '.join(CONVERTER_CLASSES)}")
 
 
 def _plain(character: str, speller: Speller) -> str:
@@ -37,6 +84,13 @@ def parts_of(word: str, speller: Speller) -> list[str]:
     runs = (run.strip("'") for run in re.findall(f"{_UNSPELLED}|[^{_UNSPELLED}{_BREAK}]+", text))
     parts = (x if x != _UNSPELLED and speller.ways(x) else ANYTHING for x in runs if x)
     return [x for part, run in itertools.groupby(parts) for x in (run if part else [ANYTHING])]
+
+
+def scored_words(text: str, speller: Speller) -> list[str]:
+    """What an error rate compares: the same parts, in one case, and with what cannot be spelled."""
+    text = unicodedata.normalize("NFC", without_tags(text)).translate(_APOSTROPHES)
+    plain = (_plain(x, speller).replace(_UNSPELLED, x) for x in re.sub(_NOTE, _BREAK, text))
+    return [word for run in "".join(plain).casefold().split() if (word := run.strip("'"))]
 
 
 def plain_words(line: str, speller: Speller) -> list[str]:

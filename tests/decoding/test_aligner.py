@@ -5,6 +5,7 @@ import torch
 import k2grad
 from k2grad.decoding import Aligner, Tokens
 from k2grad.ops.alignment import best_path
+from k2grad.ops.alignment.numba_kernels import EPSILON
 from support import log_probs
 from support.decoding import peaks
 
@@ -91,9 +92,9 @@ def test_transcripts_as_people_write_them(tokens, clips, said, name, text):
     assert np.all(np.diff(np.ravel(spans(written))) >= 0)
 
 
-def test_a_curly_apostrophe_is_spelled_and_digits_have_no_confidence(tokens):
+def test_a_curly_apostrophe_is_spelled_and_symbols_have_no_confidence(tokens):
     logits = peaks(tokens.symbols, "WASN'T|TENTH|TEN")
-    (found,) = Aligner(tokens).align([logits], ["wasn\u2019t 10th 10"])
+    (found,) = Aligner(tokens).align([logits], ["wasn\u2019t 10th %"])
     assert spans(found) == [(0, 0.12), (0.14, 0.24), (0.26, 0.32)]
     assert [round(word.confidence, 2) for word in found.words] == [1, 1, 0]
 
@@ -133,7 +134,7 @@ def test_the_model_s_tokenizer_spells(said, tmp_path):
     logits = peaks(
         tokens.symbols, [x for piece in model.encode_as_pieces(text) for x in (piece, "<blk>")]
     )
-    (found,) = Aligner(tokens).align([logits], [text + " 7"])
+    (found,) = Aligner(tokens).align([logits], [text + " %"])
     assert [round(word.confidence, 2) for word in found.words] == [1] * 92 + [0]
 
 
@@ -152,7 +153,7 @@ def test_what_cannot_be_aligned_is_named(tokens, monkeypatch):
     aligner, only_a = Aligner(tokens), torch.eye(32)[[7, 7, 7]].log()
     assert aligner.align([only_a[:0]], [""]) == [([], [])]
     with pytest.raises(ValueError, match="row 1: the log-probs give every alignment"):
-        aligner.align([only_a, only_a], ["a", "b"])
+        Aligner(tokens, skip_untranscribed=False).align([only_a, only_a], ["a", "b"])
     with pytest.raises(ValueError, match="one for each of 1 rows"):
         aligner.align([only_a], "a")
     monkeypatch.setattr(best_path, "MOST_CELLS", 5)
@@ -188,3 +189,91 @@ def test_probabilities_give_what_their_logs_do(tokens, clips):
     rows = [clips["cards-001"], np.exp(clips["cards-001"])]
     logs, plain = Aligner(tokens).align(rows, ["TEN OF CLUBS"] * 2)
     assert [x[1:] for x in plain.words] == [pytest.approx(x[1:], abs=1e-3) for x in logs.words]
+
+
+UNREAD = "Chapter 1: the family had long been settled in Sussex, and their estate was large. "
+
+
+@pytest.mark.parametrize("place", [0, 3, 22, 60, 92])
+@pytest.mark.parametrize("text", ["Sense and Sensibility", "Chapter 1", "really", UNREAD * 4])
+def test_text_that_was_never_said_gets_no_time(tokens, clips, said, place, text):
+    words, unread = " ".join(said.values()).split(), text.split()
+    texts = [words, [*words[:place], *unread, *words[place:]]]
+    plain, found = Aligner(tokens).align([np.concatenate([*clips.values()])] * 2, texts)
+    own = slice(place, place + len(unread))
+    assert all(word.start == word.end and not word.confidence for word in found.words[own])
+    del found.words[own]
+    assert found == plain
+
+
+@pytest.mark.parametrize("text", ["hello world", "hi", UNREAD, "he was not " + UNREAD])
+@pytest.mark.parametrize("is_silent", [True, False])
+def test_a_transcript_that_is_mostly_not_there_fails(tokens, clips, text, is_silent):
+    row = clips["librivox-0880"]
+    with pytest.raises(ValueError, match="mostly not in its audio"):
+        Aligner(tokens).align([row[:3].repeat(50, 0) if is_silent else row], [text])
+
+
+@pytest.mark.parametrize(
+    ("place", "word"), [(0, "Kim"), (5, "tempered"), (6, "old"), (7, "Siobhan")]
+)
+def test_a_misheard_word_is_still_aligned(tokens, clips, said, place, word):
+    words = said["librivox-0880"].split()
+    texts = [words, [*words[:place], word, *words[place + 1 :]]]
+    plain, found = Aligner(tokens).align([clips["librivox-0880"]] * 2, texts)
+    true, own = plain.words.pop(place), found.words.pop(place)
+    assert max(true.start, own.start) < min(true.end, own.end)
+    np.testing.assert_allclose(spans(found), spans(plain), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_paths_through_epsilons_are_exact_in_blocks(monkeypatch, seed):
+    """Beside a plain recursion, on a chain of tokens in which any may be passed over."""
+    monkeypatch.setattr(best_path, "_BLOCK", 3 + seed)
+    monkeypatch.setattr(best_path, "_FIRST_LIMIT", 2.0)
+    rng, graph, lasts = np.random.default_rng(seed), best_path.Graph(0), [best_path.START]
+    labels, costs = np.arange(1, 61), rng.integers(1, 5, 60) / 2
+    for label, cost in zip(labels, costs, strict=True):
+        lasts = [graph.add(lasts, label), graph.add(lasts, EPSILON, EPSILON, -cost)]
+    frames = rng.normal(size=(40, 61)).astype(np.float32)
+    frames[range(40), np.sort(rng.integers(0, 61, 40))] += 6
+    on, after = np.full(61, -np.inf), -np.append(0, costs).cumsum()
+    for frame in frames.astype(np.float64):
+        best = np.maximum(on, after)
+        on, after = np.append(-np.inf, np.maximum(on[1:], best[:-1]) + frame[1:]), best + frame[0]
+        for i in labels:
+            after[i] = max(after[i], max(on[i - 1], after[i - 1]) - costs[i - 1])
+
+    trellis = best_path.Trellis(graph, lasts, rate=0.5 + seed / 4)
+    nodes, at_rest = trellis.best_path(frames, np.full((40, 2), -np.inf))
+    path = trellis.nodes["column"][nodes] * ~at_rest
+    score = frames[range(40), path].sum() - costs[~np.isin(labels, path)].sum()
+    assert score == pytest.approx(max(on[-1], after[-1]), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken", "language"),
+    [
+        ("May 25, 1995", "MAY TWENTY|FIVE NINETEEN|NINETY|FIVE", "en"),
+        ("May 25, 1995", "MAY TWENTY|FIFTH NINETEEN|NINETY|FIVE", "en"),
+        ("1,250 21st 3.5", "ONE|THOUSAND|TWO|HUNDRED|FIFTY TWENTY|FIRST THREE|POINT|FIVE", "en"),
+        ("$20 907 10:30", "TWENTY|DOLLARS NINE|OH|SEVEN TEN|THIRTY", "en"),
+        ("22 31", "VINGT|DEUX TRENTE|ET|UN", "fr"),
+    ],
+)
+def test_a_number_takes_its_own_speech(tokens, text, spoken, language):
+    pytest.importorskip("num2words")
+    words = ["_".join(word) + "_" for word in spoken.split()]
+    starts = np.cumsum([0, *(len(word) + 1 for word in words)])
+    (found,) = Aligner(tokens, language=language).align(
+        [peaks(tokens.symbols, "|".join(words))], [text]
+    )
+    assert_within_a_frame(spans(found), 0.02 * np.column_stack([starts[:-1], starts[1:] - 2]))
+
+
+def test_tags_take_no_time(tokens, clips, said):
+    text = '<i>HE WAS NOT</i> AN <font color="red">ILL</font> {\\an8}DISPOSED YOUNG MAN'
+    plain, tagged = Aligner(tokens).align(
+        [clips["librivox-0880"]] * 2, [said["librivox-0880"], text]
+    )
+    assert tagged == plain

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k2grad.ops.alignment import numba_kernels as kernels
-from k2grad.ops.alignment.numba_kernels import AFTER, ON
+from k2grad.ops.alignment.numba_kernels import AFTER, EPSILON, ON
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.threads import run_jobs, stoppably
 
@@ -27,7 +27,8 @@ _NODE = np.dtype(
 class Graph:
     """A node emits its column for a frame or more, and then its `rest` for any number of frames.
 
-    Columns are the classes, and two more. Between equal columns there must be a rest.
+    Columns are the classes, and two more. Between equal columns there must be a rest. A node
+    with EPSILON for both takes no frame.
     """
 
     def __init__(self, blank: int) -> None:
@@ -57,18 +58,33 @@ class _Row(NamedTuple):
 
 
 class Trellis:
-    """A graph with its last nodes, of which an earlier one wins a tie."""
+    """A graph with its last nodes, of which an earlier one wins a tie.
 
-    def __init__(self, graph: Graph, lasts: Sequence[int]) -> None:
+    Epsilons let a path go any distance in one frame, but at a cost. So in distances each counts as
+    a frame for every `rate` of its cost, and the limit on regrets bounds a block's reach. Any
+    rate gives the same path.
+    """
+
+    def __init__(self, graph: Graph, lasts: Sequence[int], rate: float = 1.0) -> None:
         self.nodes = np.array([*graph.nodes, (0, 0, len(graph.sources), 0.0)], _NODE)
         self._sources, self._lasts = np.array(graph.sources, np.int32), np.array(lasts, np.int64)
         followers = np.repeat(np.arange(len(graph.nodes)), np.diff(self.nodes["first"]))
         if ((self._sources < 0) | (self._sources >= followers)).any():
             raise ValueError("a node's sources must come before it")
-        self._needs = np.full(len(graph.nodes), _NEVER)
-        self._needs[self._lasts] = 0
-        kernels.count_needs(self.nodes, self._sources, self._needs)
-        self.min_frames = int(self._needs[START])
+        is_epsilon = self.nodes["column"] == EPSILON
+        self._epsilons, self._rate = np.flatnonzero(is_epsilon), rate
+        self._needs = self._count_needs(np.where(is_epsilon, -self.nodes["score"] / rate, 1))
+        self.min_frames = int(self._count_needs(np.where(is_epsilon, _NEVER, 1))[START])
+
+    def _count_needs(self, lengths: Array) -> Array:
+        needs = np.full(len(self.nodes) - 1, _NEVER)
+        needs[self._lasts] = 0
+        kernels.count_needs(self.nodes, self._sources, lengths.astype(np.int64), needs)
+        return needs
+
+    def _reach(self, spare: Array) -> Array:
+        """How far a path can go in a block, with so much score to spend."""
+        return _BLOCK + 1 + (spare / self._rate if len(self._epsilons) else np.zeros_like(spare))
 
     def best_path(self, frames: Array, extras: Array) -> tuple[Array, Array] | None:
         """(T, C) and (T, 2) scores -> each frame's node, and whether it is at rest there.
@@ -76,7 +92,7 @@ class Trellis:
         No extra is above its frame's best class. None means that every path has probability 0.
         """
         columns = np.r_[self.nodes["column"], self.nodes["rest"]]
-        if extras.shape != (len(frames), 2) or not 0 <= columns.min() <= columns.max() < (
+        if extras.shape != (len(frames), 2) or not EPSILON <= columns.min() <= columns.max() < (
             frames.shape[1] + 2
         ):
             raise ValueError("the frames do not fit the graph")
@@ -110,20 +126,25 @@ class Trellis:
         for begin in range(0, len(frames), _BLOCK):
             low, scores = rows[-1]
             needs = self._needs[low : low + len(scores)]
-            best = np.where(needs <= len(frames) - begin + 1, scores.max(1), -np.inf)
+            can_end = (needs <= len(frames) - begin + 1) | bool(len(self._epsilons))
+            best = np.where(can_end, scores.max(1), -np.inf)
             kept = np.flatnonzero((best >= -limit) & (best > -np.inf))
             dropped = max(dropped, best[best < -limit].max(initial=-np.inf))
             if not len(kept):
                 break
             rows[-1] = row = _Row(low + int(kept[0]), scores[kept[0] : kept[-1] + 1].copy())
-            high = int(np.flatnonzero(self._needs >= needs[kept].min() - _BLOCK - 1)[-1]) + 1
+            nearest = (needs[kept] - self._reach(best[kept] + limit)).min()
+            high = int(np.flatnonzero(self._needs >= nearest)[-1]) + 1
+            if len(self._epsilons) and high < len(self._needs):
+                dropped = max(dropped, -limit)
             table, block = row.within(row.low, high, 2), slice(begin, begin + _BLOCK)
             self._sweep(frames[block], extras[block], row.low, table)
             rows.append(_Row(row.low, table[len(frames[block]) % 2]))
         return rows, dropped
 
     def _sweep(self, frames: Array, extras: Array, low: int, table: Array) -> None:
-        arguments = self.nodes, self._sources, frames, extras, low, table
+        own = slice(*np.searchsorted(self._epsilons, [low, low + table.shape[1]]))
+        arguments = self.nodes, self._sources, self._epsilons[own], frames, extras, low, table
         run_jobs(lambda _: stoppably(kernels.sweep, *arguments), [0], len(frames) * table[0].size)
 
     def _best_end(self, row: _Row) -> tuple[int, float]:
@@ -141,7 +162,8 @@ class Trellis:
             row, block, node = rows[index], slice(index * _BLOCK, (index + 1) * _BLOCK), state >> 1
             # The path began the block within reach of where it ends it, and with no lower score.
             needs = self._needs[row.low : row.low + len(row.scores)]
-            could_lead = (needs <= self._needs[node] + _BLOCK + 1) & (row.scores.max(1) >= score)
+            spare = row.scores.max(1) - score
+            could_lead = (needs <= self._needs[node] + self._reach(spare)) & (spare >= 0)
             low = row.low + int(could_lead.argmax())
             table = row.within(low, node + 1, len(path[block]) + 1)
             self._sweep(frames[block], extras[block], low, table)
