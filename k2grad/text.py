@@ -19,6 +19,13 @@ _KALDI_ENTRY = re.compile(r"[ \t]*([^ \t]+)[ \t]+(\d+)[ \t]*")
 _K2_ENTRY = re.compile(r"\s*(\S+)\s+(\+?\d+)\s*")
 
 
+class NotText(ValueError):
+    """A file has the zero bytes of a binary one."""
+
+    def __init__(self, path: FilePath) -> None:
+        super().__init__(f"{path}: this is not a text file in UTF-8")
+
+
 def unix_lines(text: str) -> str:
     """With a newline for every kind of line end."""
     return re.sub(r"\r(?:\r*\n)?", "\n", text)
@@ -41,6 +48,8 @@ def read_blocks(path: FilePath) -> Iterator[str]:
                 yield block
             yield unix_lines(rest + decoder.decode(data, final=True)).rstrip("\x1a")
         except UnicodeDecodeError as error:
+            if error.encoding == "utf-8" and b"\0" in error.object:
+                raise NotText(path) from None
             before = rest + error.object[: error.start].decode(error.encoding)
             line = lines + unix_lines(before).count("\n") + 1
             cause = f"line {line} is not {error.encoding.upper()}"
@@ -59,14 +68,18 @@ def read_text(path: FilePath) -> str:
     """The text, less the byte order marks that joining files leaves at the starts of lines."""
     text = read_file(path)
     if "\0" in text:
-        raise ValueError(f"{path}: this is not a text file in UTF-8")
+        raise NotText(path)
     return text.replace("\n\ufeff", "\n")
 
 
-def read_fields(path: FilePath) -> list[tuple[int, list[str]]]:
+def fields_of(text: str) -> list[tuple[int, list[str]]]:
     """The number and the words of each line that has any."""
-    lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
+    lines = unicodedata.normalize("NFC", text).split("\n")
     return [(number, fields) for number, fields in enumerate(map(str.split, lines), 1) if fields]
+
+
+def read_fields(path: FilePath) -> list[tuple[int, list[str]]]:
+    return fields_of(read_text(path))
 
 
 def table_fields(line: str) -> list[str]:

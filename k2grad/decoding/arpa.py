@@ -6,17 +6,17 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from k2grad.decoding.results import notify
 from k2grad.ops.beam.ngrams import Order, follow_each, tabulate
 from k2grad.runtime.arrays import Array
-from k2grad.text import FilePath, read_blocks
+from k2grad.text import FilePath, NotText, read_blocks
 
 MOST_NGRAMS = 30_000_000
 _NEVER = -99 * math.log(10)  # ARPA's custom for a probability of 0
+_FEWEST_WORDS = 5  # a model with no more, its markers included, says nothing of other words
 # Free text may come first, and may show any of these lines, though not all with their numbers.
 _HEADER = re.compile(
     r"^[ \t]*\\data\\\s*((?:ngram[ \t]+\d+[ \t]*=[ \t]*\d+\s*)+)(?=\\1-grams:)", re.MULTILINE
@@ -35,6 +35,13 @@ class LanguageModel:
         rarest = orders[0].scores[orders[0].scores > _NEVER / 2].min(initial=0.0)
         self.grams = tabulate(orders, rarest)
         self.start = int(follow_each(self.grams, np.zeros(1), self.ids_of(["<s>"], -1))[1][0])
+        # A model of few words cannot know that others are rare, and a search that believed it
+        # would join words to pay for fewer. So a word that is spelled out gets this much back.
+        unknown = float(self.scores_alone(np.array([self.unknown]))[0])
+        floor = -2 * math.log(max(len(words) / _FEWEST_WORDS, 1))
+        self.refund = (
+            max(floor - unknown, 0.0) if self.unknown >= 0 and unknown > _NEVER / 2 else 0.0
+        )
 
     @classmethod
     def uniform(cls, words: list[str]) -> "LanguageModel":
@@ -60,12 +67,14 @@ class LanguageModel:
 
 
 def read_arpa(path: FilePath) -> LanguageModel:
-    if Path(path).suffix in (".bin", ".binary", ".klm") and _is_kenlm_binary(path):
-        raise ValueError(
-            f"{path}: this is KenLM's binary form; give the ARPA file it was built from"
-        )
     blocks = (unicodedata.normalize("NFC", block) for block in read_blocks(path))
-    counts, line, rest = _read_header(path, next(filter(None, blocks), ""))
+    try:
+        counts, line, rest = _read_header(path, next(filter(None, blocks), ""))
+    except NotText:
+        raise ValueError(
+            f"{path}: this is a binary file, such as KenLM's binary language model; give the ARPA "
+            "file that it was built from"
+        ) from None
     ids: dict[bytes, int] = defaultdict(itertools.count().__next__)
     parts: list[list[Order]] = [[_parse(path, "", n + 1, 0, ids)] for n in range(len(counts))]
     left = list(counts)
@@ -79,7 +88,7 @@ def read_arpa(path: FilePath) -> LanguageModel:
     for order in (order for order, count in enumerate(left, 1) if count):
         notify(f"{path}: it lacks {left[order - 1]} of the {order}-grams that \\data\\ counts")
     if b"</s>" not in map(bytes.lower, ids):
-        raise ValueError(f"{path}: no sentence can end, since the model has no </s>")
+        parts[0].append(_parse(path, "0 </s>", 1, 0, ids))
 
     orders = []
     while parts:
@@ -91,14 +100,11 @@ def read_arpa(path: FilePath) -> LanguageModel:
     return LanguageModel([word.decode() for word in ids], orders)
 
 
-def _is_kenlm_binary(path: FilePath) -> bool:
-    with open(path, "rb") as file:
-        return file.read(7) == b"mmap lm"
-
-
 def _read_header(path: FilePath, text: str) -> tuple[list[int], int, str]:
     """The count of each order, and the text after them with the number of its first line."""
     if not (header := _HEADER.search(text)):
+        if "\0" in text and not _HEADER.search(text.replace("\0", "")):  # UTF-16 with no mark
+            raise NotText(path)
         raise ValueError(
             f"{path}: this is not an ARPA model, which has a line \\data\\, lines such as "
             "`ngram 1=5000`, and then \\1-grams:"
@@ -139,7 +145,7 @@ def _sections(path: FilePath, blocks: Iterator[str], line: int) -> Iterator[tupl
 def _parse(path: FilePath, text: str, order: int, line: int, ids: dict[bytes, int]) -> Order:
     """As bytes, which split only at ASCII spaces, so that a word can hold a wide one."""
     if "\0" in text:
-        raise ValueError(f"{path}: this is not a text file in UTF-8")
+        raise NotText(path)
     data = f"\n{text}\n".encode()
     fields, codes = np.array(data.split(), object), np.frombuffer(data, np.uint8)
     is_gap = (codes == ord(" ")) | ((codes >= ord("\t")) & (codes <= ord("\r")))

@@ -13,7 +13,7 @@ from k2grad.decoding.lexicon import Lexicon, read_phrases, read_word_list, spell
 from k2grad.decoding.results import Hypothesis, Word, timed_words
 from k2grad.decoding.spelling import Speller
 from k2grad.decoding.tokens import Tokens
-from k2grad.decoding.vocabulary import HOT_BONUS, Vocabulary, distinct_words
+from k2grad.decoding.vocabulary import Vocabulary, distinct_words
 from k2grad.ops.beam.layout import NO_WORD, STEP
 from k2grad.ops.beam.search import Path, Search, join_steps
 from k2grad.runtime.arrays import Array
@@ -52,8 +52,11 @@ class Decoder:
         lexicon: A file of `word token token ...` lines, for a model of phones. Alone, it is the
             list of words too.
         hotwords: Words and phrases to favour, or a file with one a line. They join the vocabulary.
+        hotword_weight: A hotword's bonus for each letter, up to five a word. One that is written
+            as `WORD :4.0` has its own.
         open_vocabulary: Whether other words can be spelled out, where `arpa` has `<unk>` and there
-            is no lexicon. One costs that model's `<unk>`, and a little for each letter.
+            is no lexicon. One costs that model's `<unk>`, and a little for each letter; both
+            count for less in a model of few words.
         lm_scale: The weight of the language model.
         beam: How far below the best a hypothesis may fall, in natural logs.
         frame_shift: The seconds in a frame.
@@ -80,6 +83,7 @@ class Decoder:
         words: FilePath | Iterable[str] | None = None,
         lexicon: FilePath | None = None,
         hotwords: FilePath | Iterable[str] = (),
+        hotword_weight: float = 2.0,
         open_vocabulary: bool = True,
         lm_scale: float = 0.5,
         beam: float = 20.0,
@@ -95,10 +99,12 @@ class Decoder:
         is_free = arpa is None and words is None and lexicon is None
         has_unknown = arpa is not None and lexicon is None and model.unknown >= 0
         is_open = is_free or (has_unknown and bool(open_vocabulary))
-        self._vocabulary = Vocabulary(model, speller, tokens, phrases, lm_scale, is_open)
+        self._vocabulary = Vocabulary(
+            model, speller, tokens, phrases, hotword_weight, lm_scale, is_open
+        )
         self._is_greedy = is_free and not self._vocabulary.has_hotwords
         # The start of a hotword is lent its bonus, which must not push the others out of the beam.
-        self._beam = beam + HOT_BONUS * self._vocabulary.has_hotwords
+        self._beam = beam + self._vocabulary.loan
         self._tokens, self._frame_shift = tokens, frame_shift
         self._is_spoken = np.array([len(units) > 0 for _, units in speller.pieces])
 
@@ -181,6 +187,11 @@ class Decoder:
 def spelling_score(decoder: Decoder, word: str) -> float:
     """What a word that the decoder heard paid for being spelled out, if it was."""
     return decoder._vocabulary.spelling_score(word)
+
+
+def refund_of(decoder: Decoder) -> float:
+    """What each such word got back of its model's <unk>."""
+    return decoder._vocabulary.refund
 
 
 class Stream:

@@ -159,5 +159,6 @@ class Graph:
         for width in (beam, 4 * beam, 16 * beam):
             lattice = intersect_dense_pruned(self.fsa, dense, width, lattice_beam, *ACTIVE_STATES)
             if get_tot_scores(lattice, True, log_semiring=False).isfinite().all():
-                return k2.connect(lattice)
+                connected: Fsa = k2.connect(lattice)
+                return connected
         raise ValueError(f"the search found no path through the graph in its {len(frames)} frames")

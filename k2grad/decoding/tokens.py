@@ -1,5 +1,7 @@
 """A CTC model's token set."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,6 +43,7 @@ class Tokens:
         symbols: A list, in the columns' order.
         blank: The blank's id.
         boundary: The token or mark, or None.
+        is_unspaced: Whether its text is written with no spaces, as Chinese is.
 
     Raises:
         ValueError: The blank or the boundary is not among the symbols, or nothing tells the blank.
@@ -77,6 +80,10 @@ class Tokens:
             raise ValueError(f"no token is, or starts with, the boundary {boundary!r}")
         self.boundary = boundary or _boundary_of(others)
         self.letters = Letters(self.symbols, self.blank, self.boundary, tokenizer)
+        # Phones such as AH, and whole words, also have no boundary, but are written with spaces.
+        has_names = any(re.fullmatch(r"[A-Za-z]\w+", x, re.ASCII) for x in others)
+        has_ideographs = any(unicodedata.east_asian_width(x[0]) == "W" for x in others if x)
+        self.is_unspaced = not self.boundary and (has_ideographs or not has_names)
 
     @classmethod
     def read(

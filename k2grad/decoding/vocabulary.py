@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -17,8 +18,9 @@ from k2grad.ops.beam.ngrams import Order, parents_of, tabulate
 from k2grad.ops.beam.tree import grow_tree
 from k2grad.runtime.arrays import Array, splits_of
 
-# For each word of a phrase. A short word gets less, or it would be heard everywhere.
-HOT_BONUS, _UNITS_FOR_FULL_BONUS = 10.0, 5
+# A hotword earns its weight for each unit up to this. So a short one is not heard everywhere.
+_MOST_UNITS = 5
+_WEIGHTED = re.compile(r"(.*?)(?:\s+|(?<=\D)):\s*([-+]?(?:\d+\.?\d*|\.\d+))\s*")  # WORD :4.0
 
 
 def spell_words(
@@ -58,21 +60,21 @@ def _case_of(words: Iterable[str]) -> Callable[[str], str]:
     return str.lower if text.islower() else str.upper if text.isupper() else str
 
 
-def _phrase_table(phrases: Sequence[tuple[int, ...]], bonuses: Sequence[float]) -> Array:
-    """Aho and Corasick's automaton, whose failures are backoffs. A phrase earns its words' bonus.
+def _phrase_table(phrases: dict[tuple[int, ...], float], loan: float) -> Array:
+    """Aho and Corasick's automaton, whose failures are backoffs. A phrase earns its bonus.
 
     The start of one is lent some of that, so that the beam keeps it, and pays back if it fails.
     """
     prefixes = {phrase[:n] for phrase in phrases for n in range(1, len(phrase) + 1)}
-    whole, orders = set(phrases), []
+    orders = []
     for n, group in itertools.groupby(sorted(prefixes, key=len), key=len):
         rows = list(group)
-        own = [sum(bonuses[word] for word in row) * (row in whole) for row in rows]
+        own = [phrases.get(row, 0.0) for row in rows]
         # With a backoff weight, every row is a history.
         orders.append(Order(np.array(rows).reshape(-1, n), np.array(own), np.ones(len(rows))))
     table = tabulate(orders, 0.0)
     grams, parents = table[:-1], np.append(0, parents_of(table))
-    loans, earned = (np.diff(table["first"]) > 0) * HOT_BONUS, grams["score"].astype(np.float64)
+    loans, earned = (np.diff(table["first"]) > 0) * loan, grams["score"].astype(np.float64)
     loans[0] = 0.0
     for row, shorter in enumerate(grams["shorter"].tolist()):
         earned[row] += earned[shorter]
@@ -90,6 +92,7 @@ class Vocabulary:
         speller: Speller,
         tokens: Tokens,
         hotwords: Sequence[str],
+        hotword_weight: float,
         lm_scale: float,
         is_open: bool,
     ) -> None:
@@ -98,17 +101,21 @@ class Vocabulary:
         self._spelled = spell_words(model.words, self._units, speller)
         self._hot_ids: dict[int, int] = {}
         self._bonuses: list[float] = []
-        phrases = _phrase_table(self._add_hotwords(hotwords), self._bonuses)
+        self.loan = 0.0  # the most that one word can earn
+        phrases = _phrase_table(self._add_hotwords(hotwords, hotword_weight), self.loan)
         if not self._spelled and not is_open:
             raise ValueError("the graph would have no words")
         self.has_hotwords = bool(self._bonuses)
 
         # <unk> stands for all other words together. To be one of them, each of its letters must be
-        # drawn from the alphabet, and then its end.
+        # drawn from the alphabet, and then its end. That is for known words to win by. Where they
+        # are few it would only make the search drop letters, so the alphabet counts as smaller.
         alphabet = "".join(tokens.letters.alphabet) or " "
-        letter_score = -lm_scale * math.log(len(alphabet) + 1) * (model.unknown >= 0)
+        choices = min(len(alphabet) + 1, math.sqrt(len(model.words)) or 1)
+        letter_score = -lm_scale * math.log(choices) * (model.unknown >= 0)
         unit_score = letter_score * len(alphabet) / len(alphabet.encode())
-        self._unit_score, self._end_score = unit_score, letter_score
+        self.refund = lm_scale * model.refund
+        self._unit_score, self._end_score = unit_score, letter_score + self.refund
         nodes, entries = self._lay_out(lm_scale, is_open)
         roles, texts = zip(*speller.pieces, strict=True)
         pieces, splits = np.zeros(len(roles), PIECE), splits_of([len(text) for text in texts])
@@ -140,18 +147,32 @@ class Vocabulary:
         )
         return [units for form in forms for units in speller.units(form)]
 
-    def _add_hotwords(self, lines: Sequence[str]) -> list[tuple[int, ...]]:
-        """Adds the words that are new, and returns the phrases in ids of their own."""
-        speller, phrases, lost = self._speller, [], []
+    def _add_hotwords(self, lines: Sequence[str], usual: float) -> dict[tuple[int, ...], float]:
+        """Adds the words that are new, and returns each phrase's bonus, in ids of their own."""
+        speller, phrases, lost = self._speller, {}, []
         hot: dict[str, tuple[int, str]] = {}
+        if lists := [line for line in lines if re.search(r"[,;\u3001\uff0c\uff1b]\s*\w", line)]:
+            notify(
+                f"{len(lists)} of the hotwords look like lists, but a line counts only as a whole "
+                f"phrase, so give each a line of its own; first, {lists[0]!r}"
+            )
         for line in lines:
+            weighted = _WEIGHTED.fullmatch(line)
+            line, weight = (weighted[1], float(weighted[2])) if weighted else (line, usual)
+            if not 0 <= weight < math.inf:
+                raise ValueError(
+                    f"the weight of the hotword {line!r} must be 0 or more, not {weight}"
+                )
             words = plain_words(self.recase(line), speller)
             if not words or not all(map(self._units, words)):
                 lost += [line] * bool(line.strip())
                 continue
-            for word in words:
-                hot.setdefault(speller.cased(word), (len(hot), word))
-            phrases.append(tuple(hot[speller.cased(word)][0] for word in words))
+            ids = [hot.setdefault(speller.cased(word), (len(hot), word))[0] for word in words]
+            bonuses = [weight * min(len(self._units(word)[0]), _MOST_UNITS) for word in words]
+            phrases[tuple(ids)], self.loan = sum(bonuses), max(self.loan, weight * _MOST_UNITS)
+            self._bonuses += [0.0] * (len(hot) - len(self._bonuses))
+            for i, bonus in zip(ids, bonuses, strict=True):
+                self._bonuses[i] = max(self._bonuses[i], bonus)
         if lost:
             notify(f"{len(lost)} of the hotwords cannot be spelled; first, {lost[0]!r}")
 
@@ -160,7 +181,6 @@ class Vocabulary:
         known = set(self._hot_ids.values())
         for key, (hot_id, word) in hot.items():
             spellings = self._units(word)
-            self._bonuses.append(HOT_BONUS * min(len(spellings[0]) / _UNITS_FOR_FULL_BONUS, 1))
             if hot_id not in known:
                 self._hot_ids[len(self.words)] = hot_id
                 self._spelled += [(len(self.words), spelling) for spelling in spellings]

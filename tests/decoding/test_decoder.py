@@ -78,13 +78,18 @@ def test_unknown_words_and_hot_phrases_have_their_stated_scores(kind, write):
     values, phrases = noise(frames, len(symbols), 3), [("a", "ba"), ("a", "a", "a"), ("ba",)]
 
     def score(words):
-        letters = sum(len(word) + 1 for word in words if word not in ("a", "bab", "ba"))
+        others = [word for word in words if word not in ("a", "bab", "ba")]
+        # In a model of five words, the alphabet counts as their root, and <unk> alone is free.
+        letters = sum(len(word) + 1 for word in others) * math.log(5) / 2
+        refunds = -len(others) * math.log(10) * grams["<unk>",][0]
         starts = itertools.product(phrases, range(len(words)))
-        bonus = sum(2 * len("".join(x)) for x, i in starts if words[i : i + len(x)] == x)
-        return 0.5 * (sentence_score(grams, words) - letters * math.log(3)) + bonus
+        bonus = sum(weights[x] * len("".join(x)) for x, i in starts if words[i : i + len(x)] == x)
+        return 0.5 * (sentence_score(grams, words) - letters + refunds) + bonus
 
-    hotwords = [" ".join(phrase).upper() for phrase in phrases]
-    decoder = Decoder(tokens, arpa=write("lm", arpa_text(grams)), hotwords=hotwords, beam=60)
+    weights, hotwords = dict(zip(phrases, (1.5, 1.5, 4), strict=True)), ["A BA", "A A A", "BA :4.0"]
+    decoder = Decoder(
+        tokens, arpa=write("lm", arpa_text(grams)), hotwords=hotwords, hotword_weight=1.5, beam=60
+    )
     found, expected = (
         decoder.nbest([values], 40)[0],
         every_sentence(values, tokens, lambda x: [spaced(x)], score),
@@ -169,6 +174,33 @@ def test_an_open_vocabulary_on_speech(tokens, clips, said, trigram):
     assert errors(closed.decode(list(clips.values()))) > 20
     hot = Decoder(tokens, arpa=trigram, open_vocabulary=False, hotwords=["Mister John Dashwood"])
     assert "MISTER JOHN DASHWOOD" in hot.decode([clips["librivox-0870"]])[0].text
+
+
+@pytest.mark.parametrize("unknown", [-2, -5, -10])
+@pytest.mark.parametrize("words", ["hello world", "A THE"])
+def test_a_tiny_model_joins_no_words(tokens, clips, said, write, words, unknown):
+    kaldialign = pytest.importorskip("kaldialign")
+    scores = {"<s>": -99, "</s>": -1, "<unk>": unknown, **dict.fromkeys(words.split(), -0.5)}
+    path = write("lm", arpa_text({(word,): (score, 0) for word, score in scores.items()}))
+    found = Decoder(tokens, arpa=path).decode(list(clips.values()))
+    heard = " ".join(hypothesis.text for hypothesis in found).upper().split()
+    assert kaldialign.edit_distance(" ".join(said.values()).split(), heard)["total"] <= 4
+
+
+@pytest.mark.parametrize(
+    ("line", "weight", "word"),
+    [("clubs", 0.1, "CLOVES"), ("clubs :4.0", 0.1, "CLUBS"), ("clubs:.1", 4, "CLOVES")],
+)
+def test_a_hotword_s_own_weight_comes_first(tokens, clips, line, weight, word):
+    decoder = Decoder(tokens, hotwords=[line], hotword_weight=weight)
+    assert decoder.decode([clips["cards-002"]])[0].text == f"FOUR QUEEN OF {word}"
+
+
+def test_hotwords_that_are_not_what_they_seem(tokens):
+    with pytest.warns(UserWarning, match="look like lists.*'clubs, spades, hearts'"):
+        Decoder(tokens, hotwords=["ten", "clubs, spades, hearts"])
+    with pytest.raises(ValueError, match="'clubs' must be 0 or more"):
+        Decoder(tokens, hotwords=["clubs :-1"])
 
 
 def test_hotwords_change_nothing_else(tokens, clips):

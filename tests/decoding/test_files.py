@@ -115,7 +115,8 @@ def test_a_model_gives_its_own_scores_however_it_was_saved(write, monkeypatch, c
         (ARPA.replace("ngram 4=", "ngram 4=999999"), "the limit is 30,000,000; prune it"),
         (re.sub(r"ngram 4=\d+", "ngram 4=3", ARPA), "more 4-grams than"),
         (ARPA.replace("\\4-grams:", "\\5-grams:"), "starts 5-grams"),
-        (ARPA.replace("</s>", "z"), "has no </s>"),
+        (b"Trie Language Model\3\0\0\x93", "a binary file"),
+        (gzip.compress(b"\1\0\0\0Darpa Trigram LM\0"), "a binary file"),
         (ARPA.removesuffix("\\end\\\n"), "cut short"),
         (ARPA.replace("\n\\4-grams:", "nan a a a\n\\4-grams:"), "line {} is not a 3-gram"),
         (ARPA.encode().replace(b"\n\\4-grams:", b"\xe9\n\\4-grams:"), "line {} is not UTF-8"),
@@ -166,3 +167,8 @@ def test_of_an_n_gram_listed_twice_the_best_counts(write, scores):
     lines = "".join(f"{score} a\n" for score in scores)
     path = write("lm.arpa", f"\\data\\\nngram 1=3\n\\1-grams:\n0 </s>\n{lines}\\end\\\n")
     assert read_arpa(path).log_probs([["a"]])[0] == pytest.approx(-math.log(10))
+
+
+def test_a_model_with_no_end_ends_at_no_cost(write):
+    model = read_arpa(write("lm", arpa_text({("a",): (-1, 0), ("b",): (-2, 0)})))
+    assert model.log_probs([["a", "b"], []]).tolist() == pytest.approx([-3 * 2.302585, 0])
