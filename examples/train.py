@@ -140,12 +140,12 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> ErrorRate:
-        errors, own = ErrorRate(), ranks.share(self.valid_cuts)
+        errors, own = ErrorRate(self.tokens), ranks.share(self.valid_cuts)
         batches = self.loader.batches(own, "testing", self.problems, world_size=1, rank=0)
         for batch in filter(None, batches):
             best = self.criterion.best_labels(*run_model(self.model, batch))
             for text, labels in zip(batch["supervisions"]["text"], best, strict=True):
-                errors.add(text.split(), self.tokens.words_of(labels))
+                errors.add(text, " ".join(self.tokens.words_of(labels)))
         errors.counts = sum(ranks.gather(errors.counts), Counter[str]())
         return errors
 
@@ -175,7 +175,7 @@ def main(argv: list[str] | None = None) -> int:
             problems.causes.update(causes)
         if not ranks.is_first():
             return 0
-        print(f"held-out word error rate: {errors}", flush=True)
+        print(f"held-out {errors.unit} error rate: {errors}", flush=True)
         return problems.exit_status()
 
 

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -208,14 +209,15 @@ def _advice(factor: float, num_inputs: int, num_outputs: int) -> str:
     return f"{evidence}: should subsampling_factor be {likely:g}, not {factor:g}?"
 
 
-def _lhotse_supervision() -> Any:
+def _lhotse_supervision() -> ModuleType:
     try:
         from lhotse import supervision
     except ImportError as error:
         raise ImportError(
             f"this needs lhotse ({error}); in k2grad's clone, run: pip install '.[lhotse]'"
         ) from error
-    return supervision
+    module: ModuleType = supervision
+    return module
 
 
 def _symbol(name: str, table: Symbols, label: int) -> str:
@@ -290,7 +292,8 @@ def aligned_items(
                 owners[first:end] = len(texts) - 1
         frames = np.flatnonzero(owners >= 0)
         words = timed_words(texts, owners[frames], frames, row[frames], frame_shift)
-        result.append([_item(*x[: 3 if log_probs is None else 4]) for x in words if x.text])
+        spans = (word for word in words if word.text)
+        result.append([_item(*x[:3], None if log_probs is None else x.confidence) for x in spans])
     return result
 
 

@@ -6,21 +6,21 @@ error rate where there are transcripts.
 
 import argparse
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from k2grad.cli.speech import command, files, inputs, outputs
+from k2grad.cli.speech import command, files, inputs, outputs, subtitles
 from k2grad.cli.speech.command import count, positive, say, weight
 from k2grad.cli.speech.scoring import ErrorRate
 from k2grad.cli.speech.utterances import Utterance
 from k2grad.decoding import Aligner, Decoder, Tokens
 from k2grad.decoding.arpa import LanguageModel, read_arpa
-from k2grad.decoding.decoder import MOST_HYPOTHESES, spelling_score
+from k2grad.decoding.decoder import MOST_HYPOTHESES, refund_of, spelling_score
 from k2grad.decoding.results import Hypothesis, Word
 from k2grad.decoding.saved import default_table, own_table
 
@@ -30,6 +30,7 @@ RESCORED = 50
 class Search(NamedTuple):
     nbest: Callable[[Tensor, int], list[Hypothesis]]  # timed in frames
     spelling_score: Callable[[str], float]  # what a word paid for being spelled out
+    refund: float = 0.0  # the part of that which goes with its model's <unk>
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -40,6 +41,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--arpa", type=Path, help="an n-gram model, compressed or not")
     add("--closed-vocabulary", action="store_true", help="spell out no word that --arpa lacks")
     add("--hotwords", type=Path, metavar="FILE", help="words or phrases to favour, one a line")
+    add(
+        "--hotword-weight",
+        type=weight,
+        default=2.0,
+        help="a hotword's bonus a letter, unless its line ends as in `WORD :4.0` (default: 2)",
+    )
     add("--hlg", type=Path, help="a saved HLG.pt, with HLG.words.txt or words.txt beside it")
     add("--save-hlg", type=Path, metavar="HLG.pt", help="save the graph, and HLG.words.txt")
     add = parser.add_argument_group("search").add_argument
@@ -47,7 +54,9 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--lm-scale", type=weight, default=0.5, help="the language models' weight (default: 0.5)")
     add("--nbest", type=count, metavar="N", help="print up to N lines of `id rank score words`")
     add("--rescore", type=Path, metavar="ARPA", help=f"rerank the best {RESCORED}, or N if more")
-    add = parser.add_argument_group("output").add_argument
+    group = parser.add_argument_group("output")
+    subtitles.add_flag(group)
+    add = group.add_argument
     add("-o", "--output", type=Path, help="write here and not to stdout")
     add("--ctm", type=Path, help="write the words' times and confidences here too")
     args = parser.parse_args(argv)
@@ -68,6 +77,7 @@ def direct_search(args: argparse.Namespace, tokens: Tokens) -> Search:
         words=args.words,
         lexicon=args.lexicon,
         hotwords=args.hotwords or (),
+        hotword_weight=args.hotword_weight,
         open_vocabulary=not args.closed_vocabulary,
         lm_scale=args.lm_scale,
         beam=args.beam,
@@ -78,6 +88,7 @@ def direct_search(args: argparse.Namespace, tokens: Tokens) -> Search:
     return Search(
         lambda log_probs, n: decoder.nbest([log_probs], min(n, MOST_HYPOTHESES))[0],
         functools.partial(spelling_score, decoder),
+        refund_of(decoder),
     )
 
 
@@ -105,28 +116,35 @@ def rescore(
     sentences, second = [[word.text for word in old.words] for old in first], []
     for old, words, new in zip(first, sentences, model.log_probs(sentences).tolist(), strict=True):
         if new > -math.inf:
-            known = itertools.compress(words, model.ids_of(words, model.unknown) != model.unknown)
-            score = old.score - sum(map(search.spelling_score, known))
+            is_known = model.ids_of(words, model.unknown) != model.unknown
+            paid = np.array([*map(search.spelling_score, words)])
+            refunds = (lm_scale * model.refund - search.refund) * np.count_nonzero(paid[~is_known])
+            score = old.score - float(paid[is_known].sum()) + refunds
             second.append(Hypothesis(old.words, score + lm_scale * (new - old.lm_score), new))
     return sorted(second, key=lambda hypothesis: -hypothesis.score)
 
 
-def format_lines(name: str, found: list[Hypothesis], nbest: int | None) -> list[str]:
+def format_lines(
+    name: str, found: list[Hypothesis], nbest: int | None, is_unspaced: bool
+) -> list[str]:
+    texts = [outputs.joined(hypothesis.words, is_unspaced) for hypothesis in found]
     if nbest is None:
-        return [" ".join([name, *(word.text for word in found[0].words)]) + "\n"]
-    return [f"{name}\t{rank}\t{x.score:.3f}\t{x.text}\n" for rank, x in enumerate(found, 1)]
+        return [f"{name} {texts[0]}".rstrip(" ") + "\n"]
+    return [f"{name}\t{i + 1}\t{x.score:.3f}\t{texts[i]}\n" for i, x in enumerate(found)]
 
 
-def report_errors(heard: list[tuple[list[str], list[Hypothesis]]], nbest: int | None) -> None:
-    errors, oracle = ErrorRate(), ErrorRate()
+def report_errors(
+    heard: list[tuple[str, list[Hypothesis]]], args: argparse.Namespace, tokens: Tokens
+) -> None:
+    errors, oracle = (ErrorRate(tokens, bool(args.lexicon), args.language) for _ in range(2))
     for said, found in heard:
-        sentences = [[word.text for word in hypothesis.words] for hypothesis in found]
-        errors.add(said, sentences[0])
-        oracle.add(said, *sentences)
+        errors.add(said, found[0].text)
+        if args.nbest:
+            oracle.add(said, *(hypothesis.text for hypothesis in found))
     if heard:
-        say(f"word error rate: {errors}")
-    if heard and nbest:
-        say(f"oracle error rate of the {nbest} best: {oracle}")
+        say(f"{errors.unit} error rate: {errors}")
+    if heard and args.nbest:
+        say(f"oracle error rate of the {args.nbest} best: {oracle}")
 
 
 def in_seconds(words: list[Word], shift: float) -> list[Word]:
@@ -138,18 +156,26 @@ def main(argv: list[str]) -> int:
     has_graph = bool(args.hlg or args.save_hlg)
     if args.hlg and not args.words:
         args.words = default_table(args.hlg)
-    source = inputs.Inputs(args, args.output, problems)
+    command.require(pysubs2=args.srt)
+    written = [args.output, args.srt, *(args.srt.glob("*.srt") if args.srt else ())]
+    source = inputs.Inputs(args, written, False, problems)
+    srts = subtitles.paths_of(args.srt, [utterance.id for utterance in source.utterances])
+    is_unspaced = source.tokens.is_unspaced and not args.lexicon
     read = [*source.files, args.words, args.arpa, args.hlg, args.rescore, args.hotwords]
     saved_words = args.save_hlg and own_table(args.save_hlg)
-    files.check_outputs([args.output, args.ctm, args.save_hlg, saved_words], read)
+    files.check_outputs(
+        [args.output, args.ctm, args.save_hlg, saved_words, *source.outputs, *srts.values()], read
+    )
     wanted = max(args.nbest or 1, RESCORED if args.rescore else 1)
     lines, heard, times = [], [], []
 
     reranker = read_arpa(args.rescore) if args.rescore else None
     search = (graph_search if has_graph else direct_search)(args, source.tokens)
     aligner = None
-    if has_graph and args.ctm:
-        aligner = Aligner(source.tokens, lexicon=args.lexicon, frame_shift=1.0)
+    if has_graph and (args.ctm or srts):
+        aligner = Aligner(
+            source.tokens, lexicon=args.lexicon, skip_untranscribed=False, frame_shift=1.0
+        )
 
     def decode(utterance: Utterance, log_probs: Tensor) -> list[Hypothesis]:
         found = search.nbest(log_probs, wanted)
@@ -160,20 +186,24 @@ def main(argv: list[str]) -> int:
 
     results = source.results(decode, source.utterances, "decoding", threaded=not has_graph)
     for utterance, log_probs, found in results:
-        lines += format_lines(utterance.id, found, args.nbest)
-        if utterance.words is not None:
-            heard.append((utterance.words, found))
-        if args.ctm:
+        lines += format_lines(utterance.id, found, args.nbest, is_unspaced)
+        if utterance.text is not None:
+            heard.append((utterance.text, found))
+        if args.ctm or srts:
             with problems.of(utterance.id):
                 best = aligner.align([log_probs], [found[0].text])[0] if aligner else found[0]
                 shift = source.frame_shift(utterance)
                 words = in_seconds(best.words, shift)
                 times.append(outputs.Timed(utterance, len(log_probs) * shift, words, []))
+                if srts:
+                    files.write_text(
+                        srts[utterance.id], subtitles.as_srt(times[-1], None, is_unspaced)
+                    )
 
     if lines:
         files.write_text(args.output, "".join(lines))
-    if times:
+    if times and args.ctm:
         with problems.of(args.ctm):
             files.write_text(args.ctm, outputs.as_ctm(times))
-    report_errors(heard, args.nbest)
+    report_errors(heard, args, source.tokens)
     return problems.exit_status()

@@ -1,7 +1,6 @@
 """A Hugging Face CTC model, for audio of any length."""
 
 import pickle
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from k2grad.decoding.token_files import Tokenizer
 PIECE_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 30, 3, 0.1
 
 
-def _blank_of(config: Any, symbols: list[str]) -> int | None:
+def _blank_of(config: object, symbols: list[str]) -> int | None:
     """None where the configuration leaves it in doubt."""
     blank: int | None = getattr(config, "blank_token_id", None)
     pad: int | None = getattr(config, "pad_token_id", None)
@@ -59,7 +58,7 @@ class AcousticModel:
         self.boundary = delimiter if delimiter in self.symbols and not is_marked else None
 
     @torch.no_grad()
-    def _run(self, samples: NDArray[Any]) -> Tensor:
+    def _run(self, samples: NDArray[np.float32]) -> Tensor:
         padded = np.pad(samples, (0, max(round(SHORTEST_SECONDS * self._rate) - len(samples), 0)))
         inputs = self._extractor(padded, sampling_rate=self._rate, return_tensors="pt")
         logits: Tensor = self._model(**inputs.to(self._model.device, self._model.dtype)).logits

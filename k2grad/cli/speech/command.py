@@ -14,7 +14,7 @@ import torch
 from k2grad.decoding.results import Notice
 
 _Item = TypeVar("_Item")
-_PACKAGES = {"yaml": "PyYAML", "PIL": "pillow"}  # where a module has another name
+_PACKAGES = {"yaml": "PyYAML", "PIL": "pillow", "webvtt": "webvtt-py"}  # by their modules
 
 
 def count(text: str) -> int:
@@ -49,14 +49,12 @@ def require(**needs: object) -> None:
 
 
 def progress(items: Iterable[_Item], title: str, hidden: bool = False) -> Iterable[_Item]:
-    """With a bar, where tqdm is installed."""
-    if not importlib.util.find_spec("tqdm"):
+    """With a bar, on a terminal where tqdm is installed."""
+    if hidden or not sys.stderr.isatty() or not importlib.util.find_spec("tqdm"):
         return items
     from tqdm import tqdm
 
-    # In a log file, every redrawing stays.
-    interval = 0.1 if sys.stderr.isatty() else 10.0
-    bar: Iterable[_Item] = tqdm(items, desc=title, disable=hidden, mininterval=interval)
+    bar: Iterable[_Item] = tqdm(items, desc=title)
     return bar
 
 

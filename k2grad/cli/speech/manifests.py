@@ -4,10 +4,14 @@ import argparse
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from k2grad.cli.speech.command import Problems
 from k2grad.text import read_text
+
+if TYPE_CHECKING:
+    from lhotse import Recording, SupervisionSegment
+    from lhotse.cut import Cut
 
 SUFFIXES = (".jsonl", ".json", ".yaml")
 # lhotse's other kinds hold pickles, or Kaldi's paths, which can be commands.
@@ -21,7 +25,7 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in SUFFIXES else None
 
 
-def _entries(path: Path) -> list[tuple[str, Any]]:
+def _entries(path: Path) -> list[tuple[str, object]]:
     text = read_text(path)
     if format_of(path) == ".jsonl":
         lines = enumerate(text.split("\n"), 1)
@@ -55,7 +59,7 @@ def _can_run_code(value: object) -> bool:
     )
 
 
-def _parse(entry: Any, allow_commands: bool) -> Any:
+def _parse(entry: object, allow_commands: bool) -> "Cut | Recording | SupervisionSegment":
     from lhotse import Recording, SupervisionSegment
     from lhotse.cut import Cut
     from lhotse.serialization import deserialize_item
@@ -74,7 +78,7 @@ def _parse(entry: Any, allow_commands: bool) -> Any:
     return item
 
 
-def read_cuts(paths: list[Path], problems: Problems, allow_commands: bool = False) -> list[Any]:
+def read_cuts(paths: list[Path], problems: Problems, allow_commands: bool = False) -> list["Cut"]:
     """The cuts, and one more for each recording, with its supervisions from any of the files."""
     from lhotse import Recording, SupervisionSegment
 

@@ -12,6 +12,7 @@ import numpy as np
 from k2grad.cli.speech.utterances import Utterance, one_field
 from k2grad.decoding.results import DIGITS, Word
 from k2grad.decoding.saved import replacing
+from k2grad.decoding.writing import without_tags
 
 _MOST_BYTES = 200  # of a name, which with its suffix must fit a file system's 255
 
@@ -30,9 +31,20 @@ class Timed(NamedTuple):
 
 
 def file_names(
-    folder: Path, names: list[str], suffix: str, longest: int = _MOST_BYTES
+    folder: Path,
+    names: list[str],
+    suffix: str,
+    longest: int = _MOST_BYTES,
+    formats: tuple[str, ...] = (),
 ) -> dict[str, Path]:
-    """A file for each utterance, inside the folder whatever the id holds."""
+    """A file for each utterance, inside the folder whatever the id holds.
+
+    With the suffix of one of the formats, `folder` is itself the file, for a single utterance.
+    """
+    if folder.suffix.lower() in formats:
+        if len(names) > 1:
+            raise ValueError(f"{folder}: there are {len(names)} utterances, so name a folder")
+        return {names[0]: folder}
     paths, taken = {}, set()
     for name in names:
         stem = re.sub(r"[^\w.-]|^\.", "_", name)[:longest]
@@ -44,6 +56,15 @@ def file_names(
     return paths
 
 
+def joined(words: list[Word], is_unspaced: bool) -> str:
+    return ("" if is_unspaced else " ").join(word.text for word in words)
+
+
+def is_unread(word: Word) -> bool:
+    """It has no time, and is no mere punctuation."""
+    return word.end == word.start and any(map(str.isalnum, word.text))
+
+
 def _length_of(word: Word) -> float:
     return round(word.end - word.start, DIGITS)
 
@@ -52,9 +73,9 @@ def as_ctm(results: list[Timed]) -> str:
     """Sorted, as scoring tools expect. lhotse's own writer would depend on the locale."""
     rows = []
     for timed in results:
-        known = timed.utterance.supervision
-        name = one_field(known.recording_id) if known else timed.utterance.id
-        channel = np.ravel(known.channel)[0] if known else 0
+        own, known = timed.utterance, timed.utterance.supervision
+        name = one_field(known.recording_id) if known else own.recording or own.id
+        channel = np.ravel(known.channel)[0] if known else own.channel or 0
         rows += [(name, channel, timed.in_recording(word.start), word) for word in timed.words]
     return "".join(
         f"{name} {channel} {start:.2f} {_length_of(word):.2f} {word.text} {word.confidence:.2f}\n"
@@ -68,14 +89,20 @@ def as_supervision(timed: Timed) -> str:
 
     utterance = timed.utterance
     known = utterance.supervision or SupervisionSegment(
-        utterance.id, utterance.id, 0.0, timed.duration
+        utterance.id,
+        utterance.recording or utterance.id,
+        0.0,
+        timed.duration,
+        utterance.channel or 0,
     )
     items = [
         AlignmentItem(word.text, timed.in_recording(word.start), _length_of(word), word.confidence)
         for word in timed.words
     ]
     alignment = {**(known.alignment or {}), "word": items}
-    aligned = dataclasses.replace(known, text=" ".join(utterance.words or ()), alignment=alignment)
+    aligned = dataclasses.replace(
+        known, text=without_tags(utterance.text or ""), alignment=alignment
+    )
     return json.dumps(aligned.to_dict(), ensure_ascii=False) + "\n"
 
 
@@ -86,7 +113,7 @@ def save_textgrid(timed: Timed, path: Path) -> None:
     # An interval cannot be empty, so lone punctuation joins the word before it, or else the next.
     words: list[tuple[float, float, str]] = []
     waiting: list[str] = []
-    for word in timed.words:
+    for word in (word for word in timed.words if not is_unread(word)):
         if word.end > word.start:
             words.append((word.start, word.end, " ".join([*waiting, word.text])))
             waiting = []

@@ -3,30 +3,25 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from k2grad.cli.speech import outputs
 from k2grad.decoding.results import Alignment
 from k2grad.decoding.saved import replacing
 from k2grad.decoding.tokens import Tokens
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMATS = (".png", ".pdf", ".svg")
 ROW_SECONDS, MOST_ROWS, MOST_TOKENS = 8.0, 16, 32
 
 
-def file_names(target: Path, names: list[str]) -> dict[str, Path]:
-    """A picture for each utterance, inside the folder `target`, or the one that it names."""
-    if target.suffix.lower() in FORMATS:
-        if len(names) > 1:
-            raise ValueError(f"{target}: there are {len(names)} utterances, so name a folder")
-        return {names[0]: target}
-    return outputs.file_names(target, names, ".png", longest=50)
-
-
-def draw(title: str, log_probs: Tensor, tokens: Tokens, alignment: Alignment, shift: float) -> Any:
+def draw(
+    title: str, log_probs: Tensor, tokens: Tokens, alignment: Alignment, shift: float
+) -> "Figure":
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -54,7 +49,7 @@ def draw(title: str, log_probs: Tensor, tokens: Tokens, alignment: Alignment, sh
             axes.set_yticks(range(len(shown)), [tokens.symbols[i] for i in shown], fontsize=7)
             axes.set(xlabel="seconds into the utterance", xlim=(start, end))
             figure.colorbar(image, label="posterior", pad=0.01)
-            for word in (word for word in alignment.words if word.end > start and word.start < end):
+            for word in (x for x in alignment.words if max(x.start, start) < min(x.end, end)):
                 axes.axvspan(word.start, word.end, color="orange", alpha=0.15, linewidth=0)
                 label = f"{word.text} {word.confidence:.2f}"
                 axes.text(max(word.start, start), -1, label, rotation=45, fontsize=8)
@@ -63,7 +58,7 @@ def draw(title: str, log_probs: Tensor, tokens: Tokens, alignment: Alignment, sh
     return figure
 
 
-def save(figure: Any, path: Path) -> None:
+def save(figure: "Figure", path: Path) -> None:
     with replacing(path) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the picture shows a box there
         figure.savefig(scratch, dpi=100)

@@ -1,12 +1,13 @@
 """Finds the utterances in audio files, folders, lhotse manifests and saved log-probabilities."""
 
+import contextlib
 import dataclasses
 import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,11 +15,20 @@ from torch import Tensor
 
 import k2grad
 from k2grad.cli.speech import manifests
-from k2grad.cli.speech.audio import Audio, check_files_of
-from k2grad.cli.speech.command import Problems
+from k2grad.cli.speech.audio import Audio, check_files_of, count_channels
+from k2grad.cli.speech.command import Problems, say
 from k2grad.decoding.saved import load_saved
 
-AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff")
+if TYPE_CHECKING:
+    from lhotse import SupervisionSegment
+    from lhotse.cut import Cut
+
+AUDIO = """
+    .wav .flac .ogg .oga .opus .spx .mp3 .mp2 .m4a .m4b .aac .ac3 .amr .wma .ape .wv .caf .au .w64
+    .sph .aif .aiff .aifc .gsm .mka .mp4 .m4v .mov .webm .mkv .avi .wmv .flv .mpg .mpeg .ts
+    .3gp .ogv
+""".split()
+TRANSCRIPTS = (".txt", ".lab", ".srt", ".vtt", ".TextGrid")
 SAVED = (".npz", ".npy", ".pt")
 
 
@@ -27,9 +37,53 @@ class Utterance:
     id: str
     load: Callable[[], Audio | Tensor]
     is_saved: bool = False  # as a model's output
-    words: list[str] | None = None
+    cues: list[str] | None = None  # its transcript, in the parts that subtitles show
+    has_cues: bool = False  # or else the parts are only lines
     file: Path | None = None  # the file that is this utterance and no other
-    supervision: Any = None  # from a manifest, timed from its recording
+    supervision: "SupervisionSegment | None" = None  # from a manifest, timed from its recording
+    channel: int | None = None  # if it is one of several
+    recording: str | None = None  # the id of them all, if that is not its own
+
+    @property
+    def text(self) -> str | None:
+        return None if self.cues is None else " ".join(" ".join(self.cues).split())
+
+    def channels(self) -> list[int]:
+        """By their numbers in the recording. If it cannot be read, that is reported in its turn."""
+        if self.supervision:
+            return [*np.ravel(self.supervision.channel).tolist()]
+        with contextlib.suppress(ValueError):
+            if self.file and self.file.is_file() and not self.is_saved:
+                return [*range(count_channels(self.file))]
+        return [0]
+
+    def audio(self) -> Audio:
+        audio = self.load()
+        assert isinstance(audio, Audio)
+        return audio
+
+    def on_channel(self, index: int, is_renamed: bool) -> "Utterance":
+        channels = self.channels()
+        channel = channels[index] if index < len(channels) else index
+        name = f"{self.id}-ch{channel}" if is_renamed else self.id
+        known = self.supervision and dataclasses.replace(self.supervision, id=name, channel=channel)
+        own = Utterance(name, lambda: self.audio().channel(index), False, supervision=known)
+        own.channel, own.recording = channel, self.id
+        own.file, own.cues = (None, None) if is_renamed else (self.file, self.cues)
+        return own
+
+    def by_channel(self, choice: int | str | None) -> list["Utterance"]:
+        """The chosen channel or the mix. With no choice, each channel that is its own recording."""
+        if self.is_saved or choice == "mix" or (self.supervision and len(self.channels()) == 1):
+            return [self]
+        if isinstance(choice, int):
+            return [self.on_channel(choice, False)]
+        # A supervision with a text is one utterance, on however many channels.
+        if self.cues is None and len(self.channels()) > 1:
+            with contextlib.suppress(Exception):  # which is reported in its turn
+                if len(distinct := self.audio().distinct_channels()) > 1:
+                    return [self.on_channel(index, True) for index in distinct]
+        return [self]
 
 
 def one_field(name: str) -> str:
@@ -66,11 +120,17 @@ def find_utterances(
 
 def _in_file_or_folder(path: Path) -> list[Utterance]:
     if path.is_dir():
-        files = [
-            x for x in sorted(path.rglob("[!.]*")) if x.suffix.lower() in AUDIO and x.is_file()
-        ]
+        every = [x for x in sorted(path.rglob("[!.]*")) if x.is_file()]
+        files = [x for x in every if x.suffix.lower() in AUDIO]
+        if others := [
+            x for x in every if x.suffix.lower() not in AUDIO and x.suffix not in TRANSCRIPTS
+        ]:
+            say(
+                f"warning: {path}: left out {len(others)} files that have no suffix of audio, such "
+                f"as {others[0].name}; name any that should be read"
+            )
         if not files:
-            raise ValueError(f"the folder holds no audio files ({', '.join(AUDIO)})")
+            raise ValueError("the folder holds no audio files")
         found = [utterance for file in files for utterance in _in_file_or_folder(file)]
     elif path.suffix.lower() in SAVED:
         found = _in_saved_file(path)
@@ -98,7 +158,7 @@ def _in_saved_file(path: Path) -> list[Utterance]:
     return [Utterance(one_field(str(key)), functools.partial(load, key), True) for key in saved]
 
 
-def _as_scores(array: Any) -> Tensor:
+def _as_scores(array: object) -> Tensor:
     scores = torch.as_tensor(array).detach()
     scores = scores[0] if scores.dim() == 3 and len(scores) == 1 else scores
     if scores.dim() != 2 or not scores.is_floating_point():
@@ -109,7 +169,7 @@ def _as_scores(array: Any) -> Tensor:
     return scores
 
 
-def _in_cut(cut: Any) -> Iterator[Utterance]:
+def _in_cut(cut: "Cut") -> Iterator[Utterance]:
     from lhotse import SupervisionSegment
 
     if not cut.has_recording:
@@ -124,12 +184,12 @@ def _in_cut(cut: Any) -> Iterator[Utterance]:
         placed = dataclasses.replace(
             placed, id=str(placed.id), recording_id=str(placed.recording_id)
         )
-        words = None if placed.text is None else str(placed.text).split()
+        cues = None if placed.text is None else [str(placed.text)]
         load = functools.partial(_audio_of, cut, in_cut.start, placed)
-        yield Utterance(one_field(placed.id), load, words=words, supervision=placed)
+        yield Utterance(one_field(placed.id), load, cues=cues, supervision=placed)
 
 
-def _audio_of(cut: Any, start_in_cut: float, placed: Any) -> Audio:
+def _audio_of(cut: "Cut", start_in_cut: float, placed: "SupervisionSegment") -> Audio:
     check_files_of(cut)
     if hasattr(cut, "tracks"):
         if start_in_cut < -0.01 or start_in_cut + placed.duration > cut.duration + 0.01:

@@ -292,7 +292,10 @@ def test_other_token_sets(run, peaked, write, tokens, frames, words):
     saved = peaked(tokens, x=frames.split())
     write("list.txt", "\n".join(words))
     for options in ([], ["--words", "list.txt"]):
-        assert run("decode", saved, *options).out.split() == ["x", *words]
+        assert (
+            run("decode", saved, *options).out
+            == f"x {('' if '你' in words else ' ').join(words)}\n"
+        )
 
 
 def test_bad_inputs_do_not_lose_the_good(run, noisy, write):
@@ -394,7 +397,7 @@ def test_files_however_they_were_saved(run, noisy, write, encode):
         ("--tokens", "<blk> 0\nA 2\n", "no token has id 1"),
         ("--tokens", "<blk> 0\nA 1\nB 1\n", "line 3 gives id 1"),
         ("--text", "noisy a\nnoisy b\n", "line 2 gives 'noisy' a second"),
-        ("--text", "other a\n", "such as 'noisy'"),
+        ("--text", "1\n0:1 --> 0:2\na\n", "its times must be"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(run, noisy, write, flag, content, cause):
@@ -406,3 +409,72 @@ def test_words_that_cannot_be_spelled_are_left_out(run, peaked, write):
     saved, words = peaked(LETTERS, x="AB"), write("words.txt", "<eps> 0\nab 1\nc 2\n#0 3\n<s> 4\n")
     status, out, err = run("decode", saved, "--words", words)
     assert (status, out) == (0, "x ab\n") and "leaves out 1 of the words" in err
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [
+        ("He was not an ill-disposed young man.", "0.00% (0 of 8 words"),
+        ("“<i>Hé was</i> — not [cough] an ill\u2011disposed, young man…”", "0.00% (0 of 8 words"),
+        ("He wasn\u2019t an ill-disposed young ♣", "42.86% (3 of 7 words"),
+    ],
+)
+def test_errors_are_of_words_and_not_of_how_they_are_written(run, one_clip, write, text, rate):
+    assert f"word error rate: {rate}" in run("decode", *one_clip, "--text", write("t", text)).err
+
+
+def test_a_number_is_right_in_a_spoken_form(run, clips, write):
+    pytest.importorskip("num2words")
+    text = write("text", "cards-001 10 of clubs\ncards-003 8 of clubs")
+    assert "(1 of 6 words: 1 substituted" in run("decode", clips[0], "--text", text).err
+
+
+def test_text_with_no_spaces_is_scored_by_characters(run, peaked, write):
+    saved = peaked(["<blk>", *"你好世界"], x="你好世界", y="你好界")
+    _, out, err = run("decode", saved, "--text", write("text", "x 你好\uff0c世界。\ny 你好 世界"))
+    assert out == "x 你好世界\ny 你好界\n" and "character error rate: 12.50% (1 of 8 char" in err
+    assert run("decode", peaked(["<blk>", "AH", "B"], x=["AH", "B"])).out == "x AH B\n"
+
+
+def test_prose_is_for_a_single_input(run, clips, write):
+    status, _, err = run("decode", clips[0], "--text", write("text", "ten of clubs"))
+    assert status == 2 and "no line starts with an utterance's id" in err
+
+
+def test_rescoring_distrusts_a_tiny_model_s_unk_too(run, peaked, write):
+    write("a.arpa", ARPA.replace("\taa\t", "\t<unk>\t"))
+    write("b.arpa", ARPA.replace("-1.2\taa\t", "-9\t<unk>\t"))
+    arguments = ("decode", peaked(LETTERS, x="BAB|A"), "--nbest", 1, "--arpa", "a.arpa")
+    assert ranked(run(*arguments, "--rescore", "b.arpa").out) == ranked(run(*arguments).out) != []
+
+
+def test_the_hotword_weight(run, clips, write):
+    arguments = "decode", clips[0], "--hotwords", write("hot", "clubs")
+    assert "CLOVES" in run(*arguments, "--hotword-weight", 0.1).out
+    assert "CLOVES" not in run(*arguments).out
+
+
+def test_saved_log_probs_keep_their_tokens_and_frames(run, peaked):
+    saved = peaked(["<s>", "<pad>", "|", "A"], **{"a/x": ["<pad>", "A"], "y": "A|A"})
+    first = run(
+        "decode",
+        saved,
+        "--blank",
+        1,
+        "--frame-shift",
+        0.04,
+        "--ctm",
+        "-",
+        "--save-log-probs",
+        "new/x.npz",
+    )
+    assert first.status == 0 and "a/x 0 0.04 0.04 A 0.90" in first.out
+    assert run("decode", "new/x.npz", "--ctm", "-") == first
+    assert run("decode", saved, "--save-log-probs", saved).status == 2
+
+
+def test_a_bar_is_only_for_a_terminal(run, clips, monkeypatch):
+    pytest.importorskip("tqdm")
+    assert not run("decode", clips[0]).err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "10/10" in run("decode", clips[0]).err

@@ -88,6 +88,32 @@ def test_other_rates_stereo_and_unreadable_files(run, write):
         assert cause in err
 
 
+def test_a_call_with_a_speaker_on_each_channel(run, write):
+    soundfile = pytest.importorskip("soundfile")
+    lhotse = pytest.importorskip("lhotse")
+
+    soundfile.write("call.wav", np.column_stack([joined("001"), joined("003")])[:28000], 16000)
+    lhotse.RecordingSet([lhotse.Recording.from_file("call.wav")]).to_file("call.jsonl")
+    write("call-ch0.txt", "Ten of clubs."), write("call-ch1.txt", "7 of clubs")
+    for source in ("call.jsonl", "call.wav"):
+        status, out, err = run("decode", source, "--ctm", "a.ctm", "--save-log-probs", "a.npz")
+        assert (status, out) == (0, "call-ch0 TEN OF CLUBS\ncall-ch1 SEVEN OF CLUBS\n")
+        places = [line[:6] for line in Path("a.ctm").read_text().splitlines()]
+        assert places == ["call 0"] * 3 + ["call 1"] * 3
+    assert "(0 of 6 words" in err and run("decode", "a.npz").out == out
+    assert [line[:6] for line in run("align", "call.wav").out.splitlines()] == places
+    out = run("decode", "call.wav", "--channel", 1, "--ctm", "-").out
+    assert out.startswith("call SEVEN OF CLUBS\ncall 1 ")
+    assert run("decode", "call.wav", "--channel", "mix").out.split()[0] == "call"
+    assert "no channel 2" in run("decode", "call.wav", "--channel", 2).err
+
+
+def test_a_file_that_is_cut_short_is_decoded_and_named(run, write):
+    write("cut.wav", (CARDS / "005.wav").read_bytes()[:37000])
+    status, out, err = run("decode", "cut.wav")
+    assert (status, out) == (1, "cut EIGHT OF SPADES\n") and "cut.wav is cut short" in err
+
+
 def test_aligning_manifests(run, references, saved_times):
     soundfile = pytest.importorskip("soundfile")
     pytest.importorskip("lhotse")
