@@ -189,6 +189,18 @@ def ctc(size: Size) -> Parts:
     return {"ctc_loss": Workload(steps)}
 
 
+def ctc_from_logits(size: Size) -> Parts:
+    symbols, boundary = size.targets()
+    logits, rest = size.noise(size.frames, size.classes), boundary.cpu().T[[3, 2]]
+
+    def step(is_fused: bool) -> Tensor:
+        values = logits if is_fused else logits.log_softmax(-1, torch.float32)
+        given = values.transpose(0, 1), symbols, *rest, 0, "sum", False, is_fused
+        return with_backward(k2grad.nn.functional.ctc_loss(*given), logits)
+
+    return {"ctc_loss": Workload({OURS: partial(step, True), "unfused": partial(step, False)})}
+
+
 def swoosh(size: Size) -> Parts:
     x = size.noise(size.frames, 1536)
     y = k2grad.fallback.swoosh_l(x)
@@ -218,6 +230,8 @@ WORKLOADS: dict[str, tuple[Callable[[Size], Parts], Size]] = {
     "tdt": (tdt, _PARAKEET),
     "rnnt-joint": (joint, _PARAKEET),
     "ctc": (ctc, Size(32, 400)),
+    "ctc-logits": (ctc_from_logits, Size(32, 400, classes=5000, dtype=torch.bfloat16)),
+    "ctc-logits-1025": (ctc_from_logits, Size(16, 250, 60, 1025)),
     **{f"swoosh-{name}": (swoosh, Size(30, 437, dtype=x)) for name, x in _TYPES.items()},
     **{f"rnnt-step-{n}-classes": (four_calls, Size(classes=n)) for n in (29, 5000)},
     **{f"rnnt-step-{n}-rows": (four_calls, Size(rows=n)) for n in (8, 200)},

@@ -93,6 +93,20 @@ def ctc(
     return Workload(steps, {"k2, beam 10": 0.02})
 
 
+def ctc_from_logits(shape: tuple[int, int, int, int], scale: float) -> Workload:
+    rows, frames, classes, tokens = shape
+    frames, tokens = scaled(frames, scale), max(int(tokens * scale), 1)
+    targets = torch.randint(1, classes, (rows, tokens), generator=torch.manual_seed(1)).to(device)
+    rest, ours = (targets, [frames] * rows, [tokens] * rows), k2grad.nn.functional.ctc_loss
+    losses = {
+        OURS: lambda x: ours(x.transpose(0, 1), *rest, fused_log_softmax=True),
+        "k2grad, after log_softmax": lambda x: ours(x.log_softmax(2).transpose(0, 1), *rest),
+        "torch": lambda x: torch.nn.functional.ctc_loss(x.log_softmax(2).transpose(0, 1), *rest),
+    }
+    logits = noise(rows, frames, classes)
+    return Workload({name: differentiated(loss, logits) for name, loss in losses.items()})
+
+
 def random_ctc(shape: tuple[int, int, int, int], scale: float, kind: str = "") -> Workload:
     rows, frames, classes, tokens = shape
     frames, tokens = scaled(frames, scale), max(int(tokens * scale), 1)
@@ -408,6 +422,8 @@ CHAR = (32, 400, 32, 120)
 FUSED: dict[str, Callable[[float], Workload]] = {
     "ctc-char": partial(random_ctc, CHAR, kind="graphs"),
     "ctc-bpe": partial(random_ctc, (32, 400, 500, 80), kind="graphs"),
+    "ctc-logits": partial(ctc_from_logits, (16, 250, 1025, 60)),
+    "ctc-logits-5000": partial(ctc_from_logits, (16, 400, 5000, 60)),
     "ctc-speech": lambda scale: with_plain_torch(speech(scale)),
     "ctc-single": partial(random_ctc, (1, 50, 32, 15)),
     "hard-scaled": partial(random_ctc, CHAR, kind="scaled"),

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs, unused_classes
+from k2grad.ops.ctc.compact import compact_targets
 from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
 from k2grad.ops.ctc.totals import loss_for
 from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
+from k2grad.ops.transducer.picked import picked_scores
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
     check_floats,
+    check_limits,
     check_reduction,
     kernel_input,
     spans_of,
@@ -41,6 +45,20 @@ def _flat(name: str, lengths: Integers) -> Tensor:
     return values if values.dim() == 1 else values.reshape(-1)
 
 
+def _own_log_probs(logits: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """(T, N, C) logits -> the same problem on the log-probabilities of each row's own classes."""
+    frames, rows, classes = logits.shape
+    check_limits(frames, classes)
+    columns, labels, *renamed = compact_targets(
+        *arguments, [rows, frames, classes], is_compiling(), logits.device
+    )
+    given = logits.transpose(0, 1), columns[:, None].expand(-1, frames, -1), labels
+    if logits.is_contiguous():  # the kernels are fastest in the order of memory
+        (scores,) = picked_scores(*(x.transpose(0, 1) for x in given), arguments[3])
+        return scores, (*renamed, 0)
+    return picked_scores(*given, arguments[3])[0].transpose(0, 1), (*renamed, 0)
+
+
 @eager_on_old_torch
 def ctc_loss(
     log_probs: Tensor,
@@ -50,6 +68,7 @@ def ctc_loss(
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
+    fused_log_softmax: bool = False,
 ) -> Tensor:
     """(T, N, C) log-probabilities and their targets -> the CTC loss, with torch's values.
 
@@ -65,6 +84,9 @@ def ctc_loss(
         reduction: "none", "sum" or "mean". "mean" first divides each loss by its target's length,
             where an empty target counts as 1.
         zero_infinity: Whether a row with no path has loss 0.
+        fused_log_softmax: Whether `log_probs` holds logits, to which the loss applies the
+            log-softmax. With many classes that is faster, and it keeps no copy of the logits, so
+            do not edit them before backward.
 
     Returns:
         (N,) losses with "none", else one. They are float64 for float64 input, else float32.
@@ -94,8 +116,12 @@ def ctc_loss(
         )
     lengths = _flat("input_lengths", input_lengths), _flat("target_lengths", target_lengths)
     arguments = ctc_arguments(log_probs.shape[1], targets, *lengths, blank)
+    if fused_log_softmax:
+        log_probs, arguments = _own_log_probs(log_probs, arguments)
     values = ctc_input(log_probs, 0, arguments)
-    return loss_for(values.device)(values, arguments, reduction, bool(zero_infinity))
+    loss = loss_for(values.device)(values, arguments, reduction, bool(zero_infinity))
+    # A certain model's probabilities can round to a sum above 1.
+    return loss - loss.detach().clamp(max=0.0) if fused_log_softmax else loss
 
 
 @eager_on_old_torch

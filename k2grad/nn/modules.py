@@ -17,6 +17,7 @@ class CTCLoss(torch.nn.Module):
         blank: The class of the blank.
         reduction: "none", "sum" or "mean". "mean" first divides each loss by its target's length.
         zero_infinity: Whether a row with no path has loss 0, and not +inf.
+        fused_log_softmax: Whether the input is logits, to which the loss applies the log-softmax.
 
     Raises:
         ValueError: The reduction is unknown.
@@ -30,12 +31,19 @@ class CTCLoss(torch.nn.Module):
         [0.2877, inf]
     """
 
+    fused_log_softmax = False  # for a stored module that has none
+
     def __init__(
-        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+        self,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        fused_log_softmax: bool = False,
     ) -> None:
         super().__init__()
         check_reduction(reduction)
         self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+        self.fused_log_softmax = fused_log_softmax
 
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Integers, target_lengths: Integers
@@ -55,7 +63,7 @@ class CTCLoss(torch.nn.Module):
             ValueError: A shape, a length or a label does not fit `log_probs`.
             TypeError: `log_probs` does not hold floats, or a length or target is no integer.
         """
-        options = (self.blank, self.reduction, self.zero_infinity)
+        options = (self.blank, self.reduction, self.zero_infinity, self.fused_log_softmax)
         return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
 
 

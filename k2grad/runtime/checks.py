@@ -75,14 +75,17 @@ def check_lengths(name: str, lengths: list[int], limit: int, what: str) -> int:
     return ordered[-1]
 
 
-def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
-    """3-D floats in float32 or float64, if they are within the limits."""
-    frames, classes = (shape := log_probs.shape)[time_axis], shape[2]
+def check_limits(frames: int, classes: int) -> None:
     if frames > MAX_FRAMES or classes > MAX_CLASSES:
         raise ValueError(
             f"log_probs has {frames} frames and {classes} classes, "
             f"and the limits are {MAX_FRAMES} and {MAX_CLASSES}"
         )
+
+
+def kernel_input(log_probs: Tensor, time_axis: int = 1) -> Tensor:
+    """3-D floats in float32 or float64, if they are within the limits."""
+    check_limits((shape := log_probs.shape)[time_axis], shape[2])
     return log_probs.resolve_neg() if log_probs.dtype in KERNEL_TYPES else log_probs.float()
 
 

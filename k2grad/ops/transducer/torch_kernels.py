@@ -63,7 +63,7 @@ def _marked(scores: Tensor, is_dead: Tensor, is_broken: Tensor) -> Tensor:
     return scores.masked_fill(is_broken, math.nan).masked_fill(is_dead, -math.inf)
 
 
-def _log_softmax(logits: Tensor) -> Tensor:
+def log_softmax(logits: Tensor) -> Tensor:
     normalizers, is_dead, is_broken = (x[..., None] for x in _log_sum_exp(logits))
     return _marked(logits - normalizers, is_dead, is_broken)
 
@@ -82,7 +82,7 @@ def softmax_formula(softmax: Softmax) -> Tensors:
         score = torch.where(classes < first, picked, normalized)
         scores.append(score.masked_fill(labels < 0, -math.inf))
     if durations:
-        by_duration = _log_softmax(logits[..., stop:]).masked_fill(labels[..., None] < 0, 0.0)
+        by_duration = log_softmax(logits[..., stop:]).masked_fill(labels[..., None] < 0, 0.0)
         scores = [score[..., None] + by_duration for score in scores]
     return *scores, normalizers.masked_fill(is_broken, math.nan).masked_fill(labels < 0, 0.0)
 
@@ -102,7 +102,7 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
         if durations:
             to_durations = (to_emit + to_blank).masked_fill_(labels[..., None] < 0, 0.0)
             to_durations -= times(
-                to_durations.sum(3, True), _log_softmax(logits[..., -durations:]).exp()
+                to_durations.sum(3, True), log_softmax(logits[..., -durations:]).exp()
             )
             to_emit, to_blank = to_emit.sum(3), to_blank.sum(3)
         to_emit, to_blank, normalizers = (
