@@ -18,6 +18,7 @@ from k2grad.autograd.fused import totals_over, with_final_scores
 from k2grad.backend.edits import Record, read_graphs, record
 from k2grad.backend.interface import Arcs, CheckedGraphs, ExactSearch
 from k2grad.ops.graph.totals import is_worth_fusing
+from k2grad.patching.lazy_copies import one_for_all
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa
 from k2grad.runtime.versions import backward_hooks, eager
 from k2grad.runtime.waits import Question
@@ -116,6 +117,8 @@ def intersect_dense(
     frame_idx_name: str | None = None,
 ) -> Fsa:
     """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
+    if a_to_b_map is None and hasattr(b_fsas, "dim0"):
+        a_fsas = one_for_all(a_fsas, b_fsas.dim0())
     read = functools.partial(_read_once, a_fsas)
     request = requests.make_request(
         a_fsas, b_fsas, seqframe_idx_name, frame_idx_name, read, a_to_b_map

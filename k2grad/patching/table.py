@@ -11,6 +11,7 @@ from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops.index import functions as index
 from k2grad.patching import decoders, fixes, guards, lazy_lattice, transducers
+from k2grad.patching.lazy_copies import putting_off_copies
 
 Replace = Callable[[Any], Any]
 
@@ -96,7 +97,9 @@ def left_in_place(library: Any) -> dict[str, Replace]:
 def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
     fused = {name: _by(function) for name, function in _FUSED.items() if fuse}
     if library.__name__ == "k2grad.fallback":  # which has no faults
-        return fused
+        return {**fused, "index_fsa": putting_off_copies} if fuse else {}
+    if fuse:
+        fused["index_fsa"] = lambda index: putting_off_copies(guards.with_checked_indexes(index))
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
         **dict.fromkeys(_CACHES_SCORES.split(), guards.with_checked_arcs),
