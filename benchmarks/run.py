@@ -2,7 +2,8 @@
 
 "ratio" is a row's time over that of its workload's first row. Peak memory is what one step adds
 to a new process, or to the GPU, its gradient included. With --simulate the times are estimates for
-three GPUs, which need none: see tools/simgpu/README.md.
+three GPUs, which need none: see tools/simgpu/README.md. With --calls it times every call,
+or those that hold the given words: see calls.py.
 """
 
 import argparse
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="below 1, a smoke test")
     parser.add_argument("--no-memory", action="store_true", help="skip the slow memory column")
     parser.add_argument("--k2", type=Path, help="a k2 wheel or package folder, to run its Python")
+    parser.add_argument("--calls", action="store_true", help="time single calls, worst first")
     parser.add_argument("--simulate", action="store_true", help="estimate the times on GPUs")
     parser.add_argument("--rows", type=int, default=2, help="how many rows to simulate")
     parser.add_argument("--launches", metavar="CARD", help="list the simulated launches on a card")
@@ -63,6 +65,12 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     if args.first_call:
         print(json.dumps(first_call(args.first_call)))
+        return
+    if args.calls:
+        import calls
+
+        sizes = [*calls.SIZES] if args.scale >= 1 else ["tiny"]
+        calls.report(args.workloads, sizes, args.seconds / 10)  # a call is short
         return
 
     import k2_python

@@ -1,9 +1,11 @@
 """The benchmark runs, and its peers' values agree. Nothing here is timed."""
 
 import importlib.util
+import inspect
 
 import pytest
 
+import k2grad
 from support import ROOT, close, gpu, grads, k2, run_python
 from support.rnnt import batch
 
@@ -20,6 +22,16 @@ def test_workloads_run_and_agree():
     options = "--scale", "0.05", "--seconds", "0", "--threads", "1", "--no-memory"
     output = run_python(ROOT / "benchmarks" / "run.py", *NAMES.split(), *options, K2GRAD_DATA="")
     assert {line.split()[1] for line in output.splitlines()[4:]} == set(NAMES.split())
+
+
+def test_every_public_function_is_timed_worst_first():
+    options = "--calls", "--scale", "0.05", "--seconds", "0", "--threads", "1"
+    output = run_python(ROOT / "benchmarks" / "run.py", *options)
+    ratios = [float(line.split("|")[1].strip() or "inf") for line in output.splitlines()[4:]]
+    assert ratios == sorted(ratios) and ratios[0] < float("inf")
+    functions = {name for name in k2grad.__all__ if inspect.isfunction(getattr(k2grad, name))}
+    untimed = {name for name in functions if f"k2grad.{name}(" not in output}
+    assert untimed == {"apply_to", "get_backend", "patch", "unpatch"}  # which a program calls once
 
 
 @gpu.needs_simgpu
