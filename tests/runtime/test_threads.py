@@ -1,6 +1,8 @@
 """Threads, forks and the compilation cache."""
 
+import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import k2grad
+from k2grad.runtime.numba import compiling
 from support import backend_free, grads, k2, log_probs, needs_linux, run_python
 
 
@@ -59,6 +62,16 @@ def test_forked_workers():
         timeout=120,
     )
     assert all(same_bits(*pair) for pair in zip(loader, expected, strict=True))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_says_so_once_at_a_terminal(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(os, "isatty", lambda _: is_terminal)
+    notice = compiling._Notice()
+    notice.patience = 0.0
+    for _ in range(2):
+        notice.during(time.sleep, 0.5)
+    assert capsys.readouterr().err.count("compiling kernels") == is_terminal
 
 
 def test_a_thread_that_outlives_the_main_one():

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import os
+import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -60,10 +65,34 @@ def add_cache(dispatcher: Any) -> None:
         cache.save_overload = _forgiving(cache.save_overload)
 
 
+class _Notice:
+    """Tells a person at a terminal, once, why the program has stood still."""
+
+    patience = 2.0  # the seconds that are left until then
+
+    def say(self) -> None:
+        self.patience = math.inf
+        print("k2grad: compiling kernels, which later runs load from a cache", file=sys.stderr)
+
+    def during(self, compile: Callable[..., object], *arguments: object) -> object:
+        if self.patience == math.inf or not os.isatty(2):
+            return compile(*arguments)
+        timer, start = threading.Timer(self.patience, self.say), time.monotonic()
+        timer.start()
+        try:
+            return compile(*arguments)
+        finally:
+            timer.cancel()
+            self.patience -= time.monotonic() - start
+
+
+_notice = _Notice()
+
+
 def make_interruptible(dispatcher: Any) -> None:
     """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
     with contextlib.suppress(AttributeError):  # then a Ctrl-C must wait for the compiler
-        dispatcher.compile = functools.partial(threads.off_main, dispatcher.compile)
+        dispatcher.compile = functools.partial(threads.off_main, _notice.during, dispatcher.compile)
 
 
 # Without Numba's events, a compilation that was interrupted runs to its end on its own thread.
