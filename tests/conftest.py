@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -11,7 +12,9 @@ from hypothesis import HealthCheck, settings
 import k2grad
 from k2grad.ops.index import k2_kernels
 from k2grad.runtime import devices
-from support import gpu, route
+from support import ROOT, gpu, route
+
+DATA = ROOT / "examples" / "data"
 
 settings.register_profile(
     "seeded",
@@ -135,3 +138,28 @@ def kernels(request, monkeypatch):
     monkeypatch.setattr(route, "device", device or "cpu")
     monkeypatch.setattr(route, "seeds", route.seeds if name == "numba" else 20)
     return name
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write_file
+
+
+@pytest.fixture
+def tokens():
+    return k2grad.decoding.Tokens.read(DATA / "tokens.txt")
+
+
+@pytest.fixture
+def clips():
+    return dict(np.load(DATA / "log_probs.npz"))
+
+
+@pytest.fixture
+def said(clips):
+    lines = dict(line.split(" ", 1) for line in (DATA / "text").read_text().splitlines())
+    return {name: lines[name] for name in clips}

@@ -1,5 +1,4 @@
 from support.commands import (  # noqa: F401
     in_a_scratch_folder,
     run,
-    write,
 )

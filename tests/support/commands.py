@@ -53,16 +53,6 @@ def run(capsys):
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write_file(name, content):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write_file
-
-
-@pytest.fixture
 def clips():
     """The arguments for the ten clips' log-probs and transcripts."""
     return DATA / "log_probs.npz", "--text", DATA / "text"

@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+from support import log_probs
+
 
 def arpa_text(grams):
     """From {words: (log10 score, log10 backoff)}."""
@@ -55,3 +57,11 @@ def peaks(symbols, said, height=12.0):
     logits = np.zeros((len(ids), len(symbols)), np.float32)
     logits[range(len(ids)), ids] = height
     return logits
+
+
+def spans(alignment, offset=0.0):
+    return [(round(x.start - offset, 6), round(x.end - offset, 6)) for x in alignment.words]
+
+
+def noise(frames, classes, seed):
+    return log_probs(frames, classes, seed=seed, scale=1.5).detach().numpy()

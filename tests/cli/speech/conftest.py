@@ -8,7 +8,6 @@ from support.commands import (  # noqa: F401
     references,
     run,
     word_list,
-    write,
 )
 
 
