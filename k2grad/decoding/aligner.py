@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Sequence, Set
+from difflib import SequenceMatcher
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ _SILENCE_COST = 0.3
 _UNREAD_COST, _TOKEN_COST = 20.0, 4.0
 # So few words, passed over where about as much speech is, were only misheard.
 _MOST_MISHEARD, _LEAST_RATIO, _MOST_RATIO = 4, 0.15, 3.0
+_LEAST_LIKENESS = 0.4
 _MOST_EXCESS = 4  # a transcript that needs so many times its audio's frames is not searched
 _NOBODY, _SKIPPED = -1, -2  # owners of nodes, besides the words
 _SCORES_AT_ONCE = 1 << 20
@@ -167,6 +169,12 @@ def _unread(sizes: dict[int, int], passed: Set[int], heard: Array, is_onset: Arr
     return unread
 
 
+def _are_alike(said: bytes, written: str) -> bool:
+    """A few words may be all of a transcript, and then only their letters show them misheard."""
+    texts = said.decode(errors="ignore").casefold(), written.casefold()
+    return SequenceMatcher(None, *texts).ratio() >= _LEAST_LIKENESS
+
+
 class Aligner:
     """(N, T, C) log-probabilities and N transcripts -> the time and confidence of each word.
 
@@ -264,17 +272,21 @@ class Aligner:
             passed = builder.sizes.keys() - set(np.unique(owners).tolist())
             if not passed:
                 break
-            if 2 * len(passed) > len(builder.sizes):
-                share = f"{len(passed)} of its {len(builder.sizes)} words"
-                cause = f"the transcript is mostly not in its audio: {share} were not heard"
-                raise self._failure(trellis, len(frames), cause)
             is_heard = (owners >= 0) & ~at_rest & (is_spoken | (columns < len(tokens)))
             is_onset = is_spoken & (np.diff(frames.argmax(1), prepend=-1) != 0) & (owners < 0)
             unread = _unread(builder.sizes, passed, np.where(is_heard, owners, -1), is_onset)
+            if 2 * len(passed) > len(builder.sizes):
+                said = b"".join(tokens.letters.texts[x] for x in frames.argmax(1)[is_onset])
+                if unread or not _are_alike(said, "".join(words[i] for i in sorted(passed))):
+                    raise self._not_heard(trellis, len(frames), len(passed), len(builder.sizes))
 
         is_wild = columns == len(tokens)
         # What matches anything takes the speech that it covers, or with none, its first frame.
         has_speech = np.bincount(nodes, is_spoken)[nodes] > 0
+        heard = set(owners[~is_wild | has_speech].tolist()) | writing.in_notes(words)
+        mute = [i for i in builder.sizes.keys() - heard if words[i][0].isalnum()]
+        if self._skips and 2 * len(mute) > len(builder.sizes):
+            raise self._not_heard(trellis, len(frames), len(mute), len(builder.sizes))
         is_first = np.diff(nodes, prepend=-1) != 0
         counts = np.where(is_wild, np.where(has_speech, is_spoken, is_first), ~at_rest)
         own = np.flatnonzero(counts & (owners >= 0))
@@ -285,6 +297,11 @@ class Aligner:
         ends = skipped[np.diff(nodes[skipped], append=-1) != 0] + 1
         spans = zip(seconds(starts, shift), seconds(ends, shift), strict=True)
         return Alignment(timed_words(words, owners[own], own, scores, shift), list(spans))
+
+    def _not_heard(self, trellis: Trellis, num_frames: int, count: int, words: int) -> ValueError:
+        share = f"{count} of its {words} words were not heard"
+        cause = f"the transcript is mostly not in its audio: {share}"
+        return self._failure(trellis, num_frames, cause)
 
     def _failure(self, trellis: Trellis, num_frames: int, cause: str) -> ValueError:
         needed, shift = trellis.min_frames, self._frame_shift

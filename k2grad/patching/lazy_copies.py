@@ -4,6 +4,7 @@ icefall's MMI loss copies its denominator for each row, and a fused total needs 
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.versions import eager
 
 _Index = Callable[[Fsa, Tensor], Fsa]
+_making = threading.RLock()
 
 
 class _Copies(NamedTuple):
@@ -29,13 +31,12 @@ class _Pending:
 
     def __getattribute__(self, name: str) -> Any:
         state = object.__getattribute__(self, "__dict__")
-        graph, indexes, index_fsa = state["_copies"]
         # Its attributes have a history exactly if the call was recorded.
-        with torch.inference_mode(False), torch.enable_grad():
-            made = index_fsa(graph, indexes)
-        state.update(vars(made))
-        object.__setattr__(self, "__class__", type(made))
-        del state["_copies"]
+        with _making, torch.inference_mode(False), torch.enable_grad():
+            if copies := state.get("_copies"):  # or another thread has made them
+                state.update(vars(made := copies.index_fsa(copies.graph, copies.indexes)))
+                object.__setattr__(self, "__class__", type(made))
+                del state["_copies"]
         return getattr(self, name)
 
 
@@ -48,8 +49,8 @@ def one_for_all(graphs: Fsa, count: int) -> Fsa:
     """The graph that these `count` copies stand for, if they are not made yet. Else `graphs`."""
     if not issubclass(type(graphs), _Pending):
         return graphs
-    copies: _Copies = object.__getattribute__(graphs, "__dict__")["_copies"]
-    return copies.graph if len(copies.indexes) == count else graphs
+    copies: _Copies | None = object.__getattribute__(graphs, "__dict__").get("_copies")
+    return copies.graph if copies and len(copies.indexes) == count else graphs
 
 
 def putting_off_copies(original: _Index) -> _Index:

@@ -239,3 +239,15 @@ def test_tags_take_no_time(tokens, clips, said):
         [clips["librivox-0880"]] * 2, [said["librivox-0880"], text]
     )
     assert tagged == plain
+
+
+@pytest.mark.parametrize(("text", "end"), [("Mr. Jean Deschouds", 81), ("Mr.", 34)])
+def test_a_short_transcript_that_is_all_misheard_aligns(tokens, clips, text, end):
+    (found,) = Aligner(tokens).align([clips["librivox-0870"][18:end]], [text])
+    assert all(word.end > word.start for word in found.words)
+
+
+@pytest.mark.parametrize("text", ["1995 2001", "\u043c\u0438\u0440"])
+def test_words_that_match_anything_do_not_align_on_silence(tokens, clips, text):
+    with pytest.raises(ValueError, match="mostly not in its audio"):
+        Aligner(tokens).align([clips["librivox-0880"][:3].repeat(50, 0)], [text])

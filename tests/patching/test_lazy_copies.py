@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,3 +65,10 @@ def test_copies_can_be_copied(again):
     with k2grad.patch(fuse=True):
         found = again(k2.index_fsa(denominator(), ints([0, 0])))
     assert torch.equal(found.scores, denominator().scores.repeat(2))
+
+
+def test_threads_that_look_at_once():
+    with k2grad.patch(fuse=True), ThreadPoolExecutor(4) as pool:
+        copies = k2.index_fsa(denominator(), ints([0] * 64))
+        counts = set(pool.map(lambda _: copies.num_arcs, range(4)))
+    assert counts == {64 * denominator().num_arcs}

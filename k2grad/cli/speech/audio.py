@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from lhotse.cut import Cut
 
 _SLACK_SECONDS = 0.25  # by which a header may overstate a length
+_LONGEST_GAP = 600.0  # seconds; a longer jump is a new clock
 _STREAMED_SIZE = 0x7FFF0000  # from here up, the size in a WAV header says that it was not known
 _SILENT, _ALIKE = 0.003, 0.5  # a channel's share of the loudest; a correlation of spectrograms
+_STEADY = 0.1  # hiss and hum vary in loudness by less than this share
 _WINDOW_SECONDS, _MOST_WINDOWS = 0.064, 10_000
+_Samples = NDArray[np.float32]
 
 
 @contextlib.contextmanager
@@ -59,6 +62,18 @@ def _lacks_its_end(path: Path) -> bool:
     return head.startswith(b"RIFF") and size < int.from_bytes(head[4:], "little") < _STREAMED_SIZE
 
 
+def _with_gaps(samples: _Samples, rate: int, frames: list["AudioFrame"], start: float) -> _Samples:
+    """With silence where the frames' times jump ahead, so that subtitles fit the video."""
+    parts, taken, decoded, added = [], 0, 0.0, 0.0
+    for frame in frames:
+        if _SLACK_SECONDS < (gap := (frame.time or 0) - start - decoded - added) < _LONGEST_GAP:
+            silence = np.zeros((len(samples), round(gap * rate)), np.float32)
+            parts += [samples[:, taken : (taken := round(decoded * rate))], silence]
+            added += gap
+        decoded += frame.samples / frame.rate
+    return np.concatenate([*parts, samples[:, taken:]], 1) if parts else samples
+
+
 class Audio(NamedTuple):
     samples: NDArray[np.float32]  # (channels, time)
     rate: int
@@ -77,6 +92,8 @@ class Audio(NamedTuple):
                     frames += packet.decode()
                 except av.InvalidDataError:  # as is the tag between two joined MP3 files
                     is_damaged |= not any(tag in bytes(packet) for tag in (b"ID3", b"TAG"))
+            start, demuxer = (stream.container.start_time or 0) / 1e6, stream.container.format.name
+            is_damaged |= any(x[0] <= av.logging.ERROR and x[1] == demuxer for x in log)
             stated = float((stream.duration or 0) * (stream.time_base or 0))
         if not frames:
             return cls(np.zeros((1, 0), np.float32), 1)
@@ -89,6 +106,7 @@ class Audio(NamedTuple):
 
         seconds, messages = samples.shape[1] / rate, " ".join(entry[2] for entry in log)
         is_short = seconds < stated - _SLACK_SECONDS and "Estimating duration" not in messages
+        samples = _with_gaps(samples, rate, frames, start)
         if is_short or is_damaged or "ended prematurely" in messages or _lacks_its_end(path):
             return cls(samples, rate, f"{path} is cut short or damaged; {seconds:.2f} s were read")
         return cls(samples, rate)
@@ -109,6 +127,8 @@ class Audio(NamedTuple):
         changes = (spectra - spectra.mean(1, keepdims=True)).reshape(len(spectra), -1)
         products = changes @ changes.T
         levels, kept = np.sqrt(products.diagonal()), list[int]()
+        loudness = np.linalg.norm(spectra, axis=2)
+        levels[(loudness.std(1) < _STEADY * loudness.mean(1)) & (levels < levels.max())] = 0.0
         for i in np.flatnonzero(levels > _SILENT * levels.max()).tolist():
             if all(products[i, j] < _ALIKE * levels[i] * levels[j] for j in kept):
                 kept.append(i)

@@ -11,6 +11,8 @@ from k2grad.cli.speech.utterances import TRANSCRIPTS, Utterance, one_field
 from k2grad.text import fields_of, read_text
 
 _TIME_CODE = re.compile(r"^\s*[\d:]+:\d+(?:[.,]\d+)?[ \t]*-->", re.MULTILINE)
+# Such as utt1 or 103-1240-0000, which no line of prose starts with.
+_ID = re.compile(r"(?=.*[\d_])(?!\d+(?:st|nd|rd|th|s)?$|[\d.]+$)[\w./-]*\w")
 _OTHER_TIER = re.compile(r"(?i)phon|syll|untranscribed|comment|note|translation")
 
 
@@ -77,12 +79,16 @@ def add_transcripts(utterances: list[Utterance], path: Path, is_single: bool) ->
     is_nist = all(re.fullmatch(r"\(.+\)", fields[-1]) for _, fields in lines)
     rows = [(n, x[-1][1:-1], x[:-1]) if is_nist else (n, x[0], x[1:]) for n, x in lines]
     names, first = {name for x in utterances for name in _names_of(x)}, utterances[0]
-    if names.isdisjoint(name for _, name, _ in rows):
-        if not is_single:
+    keys = [name for _, name, _ in rows]
+    is_table = bool(rows) and (is_nist or all(map(_ID.fullmatch, keys)))
+    if names.isdisjoint(keys):
+        if is_table or not is_single:
             raise ValueError(f"{path}: no line starts with an utterance's id, such as {first.id!r}")
         if rows:
             say(f"{path} has no line for {first.id!r}, so all of it is taken as the transcript")
         return _add_transcript(first, content, cues)
+    if is_single and not is_table and not names.issuperset(keys):
+        say(f"{path} is read as lines of `id words`, so only the line for {first.id!r} counts")
     table: dict[str, str] = {}
     for number, name, words in rows:
         text = " ".join(word for word in words if word not in ("<s>", "</s>"))

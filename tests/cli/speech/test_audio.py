@@ -81,6 +81,25 @@ def test_joined_mp3_files(write, channels, rate):
     assert audio.samples.shape[1] / 16000 == pytest.approx(7, abs=0.3) and not audio.fault
 
 
+def test_a_gap_in_the_timestamps_is_silence(write):
+    file, samples = io.BytesIO(), np.float32([bursts(0, 1)])
+    with av.open(file, "w", "matroska") as container:
+        stream = container.add_stream("pcm_f32le", 16000, layout="mono")
+        for second in (0, 3):
+            frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
+            frame.rate, frame.pts = 16000, 16000 * second
+            container.mux(stream.encode(frame))
+    audio = Audio.read(write("a.mka", file.getvalue()))
+    np.testing.assert_array_equal(audio.samples, np.kron([1, 0, 0, 1], samples))
+    assert not audio.fault
+
+
+def test_a_hole_in_a_file_is_named(write):
+    data = bytearray(encoded("webm", [bursts(0, 12)]))
+    data[len(data) // 4 : len(data) // 2] = bytes(len(data) // 2 - len(data) // 4)
+    assert "damaged" in Audio.read(write("a.webm", bytes(data))).fault
+
+
 def test_each_of_many_channels_keeps_its_samples(write):
     samples = np.array([bursts(seed, 0.5) for seed in range(8)])
     found = Audio.read(write("a.wav", encoded("wav", samples))).samples
@@ -99,8 +118,9 @@ A, B = bursts(0), bursts(1)
         ([A, -0.3 * A], 1),
         ([A, np.roll(A, 100) + 0.5 * np.roll(A, 700)], 1),
         ([0 * A, A], 1),
+        ([A, 0.003 * np.random.default_rng(2).normal(size=len(A))], 1),
     ],
-    ids=["a call", "with crosstalk", "four", "panned", "a far microphone", "one silent"],
+    ids=["a call", "with crosstalk", "four", "panned", "a far microphone", "one silent", "hiss"],
 )
 def test_which_channels_are_different_recordings(channels, count):
     assert len(Audio(np.float32(channels), 16000).distinct_channels()) == count

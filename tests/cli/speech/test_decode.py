@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import k2grad
+from k2grad.cli.speech.scoring import ErrorRate
 from support import RELEASE, k2, log_probs, needs_posix, run_python
 from support.release import FORMAT_2
 
@@ -427,6 +428,24 @@ def test_a_number_is_right_in_a_spoken_form(run, clips, write):
     pytest.importorskip("num2words")
     text = write("text", "cards-001 10 of clubs\ncards-003 8 of clubs")
     assert "(1 of 6 words: 1 substituted" in run("decode", clips[0], "--text", text).err
+
+
+@pytest.mark.parametrize(
+    ("text", "heard", "errors"),
+    [
+        ("the 1 who came first", "THE ONE WHO CAME FIRST", 0),
+        ("It cost $5, or 10%.", "IT COST FIVE DOLLARS OR TEN PERCENT", 0),
+        ("100 men [a door slams] and 101", "A HUNDRED MEN AND ONE HUNDRED ONE", 0),
+        ("May 25, 1995", "MAY TWENTY FIFTH NINETEEN NINETY FIVE", 0),
+        ("in 1995", "IN NINETEEN NINETY FIFE", 1),
+        ("7", "", 1),
+    ],
+)
+def test_a_number_takes_the_form_that_was_heard_in_its_place(tokens, text, heard, errors):
+    pytest.importorskip("num2words"), pytest.importorskip("kaldialign")
+    rate = ErrorRate(tokens)
+    rate.add(text, heard)
+    assert rate.counts["total"] == errors
 
 
 def test_text_with_no_spaces_is_scored_by_characters(run, peaked, write):

@@ -109,3 +109,14 @@ def test_a_transcript_from_a_pipe(run, one_clip, expected):
     os.write(writing, TEXT.encode()), os.close(writing)
     assert run("align", *one_clip, "--text", f"/dev/fd/{reading}").out == expected
     os.close(reading)
+
+
+@pytest.mark.parametrize("text", ["utt1 he was\nutt2 not", "103-1240-0 he was", "he was (a)"])
+def test_a_table_that_lacks_the_utterance_is_not_prose(run, one_clip, write, text):
+    status, _, err = run("align", *one_clip, "--text", write("text", text))
+    assert status == 2 and "no line starts with an utterance's id" in err
+
+
+def test_prose_with_a_line_that_starts_with_the_id_gets_a_warning(run, one_clip, write):
+    err = run("decode", *one_clip, "--text", write("text", "He was not\none young man")).err
+    assert "only the line for 'one' counts" in err
