@@ -38,8 +38,9 @@ def _changed_settings() -> list[_Setting]:
     ]
     # From torch 2.9 each library has its own precision, which the older setting overwrites.
     for matmul in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)):
-        if (precision := getattr(matmul, "fp32_precision", "none")) != "none":
-            settings.append(_Setting(partial(setattr, matmul, "fp32_precision"), precision, "ieee"))
+        with suppress(AssertionError):  # which some torches raise for a name that they lack
+            if (now := getattr(matmul, "fp32_precision", "none")) != "none":
+                settings.append(_Setting(partial(setattr, matmul, "fp32_precision"), now, "ieee"))
     with suppress(RuntimeError):  # which says that the program has used the newer settings
         precision = torch.get_float32_matmul_precision()
         settings.append(_Setting(torch.set_float32_matmul_precision, precision, "highest"))

@@ -11,7 +11,7 @@ import torch
 
 import k2grad
 from k2grad.runtime.numba import compiling
-from support import backend_free, grads, k2, log_probs, needs_linux, run_python
+from support import backend_free, grads, k2, log_probs, needs_linux, needs_torch_2, run_python
 
 
 def results(seed):
@@ -74,6 +74,7 @@ def test_a_long_compilation_says_so_once_at_a_terminal(monkeypatch, capsys, is_t
     assert capsys.readouterr().err.count("compiling kernels") == is_terminal
 
 
+@needs_torch_2
 def test_a_thread_that_outlives_the_main_one():
     code = """import threading, torch
 def work():
