@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from k2grad.backend.interface import Arcs
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.ops.index.routes import row_kernels
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import move, on_host, upload
 
 MAX_INT32 = 2**31 - 1
@@ -20,8 +20,9 @@ def check_total(total: int) -> None:
         raise ValueError(f"the result would have {total} entries; the limit is {MAX_INT32}")
 
 
-def _array_splits(sizes: ArrayLike) -> Array:
-    splits = splits_of(sizes)
+def array_splits(sizes: Any) -> Array:
+    splits = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=splits[1:])
     check_total(splits[-1])
     return splits.astype(np.int32)
 
@@ -29,7 +30,7 @@ def _array_splits(sizes: ArrayLike) -> Array:
 def splits_from_sizes(sizes: Tensor, total: int | None = None) -> Tensor:
     """Here and below, a total that the caller knows spares a wait for a device."""
     if on_host(sizes) or (sizes.is_cpu and total is None):
-        return torch.from_numpy(_array_splits(sizes.numpy()))
+        return torch.from_numpy(array_splits(sizes.numpy()))
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
     check_total(int(splits[-1]) if total is None else total)
     return splits.int()
@@ -57,6 +58,22 @@ def select_rows(splits: Tensor, rows: Tensor, total: int | None = None) -> tuple
     return new_splits, shifts
 
 
+def select_own_rows(
+    splits: Tensor, rows: Tensor, total: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`select_rows`, for splits that are on the device of their data, and so may use Numba."""
+    if kernels := row_kernels(splits):
+        arrays = splits.numpy(), rows.numpy().astype(np.int64)
+        new_splits = np.empty(len(arrays[1]) + 1, np.int32)
+        if (count := kernels.selected_splits(*arrays, new_splits)) < 0:
+            raise ValueError("the row splits are out of order; were they edited in place?")
+        check_total(count)
+        kernels.selected_entries(*arrays, new_splits, sources := np.empty(count, np.int32))
+        if count:  # or NumPy gives a stride of 0, which k2 refuses
+            return torch.from_numpy(new_splits), torch.from_numpy(sources)
+    return select_rows(splits, rows, total)
+
+
 def check_selection(arcs: Arcs, graphs: Tensor) -> None:
     """Refuse, before any is copied, a choice of graphs that has too many arcs in all."""
     if len(graphs) * len(arcs.values) > MAX_INT32:  # or else spare a device the wait
@@ -72,14 +89,17 @@ def select_graphs(arcs: Arcs, graphs: Tensor, times: int | None = None) -> tuple
         check_selection(arcs, graphs)
     else:
         check_total(times * len(arcs.values))
-    state_splits, states = select_rows(
+    state_splits, states = select_own_rows(
         arcs.state_splits, move(graphs, device) if graphs.is_cpu else graphs.to(device), totals[0]
     )
-    arc_splits, arc_map = select_rows(arcs.arc_splits, states, totals[1])
+    arc_splits, arc_map = select_own_rows(arcs.arc_splits, states, totals[1])
     return Arcs(arcs.values.index_select(0, arc_map), state_splits, arc_splits), arc_map
 
 
 def join_splits(parts: Sequence[Tensor], total: int | None = None) -> Tensor:
+    if all(map(on_host, parts)):
+        sizes = [part[1:] - part[:-1] for part in map(Tensor.numpy, parts)]
+        return torch.from_numpy(array_splits(np.concatenate(sizes)))
     return splits_from_sizes(torch.cat([part.diff() for part in parts]), total)
 
 
@@ -130,12 +150,15 @@ def with_scores(arcs: Arcs, scores: Tensor) -> Arcs:
 
 def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     """Arcs that are ordered by graph and source, given each graph's number of states and arcs."""
-    state_splits = _array_splits(state_counts)
-    sources = values[:, 0] + np.repeat(state_splits[:-1], arc_counts)
-    arc_splits = _array_splits(np.bincount(sources, minlength=state_splits[-1]))
+    state_splits = array_splits(state_counts)
+    sources = values[:, 0]
+    if len(state_splits) > 2:
+        sources = sources + state_splits[:-1].repeat(arc_counts)
+    arc_splits = array_splits(np.bincount(sources, minlength=state_splits[-1]))
     return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
 
 
+_FEW_ARCS = 20_000  # which cost less to copy twice than to take apart graph by graph
 # NumPy copies one item of 16 bytes several times faster than four of 4.
 _ROW = np.dtype(
     {"names": ["arc", "x", "y"], "formats": ["V16", "i4", "i4"], "offsets": [0, 12, 16]}
@@ -146,8 +169,10 @@ def stack_results(
     rows: Sequence[Array], state_counts: Sequence[int]
 ) -> tuple[Arcs, Tensor, Tensor]:
     """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
+    counts = [*map(len, rows)]
+    if 0 < sum(counts) < _FEW_ARCS:
+        rows = [np.concatenate(rows)]
     parts = [np.empty(0, _ROW), *(part.reshape(-1).view(_ROW) for part in rows)]
     values, x, y = (np.concatenate([part[name] for part in parts]) for name in ("arc", "x", "y"))
-    counts = np.fromiter(map(len, rows), np.int64)
     arcs = arcs_from_sizes(values.view(np.int32).reshape(-1, 4), state_counts, counts)
     return arcs, torch.from_numpy(x), torch.from_numpy(y)

@@ -31,8 +31,8 @@ def host_arrays(arcs: Arcs) -> tuple[Array, Array, Array]:
     if not arcs.has_right_types:
         raise ValueError(f"arcs must be (arcs, 4) and their row splits 1-D, all in int32; {_HINT}")
     parts = arcs if on_host(arcs.values) else to_host(*arcs)
-    values, state_splits, arc_splits = [part.contiguous().numpy() for part in parts]
-    return values, state_splits, arc_splits
+    values, by_graph, by_state = parts
+    return values.contiguous().numpy(), by_graph.contiguous().numpy(), by_state.contiguous().numpy()
 
 
 def checked_arrays(
@@ -59,7 +59,7 @@ def checked_magnitude(arcs: Arcs, num_classes: int) -> Magnitude | None:
     return Magnitude(largest, largest) if largest < math.inf else None
 
 
-def _check_splits(splits: Array, total: int, what: str) -> None:
+def check_row_splits(splits: Array, total: int, what: str) -> None:
     if not len(splits) or splits[0] or splits[-1] != total:
         raise ValueError(f"the row splits must run from 0 to the {total} {what}; {_HINT}")
     if (splits[1:] < splits[:-1]).any():
@@ -67,8 +67,8 @@ def _check_splits(splits: Array, total: int, what: str) -> None:
 
 
 def check_splits(values: Array, state_splits: Array, arc_splits: Array) -> None:
-    _check_splits(arc_splits, len(values), "arcs")
-    _check_splits(state_splits, len(arc_splits) - 1, "states")
+    check_row_splits(arc_splits, len(values), "arcs")
+    check_row_splits(state_splits, len(arc_splits) - 1, "states")
 
 
 def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes: int) -> None:

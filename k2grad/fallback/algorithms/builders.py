@@ -1,18 +1,21 @@
 """Linear graphs, CTC graphs and graphs of frames, numbered as k2 numbers them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.arcs import arcs_from_sizes, check_total
+from k2grad.backend.checks import check_row_splits
+from k2grad.backend.interface import Arcs
 from k2grad.fallback.algorithms.wiring import expand
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.kernels import chains
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import unflatten
-from k2grad.runtime.arrays import Array, ranges_of, splits_of
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_int
 
 _Device = torch.device | str | None
@@ -31,33 +34,32 @@ def _build(
     return fsa
 
 
-def ended_lists(name: str, lists: object) -> tuple[Array, Array, Array]:
-    """Lists of labels with -1 after each: the labels, their positions, and the lists' lengths."""
+def follow_lists(
+    name: str, lists: object, kernel: Callable[..., int], option: bool = False
+) -> tuple[Arcs, Array]:
+    """The arcs and the aux labels that a kernel of `chains` makes of lists of labels."""
     ragged = lists if isinstance(lists, RaggedTensor) else RaggedTensor(lists)
     if ragged.num_axes != 2 or ragged.dtype != torch.int32:
         raise TypeError(f"{name} must be lists of int32 labels")
-    splits, labels = ragged.shape.row_splits(1).cpu().numpy(), ragged.values.cpu().numpy()
-    if (labels < 0).any():
-        raise ValueError(f"{name} cannot be negative, but one is {labels.min()}")
-    sizes = np.diff(splits).astype(np.int64) + 1
-    return np.insert(labels, splits[1:], -1), ranges_of(sizes), sizes
+    splits, labels = ragged.shape._splits[0].cpu().numpy(), ragged.values.cpu().numpy()
+    if ragged is lists:
+        check_row_splits(splits, len(labels), "labels")
+    if len(labels) and (least := labels[labels.argmin()]) < 0:
+        raise ValueError(f"{name} cannot be negative, but one is {least}")
+    steps = len(labels) + len(splits) - 1
+    most_arcs = steps * (5 if kernel is chains.ctc else 3 if option else 1)
+    check_total(max(most_arcs, 2 * steps))
+    values, outputs = np.zeros((most_arcs, 4), np.int32), np.empty(most_arcs, np.int32)
+    state_splits, arc_splits = np.zeros(len(splits), np.int32), np.zeros(2 * steps + 1, np.int32)
+    count = kernel(labels, splits, bool(option), (values, outputs, state_splits, arc_splits))
+    parts = values[:count], state_splits, arc_splits[: state_splits[-1] + 1]
+    return Arcs(*map(torch.from_numpy, parts)), outputs[:count]
 
 
 def place(fsa: Fsa, source: object, device: _Device) -> Fsa:
-    return fsa.to(source.device if isinstance(source, RaggedTensor) else device or "cpu")
-
-
-def from_candidates(
-    candidates: Array, sizes: Array, state_counts: Array
-) -> tuple[Fsa, torch.Tensor]:
-    """(kinds, 5, positions) -> an FsaVec, and each arc's kind.
-
-    The five are source, destination, label, aux label, and whether the arc exists.
-    """
-    positions, kinds = np.nonzero(candidates[:, 4].T)
-    columns = [candidates[kinds, field, positions] for field in range(4)]
-    arc_counts = np.diff(np.searchsorted(positions, splits_of(sizes)))
-    return _build(columns, state_counts, arc_counts, single=False), torch.from_numpy(kinds)
+    """Move a graph that was built on the CPU to the device of its source, or else to `device`."""
+    device = source.device if isinstance(source, RaggedTensor) else device
+    return fsa.to(device) if device and device != "cpu" else fsa
 
 
 def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
@@ -75,7 +77,8 @@ def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
     """
     if not 0 <= as_int("max_token", max_token) < _MAX_TOPOLOGY_ARCS:
         raise ValueError(f"max_token is {max_token}, but must be from 0 to {_MAX_TOPOLOGY_ARCS}")
-    labels = np.r_[np.arange(1, max_token + 1), -1]
+    labels = np.arange(1, max_token + 2)
+    labels[-1] = -1
     columns = [np.zeros_like(labels), labels == -1, labels, labels]
     return _build(columns, [2], [len(labels)], single=True).to(device or "cpu")
 
@@ -130,13 +133,11 @@ def linear_fsa(
         >>> k2.linear_fsa([[5, 7], [9]]).shape
         (2, None, None)
     """
-    single = isinstance(labels, list | tuple) and not any(
-        isinstance(x, list | tuple) for x in labels
+    single = isinstance(labels, list | tuple) and not (
+        labels and isinstance(labels[0], list | tuple)
     )
-    ended, positions, sizes = ended_lists("labels", [labels] if single else labels)
-    return place(
-        _build([positions, positions + 1, ended], sizes + 1, sizes, single), labels, device
-    )
+    arcs, _ = follow_lists("labels", [labels] if single else labels, chains.linear)
+    return place(adopt(unflatten(arcs, single)), labels, device)
 
 
 def ctc_graph(
@@ -173,20 +174,10 @@ def ctc_graph(
         2 3 -1 -1 0
         3
     """
-    token, position, sizes = ended_lists("symbols", symbols)
-    previous, blank, zero = np.roll(token, 1), 2 * position, np.zeros_like(token)
-    follows = position > 0
-    # The arcs that lead up to each token: three from the token before, two from the blank between.
-    candidates = np.array(
-        [
-            [blank - 1, blank, zero, zero, follows],
-            [blank - 1, blank - 1, previous, zero, follows],
-            [blank - 1, blank + 1, token, token, follows & ((token != previous) | bool(modified))],
-            [blank, blank, zero, zero, zero + 1],
-            [blank, blank + 1, token, token, zero + 1],
-        ]
-    )
-    return place(from_candidates(candidates, sizes, 2 * sizes)[0], symbols, device)
+    arcs, outputs = follow_lists("symbols", symbols, chains.ctc, modified)
+    fsa = adopt(unflatten(arcs, single=False))
+    fsa.aux_labels = torch.from_numpy(outputs)
+    return place(fsa, symbols, device)
 
 
 def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> Fsa:
@@ -224,9 +215,9 @@ def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> 
     if modified:
         tokens, zeros = np.arange(1, count), np.zeros(count - 1, np.int64)
         twice = np.repeat(tokens, 2)
-        source = np.r_[0, zeros, zeros, 0, twice]
-        dest = np.r_[0, zeros, tokens, count, np.column_stack([tokens, zeros]).ravel()]
-        label = np.r_[0, tokens, tokens, -1, twice]
+        source = np.concatenate([[0], zeros, zeros, [0], twice])
+        dest = np.concatenate([[0], zeros, tokens, [count], np.array([tokens, zeros]).T.ravel()])
+        label = np.concatenate([[0], tokens, tokens, [-1], twice])
         output = np.where(source == 0, label, 0)
     else:
         source, dest = np.divmod(np.arange(count * (count + 1), dtype=np.int32), count + 1)

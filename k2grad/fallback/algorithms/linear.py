@@ -13,8 +13,10 @@ from k2grad.fallback.algorithms import builders
 from k2grad.fallback.algorithms.composition import intersect_device
 from k2grad.fallback.algorithms.unary import add_epsilon_self_loops, remove_epsilon_self_loops
 from k2grad.fallback.algorithms.wiring import Wiring, arcs_of
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.kernels import chains
 from k2grad.fallback.tensors.ragged import RaggedTensor
+from k2grad.fallback.tensors.ragged_arc import unflatten
 from k2grad.fallback.tensors.shape import shape_from_sizes
 
 _OFFSETS = "__ins_del_score_offset_internal_attr_"
@@ -38,7 +40,7 @@ def linear_fst(
         ValueError: If the lengths differ, or a label is negative.
     """
     fsa, outputs = builders.linear_fsa(labels), builders.linear_fsa(aux_labels)
-    if fsa.arcs.shape() != outputs.arcs.shape():
+    if fsa._arcs._shape != outputs._arcs._shape:
         raise ValueError("labels and aux_labels must have the same lengths")
     fsa.aux_labels = outputs.labels.clone()
     return fsa
@@ -119,20 +121,15 @@ def levenshtein_graph(
     Raises:
         ValueError: If a symbol is negative.
     """
-    token, position, sizes = builders.ended_lists("symbols", symbols)
-    zero = np.zeros_like(token)
-    # At each position: stand still, pass the token unmatched, or match it.
-    candidates = np.array(
-        [
-            [position, position, zero, zero, zero + 1],
-            [position, position + 1, zero, token, token != -1],
-            [position, position + 1, token, token, zero + 1],
-        ]
-    )
-    fsa, kinds = builders.from_candidates(candidates, sizes, sizes + 1)
-    scores = torch.tensor([ins_del_score, -0.5, 0.0])
-    fsa.scores = scores[kinds]
-    setattr(fsa, _OFFSETS, (scores[0] + 0.5) * (kinds == 0) + 0.0)
+    arcs, outputs = builders.follow_lists("symbols", symbols, chains.linear, True)
+    values, score = arcs.values.numpy(), np.float32(float(ins_del_score))
+    scores, stands_still = values.view(np.float32)[:, 3], values[:, 0] == values[:, 1]
+    scores[1:][stands_still[:-1] & (values[1:, 2] == 0)] = -0.5  # passes a token unmatched
+    scores[stands_still] = score
+    fsa = adopt(unflatten(arcs, single=False))
+    fsa.aux_labels = torch.from_numpy(outputs)
+    offsets = np.where(stands_still, score + np.float32(0.5), np.float32(0))
+    setattr(fsa, _OFFSETS, torch.from_numpy(offsets))
     return builders.place(fsa, symbols, device)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from k2grad.autograd.scores import get_arc_post
 from k2grad.backend.arcs import check_total
-from k2grad.fallback.algorithms.wiring import Wiring, label_order
+from k2grad.fallback.algorithms.wiring import Wiring, label_order, properties_of
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.kernels import paths
@@ -55,9 +55,9 @@ def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
         >>> ordered.labels.tolist(), arc_map.tolist()
         ([1, 2, -1], [1, 0, 2])
     """
-    old = Wiring(fsa)
-    if fsa.properties & fsa_properties.ARC_SORTED:
+    if properties_of("fsa", fsa) & fsa_properties.ARC_SORTED:
         return unchanged(fsa, ret_arc_map)
+    old = Wiring(fsa)
     result = old.select(label_order(old.source, old.dest, old.labels))
     return result if ret_arc_map else result[0]
 
@@ -87,10 +87,10 @@ def connect(fsa: Fsa) -> Fsa:
         >>> connected.shape, connected.labels.tolist()
         ((3, None), [1, -1])
     """
-    old = Wiring(fsa)
     looks_connected = fsa_properties.ACCESSIBLE | fsa_properties.COACCESSIBLE
-    if fsa.properties & looks_connected == looks_connected:
+    if properties_of("fsa", fsa) & looks_connected == looks_connected:
         return fsa
+    old = Wiring(fsa)
     kept = reachable(old.source, old.dest, old.starts, old.num_states)
     kept &= reachable(old.dest, old.source, old.finals, old.num_states)
     return old.select(np.flatnonzero(kept[old.source] & kept[old.dest]), kept)[0]
@@ -138,10 +138,16 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
             -1 for a loop.
     """
     old = Wiring(fsa)
-    states = np.delete(np.arange(old.num_states), old.finals)
-    zeros = np.zeros_like(states)
-    columns = (states, old.source), (states, old.dest), (zeros, old.labels), (zeros - 1, old.arcs)
-    result = old.derive(*map(np.concatenate, columns))
+    is_final = np.zeros(old.num_states, bool)
+    is_final[old.finals] = True
+    states = (~is_final).nonzero()[0]
+    zeros = np.zeros(len(states), np.int32)
+    result = old.derive(
+        np.concatenate([states, old.source]),
+        np.concatenate([states, old.dest]),
+        np.concatenate([zeros, old.labels]),
+        np.concatenate([zeros - 1, old.arcs]),
+    )
     return result if ret_arc_map else result[0]
 
 
@@ -156,7 +162,7 @@ def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
         A graph with the same states and all other arcs.
     """
     old = Wiring(fsa)
-    return old.select(np.flatnonzero((old.labels != 0) | (old.source != old.dest)))[0]
+    return old.select(((old.labels != 0) | (old.source != old.dest)).nonzero()[0])[0]
 
 
 @eager
@@ -176,10 +182,10 @@ def closure(fsa: Fsa) -> Fsa:
     starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
     ends, added = old.labels == -1, np.full(len(starts), -1)
     result, _ = old.derive(
-        np.r_[old.source, starts],
-        np.r_[np.where(ends, old.state_splits[old.graph], old.dest), finals],
-        np.r_[np.where(ends, 0, old.labels), added],
-        np.r_[old.arcs, added],
+        np.concatenate([old.source, starts]),
+        np.concatenate([np.where(ends, old.state_splits[old.graph], old.dest), finals]),
+        np.concatenate([np.where(ends, 0, old.labels), added]),
+        np.concatenate([old.arcs, added]),
     )
     fix_final_outputs(result)
     return result
@@ -210,9 +216,12 @@ def reverse(fsa: Fsa) -> Fsa:
     numbers = np.arange(old.num_states) + np.repeat((splits - old.state_splits)[:-1], old.sizes)
     numbers[old.starts], numbers[old.finals] = numbers[old.finals], numbers[old.starts]
     lasts, added = numbers[old.starts], np.full(len(old.starts), -1)
-    source, dest = np.r_[numbers[old.dest], lasts], np.r_[numbers[old.source], lasts + 1]
-    labels = np.r_[np.maximum(old.labels, 0), added]
-    return old.derive(source, dest, labels, np.r_[old.arcs, added], splits)[0]
+    source, dest = (
+        np.concatenate([numbers[old.dest], lasts]),
+        np.concatenate([numbers[old.source], lasts + 1]),
+    )
+    labels = np.concatenate([np.maximum(old.labels, 0), added])
+    return old.derive(source, dest, labels, np.concatenate([old.arcs, added]), splits)[0]
 
 
 @eager

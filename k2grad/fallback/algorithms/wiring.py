@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import derive
-from k2grad.backend.arcs import MAX_INT32, arcs_from_sizes
+from k2grad.backend.arcs import MAX_INT32, check_total
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
+from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa, check_fsa
+from k2grad.fallback.kernels.arcs import group_by_source
 from k2grad.fallback.tensors.ragged_arc import flatten
 from k2grad.ops.dag.numba_kernels import global_ends
 from k2grad.runtime.arrays import Array, ranges_of, splits_of
@@ -36,12 +38,18 @@ def expand(sizes: Array) -> tuple[Array, Array]:
 
 def assemble(source: Array, dest: Array, labels: Array, state_splits: Array) -> tuple[Arcs, Array]:
     """Arcs with no scores yet, stably ordered by source, and that order."""
-    order = np.argsort(source, kind="stable")
-    values = np.zeros((len(order), 4), np.int32)
-    values[:, 0], values[:, 1], values[:, 2] = source[order], dest[order], labels[order]
-    arc_counts = np.diff(np.searchsorted(values[:, 0], state_splits))
-    values[:, :2] -= np.repeat(state_splits[:-1], arc_counts).astype(np.int32)[:, None]
-    return arcs_from_sizes(values, np.diff(state_splits), arc_counts), order
+    check_total(max(state_splits[-1], len(source)))
+    columns, splits = np.empty((3, len(source)), np.int32), state_splits.astype(np.int32)
+    columns[0], columns[1], columns[2] = source, dest, labels
+    values, order = np.empty((len(source), 4), np.int32), np.empty(len(source), np.int64)
+    group_by_source(
+        columns, splits, arc_splits := np.zeros(splits[-1] + 2, np.int32), values, order
+    )
+    return Arcs(*map(torch.from_numpy, (values, splits, arc_splits[:-1]))), order
+
+
+def properties_of(name: str, fsa: Fsa) -> int:
+    return fsa_properties._compute(arcs_of(name, fsa))
 
 
 class Wiring:
@@ -49,16 +57,17 @@ class Wiring:
         self.values, self.state_splits, self.arc_splits = checked_arrays(arcs_of(name, fsa))
         self.fsa, self.single = fsa, len(fsa.shape) == 2
         self.source, self.dest, _ = global_ends(self.values, self.state_splits, self.arc_splits)
-        self.labels, self.sizes = self.values[:, 2], np.diff(self.state_splits)
+        firsts, ends = self.state_splits[:-1], self.state_splits[1:]
+        self.labels, self.sizes = self.values[:, 2], ends - firsts
         self.num_states, self.arcs = len(self.arc_splits) - 1, np.arange(len(self.values))
-        # Of the graphs that have states.
-        self.starts = self.state_splits[:-1][self.sizes > 0]
-        self.finals = self.state_splits[1:][self.sizes > 0] - 1
+        has_states = self.sizes.nonzero()
+        self.starts, self.finals = firsts[has_states], ends[has_states] - 1
 
     @cached_property
     def graph(self) -> Array:
         """The graph of each arc."""
-        return np.repeat(np.arange(len(self.sizes)), np.diff(self.arc_splits[self.state_splits]))
+        splits = self.arc_splits[self.state_splits]
+        return np.arange(len(self.sizes)).repeat(splits[1:] - splits[:-1])
 
     @property
     def scores(self) -> Array:
@@ -96,7 +105,8 @@ class Wiring:
 def label_order(source: Array, dest: Array, labels: Array) -> Array:
     """The order of arcs by source, label with -1 last, and destination."""
     keys = source.astype(np.int64) << 32 | labels.astype(np.int64) & 0xFFFFFFFF
-    order = np.argsort(keys, kind="stable")
-    if ((np.diff(keys[order]) == 0) & (np.diff(dest[order]) < 0)).any():
+    order = keys.argsort(kind="stable")
+    by_key, dests = keys[order], dest[order]
+    if ((by_key[1:] == by_key[:-1]) & (dests[1:] < dests[:-1])).any():
         return np.lexsort((dest, keys))
     return order

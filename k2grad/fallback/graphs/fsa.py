@@ -11,6 +11,7 @@ from k2grad.backend.arcs import MAX_INT32, score_column, stateless_graphs
 from k2grad.backend.checks import check_arcs, checked_arrays
 from k2grad.fallback.graphs import drawing, read_text, write_text
 from k2grad.fallback.graphs.fsa_base import FsaBase
+from k2grad.fallback.kernels.arcs import fit_labels
 from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
@@ -95,19 +96,20 @@ class Fsa(FsaBase):
             self.aux_labels = aux_labels.int() if isinstance(aux_labels, Tensor) else aux_labels
 
     def _adopt(self, arcs: RaggedArc) -> "Fsa":
-        scores = score_column(arcs.values()).clone(memory_format=torch.contiguous_format)
+        scores = score_column(arcs._values).clone(memory_format=torch.contiguous_format)
         vars(self).update(_arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={})
         return self
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RESERVED:  # which are absent while a copy is being made
             if name == "labels":
-                return self._arcs.values()[:, 2]
+                return self._arcs._values[:, 2]
             if name == _LABELS_VERSION:
                 return 0
-            for attributes in (self._tensor_attr, self._non_tensor_attr):
-                if name in attributes:
-                    return attributes[name]
+            if name in self._tensor_attr:
+                return self._tensor_attr[name]
+            if name in self._non_tensor_attr:
+                return self._non_tensor_attr[name]
         raise AttributeError(
             f"Unknown attribute {name}; if it is a method of k2.Fsa, k2grad's fallback lacks it"
         )
@@ -136,7 +138,7 @@ class Fsa(FsaBase):
         if size[:1] != (self.num_arcs,):
             raise ValueError(f"{name} has shape {size}, but the Fsa has {self.num_arcs} arcs")
         data = value.values if isinstance(value, RaggedTensor) else value
-        check_same_device(name, data, "the Fsa", self._arcs.values())
+        check_same_device(name, data, "the Fsa", self._arcs._values)
         if name == "labels":
             self._set_labels(data)
         else:
@@ -146,13 +148,10 @@ class Fsa(FsaBase):
     def _set_labels(self, labels: Tensor) -> None:
         """As in k2, final arcs keep label -1, and a -1 on any other arc becomes 0."""
         arcs = ragged_arc.flatten(self._arcs)
-        checked_arrays(arcs)
-        if (labels < -1).any():
-            raise ValueError(f"a label cannot be below -1, but one is {int(labels.min())}")
-        finals = (arcs.state_splits.diff() - 1).repeat_interleave(
-            arcs.arc_splits[arcs.state_splits.long()].diff().long()
-        )
-        arcs.values[:, 2] = labels.clamp(min=0).masked_fill(arcs.values[:, 1] == finals, -1)
+        fitted = labels.cpu().numpy().copy()
+        if (least := fit_labels(*checked_arrays(arcs), fitted)) < -1:
+            raise ValueError(f"a label cannot be below -1, but one is {least}")
+        arcs.values.select(1, 2).copy_(torch.from_numpy(fitted))
 
     def __delattr__(self, name: str) -> None:
         if name == "scores" or (
@@ -175,10 +174,12 @@ class Fsa(FsaBase):
         outputs = getattr(self, "aux_labels", None)
         if not isinstance(outputs, Tensor):
             raise ValueError("only an Fsa with a plain tensor of aux_labels can be inverted")
-        self.clone().labels = outputs  # any error comes before anything has changed
-        self.rename_tensor_attribute_("labels", "__swapped")
-        self.rename_tensor_attribute_("aux_labels", "labels")
-        return self.rename_tensor_attribute_("__swapped", "aux_labels")
+        inputs = self.labels.clone()
+        self.labels = outputs  # any error comes before anything has changed
+        del self._tensor_attr["aux_labels"]
+        self._tensor_attr["aux_labels"] = inputs
+        self._rename_others("labels", "__swapped")._rename_others("aux_labels", "labels")
+        return self._rename_others("__swapped", "aux_labels")
 
     def invert(self) -> "Fsa":
         """Return a copy with `labels` and `aux_labels` swapped, as `invert_` swaps them."""
@@ -202,11 +203,9 @@ class Fsa(FsaBase):
         return drawing.draw(self, filename, title)
 
     def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], object]) -> "Fsa":
-        other = adopt(arcs)
-        other._tensor_attr.update(
-            {name: convert(value) for name, value in self._tensor_attr.items()}
-        )
-        other._non_tensor_attr.update(self._non_tensor_attr)
+        other, others = object.__new__(Fsa), dict(self._non_tensor_attr)
+        tensors = {name: convert(value) for name, value in self._tensor_attr.items()}
+        vars(other).update(_arcs=arcs, _tensor_attr=tensors, _non_tensor_attr=others)
         return other
 
     def clone(self) -> "Fsa":
@@ -233,7 +232,7 @@ class Fsa(FsaBase):
             This Fsa if it is already there, and otherwise a copy.
         """
         arcs = self._arcs.to(device)
-        if arcs.values() is self._arcs.values():
+        if arcs._values is self._arcs._values:
             return self
         return self._rebuild(arcs, lambda value: value.to(device))
 

@@ -27,27 +27,29 @@ class FsaBase:
     _tensor_attr: dict[str, Any]
     _non_tensor_attr: dict[str, Any]
     scores: Tensor
+    labels: Tensor
 
     @property
     def arcs(self) -> RaggedArc:
         """The arcs as a `RaggedArc`, with the present scores written into them."""
-        score_column(self._arcs.values().data).copy_(self.scores.detach())
+        score_column(self._arcs._values.data).copy_(self.scores.detach())
         return self._arcs
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """`(num_states, None)` for a single Fsa, and `(num_fsas, None, None)` for an FsaVec."""
-        return (self._arcs.dim0(), *[None] * (self._arcs.num_axes() - 1))
+        shape = self._arcs._shape
+        return (shape.dim0, None) if shape.num_axes == 2 else (shape.dim0, None, None)
 
     @property
     def num_arcs(self) -> int:
         """The number of arcs, over all graphs."""
-        return self._arcs.num_elements()
+        return self._arcs._values.shape[0]
 
     @property
     def device(self) -> torch.device:
         """The device of the arcs and the tensor attributes."""
-        return self._arcs.values().device
+        return self._arcs._values.device
 
     @property
     def properties(self) -> int:
@@ -147,6 +149,9 @@ class FsaBase:
         setattr(self, dest_name, value.clone() if src_name == "labels" else value)
         if src_name not in ("labels", "scores"):
             del self._tensor_attr[src_name]
+        return self._rename_others(src_name, dest_name)
+
+    def _rename_others(self, src_name: str, dest_name: str) -> "Self":
         plain, moved = self._non_tensor_attr, {}
         for name in list(plain):
             if name.startswith(src_name):

@@ -1,8 +1,11 @@
 """k2.ragged: tensors whose rows differ in length."""
 
+import contextlib
+import struct
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +17,7 @@ from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
 from k2grad.runtime.checks import as_int, check_same_device
+from k2grad.runtime.devices import on_host, upload
 
 __all__ = [
     "RaggedShape",
@@ -32,13 +36,18 @@ def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tens
     is_text = isinstance(data, str)
     shape, leaves = shapes.shape_of_lists(shapes.parse_lists(data) if is_text else data)
     if is_text:
+        shapes.leaf_types(leaves)
         leaves = [int(leaf) if leaf.lstrip("+-").isdigit() else float(leaf) for leaf in leaves]
-    has_floats = any(isinstance(leaf, float) for leaf in leaves)
+    if leaves and dtype in (None, torch.int32):
+        with contextlib.suppress(struct.error, TypeError):  # unless all are integers that fit
+            packed = bytearray(struct.Struct(f"{len(leaves)}i").pack(*leaves))
+            return shape, torch.from_numpy(np.frombuffer(packed, np.int32))
+    has_floats = any(issubclass(kind, float) for kind in shapes.leaf_types(leaves))
     dtype = dtype or (torch.float32 if has_floats else torch.int32)
     if has_floats and not dtype.is_floating_point:
         raise TypeError(f"the values are not all integers, so they cannot be {dtype}")
     try:
-        return shape, torch.tensor(leaves, dtype=dtype)
+        return shape, torch.tensor(leaves, dtype=dtype).view(len(leaves))
     except RuntimeError as error:
         raise ValueError(f"the values do not fit {dtype}: {error}") from None
 
@@ -88,9 +97,10 @@ class RaggedTensor(RaggedBase):
         s: str | None = None,
         tensor: Tensor | None = None,
     ) -> None:
-        if len(given := [each for each in (data, s, tensor) if each is not None]) > 1:
-            raise TypeError("give only one of data, s and tensor")
-        data = given[0] if given else None
+        if s is not None or tensor is not None:
+            data, *others = (each for each in (data, s, tensor) if each is not None)
+            if others:
+                raise TypeError("give only one of data, s and tensor")
         if isinstance(data, RaggedShape):
             shape, value = data, dtype if value is None else value
         if shape is not None:
@@ -99,7 +109,7 @@ class RaggedTensor(RaggedBase):
                 raise ValueError(
                     f"the shape needs a 1-D tensor of {shape.numel()} values, not {found}"
                 )
-            check_same_device("value", value, "its shape", shape.row_splits(1))
+            check_same_device("value", value, "its shape", shape._splits[0])
         elif isinstance(data, Tensor):
             if data.dim() < 2:
                 raise ValueError("a ragged tensor needs at least 2 axes")
@@ -109,14 +119,15 @@ class RaggedTensor(RaggedBase):
             shape, value = shape.to(data.device), data.contiguous().view(-1)
         elif isinstance(data, str | list | tuple):
             shape, value = _from_lists(data, dtype)
-            shape, value = shape.to(device or "cpu"), value.to(device or "cpu")
+            if device or not value.is_cpu:
+                shape, value = shape.to(device or "cpu"), value.to(device or "cpu")
         else:
             raise TypeError(f"a RaggedTensor cannot be made from {type(data).__name__}")
         self._shape, self._values = shape, value
 
     def clone(self) -> "RaggedTensor":
         """Return a copy with its own values. Gradients flow back through it."""
-        return RaggedTensor(self._shape, self._values.clone())
+        return _paired(self._shape, self._values.clone())
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "RaggedTensor":
         """Move the values to a device, or convert them to a dtype, differentiably.
@@ -146,7 +157,7 @@ class RaggedTensor(RaggedBase):
             ValueError: If there are only 2 axes.
         """
         shapes.check_axis(axis, 0, self.num_axes - 1)
-        return RaggedTensor(self._shape.remove_axis(axis), self._values)
+        return _paired(self._shape.remove_axis(axis), self._values)
 
     def remove_values_eq(self, target: float) -> "RaggedTensor":
         """Drop the values that equal a number.
@@ -157,7 +168,7 @@ class RaggedTensor(RaggedBase):
         Returns:
             A ragged tensor with the same lists, some of which may now be empty.
         """
-        return self._keep(self._values != target)
+        return self._without(self._values == target)
 
     def remove_values_leq(self, cutoff: float) -> "RaggedTensor":
         """Drop the values that are less than or equal to a number.
@@ -168,12 +179,17 @@ class RaggedTensor(RaggedBase):
         Returns:
             A ragged tensor with the same lists, some of which may now be empty.
         """
-        return self._keep(~(self._values <= cutoff))
+        return self._without(self._values <= cutoff)
 
-    def _keep(self, mask: Tensor) -> "RaggedTensor":
+    def _without(self, mask: Tensor) -> "RaggedTensor":
         *outer, last = self._shape._splits
-        kept = flat.splits_from_sizes(mask)[last.long()]
-        return RaggedTensor(shapes.shape_from_splits([*outer, kept]), self._values[mask])
+        if on_host(mask):
+            kept = (~mask.numpy()).nonzero()[0]
+            last = torch.from_numpy(kept.searchsorted(last.numpy()).astype(np.int32))
+            values = gather(self._values, torch.from_numpy(kept))
+        else:
+            last, values = flat.splits_from_sizes(~mask)[last.long()], self._values[~mask]
+        return _paired(shapes.shape_from_splits([*outer, last]), values)
 
     def normalize(self, use_log: bool) -> "RaggedTensor":
         """Make each innermost list of floats sum to 1, differentiably.
@@ -184,7 +200,7 @@ class RaggedTensor(RaggedBase):
         Returns:
             A ragged tensor of the same shape.
         """
-        return RaggedTensor(self._shape, self._rows().normalized(use_log))
+        return _paired(self._shape, self._rows().normalized(use_log))
 
     def add(self, value: Tensor, alpha: float = 1) -> "RaggedTensor":
         """Add `alpha * value[i]` to every value of innermost list i, differentiably.
@@ -227,18 +243,20 @@ class RaggedTensor(RaggedBase):
         """
         if self.num_axes > 3 or self.dtype.is_floating_point:
             raise ValueError("unique needs a ragged tensor of integers, with 2 or 3 axes")
-        groups = (
-            self._shape.get_layer(0) if self.num_axes == 3 else regular_ragged_shape(1, self.dim0)
+        hashes, device = self._rows().hashes(), self.device
+        groups = np.array([0, len(hashes)])
+        if self.num_axes == 3:
+            groups = self._shape._splits[0].cpu().numpy()
+        owners = np.arange(len(groups) - 1).repeat(groups[1:] - groups[:-1])
+        order = np.lexsort((hashes, owners))
+        hashes, starts_run = hashes[order], np.ones(len(order) + 1, bool)
+        starts_run[1:-1] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
+        runs = starts_run.nonzero()[0]
+        splits, repeats, indices = (
+            upload(part.astype(np.int32), device)
+            for part in (runs.searchsorted(groups), runs[1:] - runs[:-1], order[runs[:-1]])
         )
-        hashes = RaggedTensor(groups.to(self.device), self._rows().hashes())
-        order, owners = hashes.sort_(need_new2old_indexes=True), hashes.shape.row_ids(1)
-        is_first = torch.ones_like(order, dtype=torch.bool)
-        is_first[1:] = (hashes.values.diff() != 0) | (owners.diff() != 0)
-        firsts = RaggedTensor(hashes.shape, torch.arange(len(order)).to(order))._keep(is_first)
-        counts = RaggedTensor(
-            firsts.shape, firsts.values.diff(append=order.new_tensor([len(order)]))
-        )
-        indices = order[is_first]
+        counts = _paired(shapes.shape_from_splits([splits]), repeats)
         result = self.index(indices, self.num_axes - 2)[0]
         return (
             result,
@@ -277,8 +295,7 @@ class RaggedTensor(RaggedBase):
             IndexError: If the axis or the range is out of bounds.
         """
         shapes.check_axis(axis, 0, self.num_axes - 1)
-        if not 0 <= begin <= end <= self.tot_size(axis):
-            raise IndexError(f"rows {begin} to {end} are not among {self.tot_size(axis)}")
+        _check_rows(begin, end, self._shape._splits[axis].numel() - 1)
         inner = shapes.shape_from_splits(self._shape._splits[axis:])
         shape, span = shapes.narrow(inner, begin, end)
         return RaggedTensor(shape, self._values[span])
@@ -303,10 +320,10 @@ class RaggedTensor(RaggedBase):
         """
         if isinstance(indexes, RaggedTensor):
             rows = self.index(indexes.values)[0]
-            return RaggedTensor(indexes.shape.compose(rows.shape), rows.values)
+            return _paired(indexes.shape.compose(rows.shape), rows.values)
         shape, sources = self._shape.index(axis, indexes)
         values = index_select(self._values, sources)  # type: ignore[arg-type]
-        return RaggedTensor(shape, values), sources if need_value_indexes else None
+        return _paired(shape, values), sources if need_value_indexes else None
 
     def __getitem__(self, key: int | slice | Tensor) -> Any:
         """Select from the first axis.
@@ -329,8 +346,12 @@ class RaggedTensor(RaggedBase):
             if step != 1:
                 raise ValueError("a slice of a ragged tensor must have step 1")
             return self.arange(0, begin, end if end > begin else begin)
-        row = self.arange(0, as_int("the index", key), as_int("the index", key) + 1)
-        return row.values if self.num_axes == 2 else row.remove_axis(0)
+        row = as_int("the index", key)
+        if self.num_axes > 2:
+            return self.arange(0, row, row + 1).remove_axis(0)
+        _check_rows(row, row + 1, self.dim0)
+        begin, end = self._shape._splits[0][row : row + 2].tolist()
+        return self._values[begin:end]
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -338,6 +359,18 @@ class RaggedTensor(RaggedBase):
             and self._shape == other._shape
             and torch.equal(self._values, other._values)
         )
+
+
+def _paired(shape: RaggedShape, values: Tensor) -> RaggedTensor:
+    """Of a shape and values that are known to fit."""
+    ragged = object.__new__(RaggedTensor)
+    ragged._shape, ragged._values = shape, values
+    return ragged
+
+
+def _check_rows(begin: int, end: int, count: int) -> None:
+    if not 0 <= begin <= end <= count:
+        raise IndexError(f"rows {begin} to {end} are not among {count}")
 
 
 create_ragged_tensor = RaggedTensor

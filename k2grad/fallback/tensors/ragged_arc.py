@@ -1,5 +1,6 @@
 """What `Fsa.arcs` is, and k2's tensor form of it."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from k2grad.backend.interface import Arcs
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.tensors import shape as shapes
 from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import check_tensor
 
 # With few arcs, a state number beyond this is a mistake, and would take gigabytes.
@@ -58,7 +60,7 @@ class RaggedArc(PartOfK2):
 
     def num_elements(self) -> int:
         """Return the number of arcs."""
-        return len(self._values)
+        return self._values.shape[0]
 
     def tot_size(self, axis: int) -> int:
         """Count the items of an axis.
@@ -133,7 +135,7 @@ class RaggedArc(PartOfK2):
 
     def clone(self) -> "RaggedArc":
         """Return a copy with its own values."""
-        return RaggedArc(self._shape, self._values.clone())
+        return _paired(self._shape, self._values.clone())
 
     def to(self, device: torch.device | str) -> "RaggedArc":
         """Move the arcs to a device.
@@ -144,7 +146,8 @@ class RaggedArc(PartOfK2):
         Returns:
             The arcs on that device. They share memory with these if they were already there.
         """
-        return RaggedArc(self._shape.to(device), self._values.to(device))
+        values = self._values.to(device)
+        return _paired(self._shape if values is self._values else self._shape.to(device), values)
 
     def index(self, axis: int, i: int) -> tuple["RaggedArc", int]:
         """Take the arcs of one graph of an FsaVec.
@@ -168,36 +171,40 @@ class RaggedArc(PartOfK2):
         return RaggedArc(shape.remove_axis(0), self._values[span]), span.start
 
 
+def _paired(shape: RaggedShape, values: Tensor) -> RaggedArc:
+    """Of a shape and values that are known to fit."""
+    arcs = object.__new__(RaggedArc)
+    arcs._shape, arcs._values = shape, values.contiguous()
+    return arcs
+
+
 def flatten(arcs: RaggedArc) -> Arcs:
-    values = arcs.values()
-    if arcs.num_axes() == 3:
-        return Arcs(values, arcs.row_splits(1), arcs.row_splits(2))
-    return flat.one_graph(values, arcs.row_splits(1))
+    splits = arcs._shape._splits
+    return (
+        Arcs(arcs._values, *splits) if len(splits) == 2 else flat.one_graph(arcs._values, *splits)
+    )
 
 
 def unflatten(arcs: Arcs, single: bool) -> RaggedArc:
-    splits = [arcs.arc_splits] if single else [arcs.state_splits, arcs.arc_splits]
-    return RaggedArc(shapes.shape_from_splits(splits), arcs.values)
+    return _paired(shapes.shape_from_splits(arcs[2:] if single else arcs[1:]), arcs.values)
 
 
-def _checked(values: Tensor, state_counts: Tensor, arc_counts: Tensor) -> Arcs:
-    if state_counts.sum() > 2 * len(values) + MAX_UNUSED_STATES:
+def _checked(values: Array, state_counts: Array, arc_counts: Array) -> Arcs:
+    if (num_states := state_counts.sum()) > 2 * len(values) + MAX_UNUSED_STATES:
         raise ValueError(
-            f"{int(state_counts.sum())} states are too many for {len(values)} arcs; "
+            f"{num_states} states are too many for {len(values)} arcs; "
             f"at most {MAX_UNUSED_STATES} may be unused"
         )
-    graph = torch.repeat_interleave(arc_counts.long())
-    sources = values[:, 0]
+    graph, sources = np.arange(len(arc_counts)).repeat(arc_counts), values[:, 0]
     misplaced = (sources < 0) | (sources >= state_counts[graph])
-    misplaced[1:] |= (sources.diff() < 0) & (graph.diff() == 0)
+    misplaced[1:] |= (sources[1:] < sources[:-1]) & (graph[1:] == graph[:-1])
     if misplaced.any():
-        arc = int(misplaced.nonzero()[0])
+        arc = misplaced.argmax()
         raise ValueError(
-            f"arc {arc} leaves state {int(sources[arc])}; arcs must be ordered by source state, "
+            f"arc {arc} leaves state {sources[arc]}; arcs must be ordered by source state, "
             "and the final state must be the last"
         )
-    arrays = (part.cpu().numpy() for part in (values, state_counts, arc_counts))
-    return flat.arcs_from_sizes(*arrays).to(values.device)
+    return flat.arcs_from_sizes(values, state_counts, arc_counts)
 
 
 def from_tensor(tensor: Tensor) -> RaggedArc:
@@ -205,21 +212,20 @@ def from_tensor(tensor: Tensor) -> RaggedArc:
     check_tensor("arcs", tensor)
     if tensor.dtype != torch.int32:
         raise TypeError(f"arcs must have dtype int32, not {tensor.dtype}")
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if tensor.dim() == 2 and tensor.shape[1] == 4:
-        num_states = int(tensor[:, :2].max()) + 1 if len(tensor) else 0
-        counts = torch.tensor([[num_states], [len(tensor)]], device=tensor.device)
-        return unflatten(_checked(tensor, *counts), single=True)
-    count = int(tensor[0]) if tensor.dim() == 1 and len(tensor) else -1
+    array = tensor.cpu().numpy().copy()
+    if array.ndim == 2 and array.shape[1] == 4:
+        num_states = int(max(array[:, 0].max(), array[:, 1].max())) + 1 if len(array) else 0
+        counts = np.array([[num_states], [len(array)]])
+        return unflatten(_checked(array, *counts).to(tensor.device), single=True)
+    count = int(array[0]) if array.ndim == 1 and len(array) else -1
     header = 2 * count + 4
-    if count < 0 or len(tensor) < header or len(tensor) != header + 4 * int(tensor[header - 1]):
-        raise ValueError(
-            f"a tensor of shape {tuple(tensor.shape)} is neither (arcs, 4) nor a whole FsaVec"
-        )
-    splits = tensor[2:header].view(2, -1).long()
-    if splits[:, 0].any() or (splits.diff() < 0).any():
+    if count < 0 or len(array) < header or len(array) != header + 4 * int(array[header - 1]):
+        raise ValueError(f"a tensor of shape {array.shape} is neither (arcs, 4) nor a whole FsaVec")
+    splits = array[2:header].reshape(2, -1).astype(np.int64)
+    if splits[:, 0].any() or ((counts := np.diff(splits)) < 0).any():
         raise ValueError("the FsaVec's row splits must start at 0 and never decrease")
-    return unflatten(_checked(tensor[header:].view(-1, 4), *splits.diff()), single=False)
+    arcs = _checked(array[header:].reshape(-1, 4), *counts)
+    return unflatten(arcs.to(tensor.device), single=False)
 
 
 def to_tensor(arcs: RaggedArc) -> Tensor:

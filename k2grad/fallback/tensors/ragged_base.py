@@ -86,7 +86,7 @@ class RaggedBase(PartOfK2):
 
     def numel(self) -> int:
         """Return the number of values."""
-        return len(self._values)
+        return self._values.numel()
 
     def tot_size(self, axis: int) -> int:
         """Count the items of an axis.

@@ -1,17 +1,22 @@
 """The shape of a ragged tensor."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
 from k2grad.fallback.missing import PartOfK2
 from k2grad.ops.index.functions import check_index, gather
-from k2grad.ops.index.routes import checked_copy
+from k2grad.ops.index.routes import checked_copy, row_kernels
+
+_LISTS = (list, tuple)
+_UNEVEN = "a ragged tensor needs lists of lists, all nested equally deep"
 
 
 class RaggedShape(PartOfK2):
@@ -41,7 +46,9 @@ class RaggedShape(PartOfK2):
     _splits: tuple[Tensor, ...]
 
     def __init__(self, s: str) -> None:
-        self._splits = shape_of_lists(parse_lists(s))[0]._splits
+        shape, leaves = shape_of_lists(parse_lists(s))
+        leaf_types(leaves)
+        self._splits = shape._splits
 
     @property
     def num_axes(self) -> int:
@@ -51,7 +58,7 @@ class RaggedShape(PartOfK2):
     @property
     def dim0(self) -> int:
         """The number of rows on the first axis."""
-        return len(self._splits[0]) - 1
+        return self._splits[0].numel() - 1
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +90,12 @@ class RaggedShape(PartOfK2):
         Returns:
             An int32 tensor of length `tot_size(axis)`.
         """
-        return flat.row_ids(self.row_splits(axis)).int()
+        if kernels := row_kernels(splits := self.row_splits(axis)):
+            array = splits.numpy()
+            if kernels.longest_row(array, total := array.item(-1)) >= 0:
+                kernels.row_ids(array, ids := np.empty(total, np.int32))
+                return torch.from_numpy(ids)
+        return flat.row_ids(splits).int()
 
     def tot_size(self, axis: int) -> int:
         """Count the items of an axis.
@@ -172,7 +184,7 @@ class RaggedShape(PartOfK2):
             raise ValueError("a ragged shape must keep at least 2 axes")
         splits = list(self._splits)
         if 0 < axis < len(splits):
-            splits[axis - 1] = splits[axis][splits[axis - 1].long()]
+            splits[axis - 1] = splits[axis].index_select(0, splits[axis - 1])
         del splits[min(axis, len(splits) - 1)]
         return shape_from_splits(splits)
 
@@ -213,7 +225,7 @@ class RaggedShape(PartOfK2):
                 torch.bincount(rows, minlength=self.tot_size(axis - 1))
             )
         for layer in range(axis, len(splits)):
-            splits[layer], sources = flat.select_rows(splits[layer], sources)
+            splits[layer], sources = flat.select_own_rows(splits[layer], sources)
         return shape_from_splits(splits), sources if need_value_indexes else None
 
     def __getitem__(self, i: int) -> "RaggedShape":
@@ -250,7 +262,7 @@ class RaggedShape(PartOfK2):
         if dim0 < 0 or dim1 < 0:
             raise ValueError(f"sizes cannot be negative, but are {dim0} and {dim1}")
         flat.check_total(max(dim0, dim0 * dim1))
-        return shape_from_sizes(torch.full((dim0,), dim1))
+        return shape_from_sizes(np.full(dim0, dim1))
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -274,8 +286,9 @@ def shape_from_splits(splits: Sequence[Tensor]) -> RaggedShape:
     return shape
 
 
-def shape_from_sizes(sizes: ArrayLike) -> RaggedShape:
-    return shape_from_splits([flat.splits_from_sizes(torch.as_tensor(sizes))])
+def shape_from_sizes(sizes: Any) -> RaggedShape:
+    """From a list or an array."""
+    return shape_from_splits([torch.from_numpy(flat.array_splits(sizes))])
 
 
 def pickled_state(shape: RaggedShape, values: Tensor) -> tuple[object, ...]:
@@ -299,17 +312,23 @@ def read_pickled_state(state: tuple[Any, ...]) -> tuple[RaggedShape, Tensor]:
 
 
 def shape_of_lists(lists: Sequence[Any]) -> tuple[RaggedShape, list[Any]]:
-    """The shape of nested lists, and their leaves."""
+    """The shape of nested lists, as deep as their first leaf, and the items at that depth."""
     items = list(lists)
     splits: list[Tensor] = []
-    while not splits or any(isinstance(item, list | tuple) for item in items):
-        if not all(isinstance(item, list | tuple) for item in items):
-            raise ValueError("a ragged tensor needs lists of lists, all nested equally deep")
-        splits.append(
-            flat.splits_from_sizes(torch.tensor(list(map(len, items)), dtype=torch.int64))
-        )
-        items = [leaf for item in items for leaf in item]
+    while not splits or (items and isinstance(items[0], _LISTS)):
+        if not all(issubclass(kind, _LISTS) for kind in set(map(type, items))):
+            raise ValueError(_UNEVEN)
+        splits.append(torch.from_numpy(flat.array_splits([*map(len, items)])))
+        items = functools.reduce(operator.iadd, items, [])
     return shape_from_splits(splits), items
+
+
+def leaf_types(items: list[Any]) -> set[type]:
+    """Of the items from `shape_of_lists`, none of which may be a list."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, _LISTS) for kind in kinds):
+        raise ValueError(_UNEVEN)
+    return kinds
 
 
 def parse_lists(text: str) -> list[Any]:
@@ -343,6 +362,7 @@ def narrow(shape: RaggedShape, begin: int, end: int) -> tuple[RaggedShape, slice
     """The shape of rows `begin` to `end`, and where its elements lie."""
     narrowed = []
     for splits in shape._splits:
-        narrowed.append(splits[begin : end + 1] - splits[begin])
-        begin, end = int(splits[begin]), int(splits[end])
+        part = splits[begin : end + 1]
+        begin, end = int(part[0]), int(part[-1])
+        narrowed.append(part - begin)
     return shape_from_splits(narrowed), slice(begin, end)

@@ -13,15 +13,22 @@ from torch import Tensor
 
 from k2grad.ops.index import k2_kernels, torch_kernels
 from k2grad.runtime.devices import has_numba, on_host
+from k2grad.runtime.versions import is_transformed
 from k2grad.runtime.waits import Question, ask, is_trusted
 
 _NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @functools.cache
-def _numba() -> Any:
+def _numba(module: str = "numba_kernels") -> Any:
     """Late, so that CUDA tensors never need Numba."""
-    return importlib.import_module(f"{__package__}.numba_kernels") if has_numba() else None
+    return importlib.import_module(f"{__package__}.{module}") if has_numba() else None
+
+
+def row_kernels(data: Tensor) -> Any:
+    """`numba_rows`, or None where torch must do their work. torch.func hides a tensor's memory."""
+    is_plain = on_host(data) and data.dtype in _NUMBA_TYPES and not is_transformed()
+    return _numba("numba_rows") if is_plain else None
 
 
 def _kernels(data: Tensor, index: Tensor) -> Any:

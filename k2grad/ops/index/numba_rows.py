@@ -1,0 +1,74 @@
+"""Walks over the rows of ragged tensors on the CPU, where a torch call costs more than a row.
+
+Row splits can be edited in place, so each kernel needs them to have passed `longest_row`, or
+checks those that it reads.
+"""
+
+import numpy as np
+
+from k2grad.runtime.arrays import Array
+from k2grad.runtime.numba.jit import borrowing_kernel, int64
+
+
+@borrowing_kernel
+def longest_row(splits: Array, total: int) -> int:
+    """The most entries in a row, or -1 unless the splits rise from 0 to `total`."""
+    holds, longest = len(splits) > 0 and splits[0] == 0 and splits[-1] == total, int64(0)
+    for i in range(1, len(splits)):
+        holds &= splits[i - 1] <= splits[i]
+        longest = max(longest, int64(splits[i] - splits[i - 1]))
+    return int(longest) if holds else -1
+
+
+@borrowing_kernel
+def row_ids(splits: Array, out: Array) -> None:
+    for row in range(len(splits) - 1):
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            out[i] = row
+
+
+@borrowing_kernel
+def selected_splits(splits: Array, rows: Array, out: Array) -> int:
+    """The splits of some rows, of which -1 is empty. Returns their total, or -1 for a fault."""
+    total, out[0] = int64(0), 0
+    for i in range(len(rows)):
+        row = rows[i]
+        if row != -1:
+            if row < 0 or row >= len(splits) - 1:
+                return -1
+            begin, end = splits[row], splits[row + 1]
+            if begin < 0 or end < begin:
+                return -1
+            total += end - begin
+        out[i + 1] = total
+    return int(total)
+
+
+@borrowing_kernel
+def selected_entries(splits: Array, rows: Array, selected: Array, out: Array) -> None:
+    for i in range(len(rows)):
+        for entry in range(np.uint64(selected[i]), np.uint64(selected[i + 1])):
+            out[entry] = splits[rows[i]] - selected[i] + int64(entry)
+
+
+@borrowing_kernel
+def last_best(splits: Array, values: Array, largest: bool, initial: float, out: Array) -> None:
+    """Where each row's extreme is, or -1 if `initial` is better. A NaN beats any number."""
+    for row in range(len(out)):
+        best, place = initial, int64(-1)
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            value = values[i]
+            if (value >= best if largest else value <= best) or value != value:
+                best, place = value, int64(i)
+        out[row] = place
+
+
+@borrowing_kernel
+def padded_entries(splits: Array, replicate: bool, pad_left: bool, out: Array) -> None:
+    """(rows, longest): the entry that each place shows, or -1."""
+    for row in range(len(out)):
+        begin, end, places = splits[row], splits[row + 1], out[row]
+        first = end - len(places) if pad_left else begin
+        padding = (begin if pad_left else end - 1) if replicate and begin < end else -1
+        for i in range(len(places)):
+            places[i] = first + i if (begin <= first + i) & (first + i < end) else padding
