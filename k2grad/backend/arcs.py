@@ -1,6 +1,7 @@
 """Rearranges flat arcs on any device."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,10 @@ def select_own_rows(
             raise ValueError("the row splits are out of order; were they edited in place?")
         check_total(count)
         kernels.selected_entries(*arrays, new_splits, sources := np.empty(count, np.int32))
-        if count:  # or NumPy gives a stride of 0, which k2 refuses
-            return torch.from_numpy(new_splits), torch.from_numpy(sources)
+        # From NumPy, an empty tensor would have a stride of 0, which k2 refuses.
+        return torch.from_numpy(new_splits), torch.from_numpy(
+            sources
+        ) if count else splits.new_empty(0)
     return select_rows(splits, rows, total)
 
 
@@ -97,9 +100,11 @@ def select_graphs(arcs: Arcs, graphs: Tensor, times: int | None = None) -> tuple
 
 
 def join_splits(parts: Sequence[Tensor], total: int | None = None) -> Tensor:
-    if all(map(on_host, parts)):
-        sizes = [part[1:] - part[:-1] for part in map(Tensor.numpy, parts)]
-        return torch.from_numpy(array_splits(np.concatenate(sizes)))
+    if on_host(parts[0]):
+        joined = torch.cat(list(parts)).numpy()
+        is_row = np.ones(len(joined), bool)
+        is_row[[end - 1 for end in accumulate(map(Tensor.numel, parts))]] = False
+        return torch.from_numpy(array_splits((joined[1:] - joined[:-1])[is_row[:-1]]))
     return splits_from_sizes(torch.cat([part.diff() for part in parts]), total)
 
 
@@ -110,7 +115,7 @@ def stateless_graphs(count: int) -> Arcs:
 
 def join_graphs(parts: Sequence[Arcs]) -> Arcs:
     values, by_graph, by_state = zip(*parts, strict=True)
-    check_total(total := sum(map(len, values)))
+    check_total(total := sum(part.shape[0] for part in values))
     arc_splits = join_splits(by_state, total)
     return Arcs(torch.cat(values), join_splits(by_graph, len(arc_splits) - 1), arc_splits)
 

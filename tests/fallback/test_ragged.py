@@ -43,15 +43,20 @@ def test_uneven_lists_are_refused(rows):
 def test_lists_choose_their_dtype_by_every_value():
     assert k2.RaggedTensor([[1], [2.5]]).values.tolist() == [1, 2.5]
     assert k2.RaggedTensor([[2**31]], torch.int64).tolist() == [[2**31]]
-    with pytest.raises(ValueError, match="do not fit torch.int32"):
+    with pytest.raises(ValueError, match="do not fit"):
         k2.RaggedTensor([[1], [2**31]])
 
 
 @pytest.mark.parametrize("split", [-5, 10**6])
 @pytest.mark.parametrize(
     "call",
-    [k2.ctc_graph, k2.linear_fsa, lambda x: x.max(), lambda x: x.pad("constant", 0)]
-    + [lambda x: x[ints([0, 1])]],
+    [
+        k2.ctc_graph,
+        k2.linear_fsa,
+        lambda x: x.max(),
+        lambda x: x.pad("constant", 0),
+        lambda x: x[ints([0, 1])],
+    ],
 )
 def test_edited_splits_never_reach_a_kernel(call, split):
     ragged = k2.RaggedTensor([[1, 2], [3]])

@@ -1,7 +1,7 @@
 """Intersection and composition of two graphs."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,11 @@ def _search_pairs(
     pairs: list[tuple[int, int]],
     mode: int,
 ) -> tuple[Arcs, Tensor, Tensor]:
-    splits = [(states_of(*a[1:], i), states_of(*b[1:], j)) for i, j in pairs]
-    input_arcs = sum(int(each[-1] - each[0]) for pair in splits for each in pair)
-    limit, made_by_thread = arc_limit(input_arcs), Counter[int]()
+    a_splits = {i: states_of(*a[1:], i) for i in {i for i, _ in pairs}}
+    b_splits = {j: states_of(*b[1:], j) for j in {j for _, j in pairs}}
+    splits = [(a_splits[i], b_splits[j]) for i, j in pairs]
+    input_arcs = sum(each.item(-1) - each.item(0) for pair in splits for each in pair)
+    limit, made_by_thread = arc_limit(input_arcs), defaultdict[int, int](int)
     rows, sizes = [np.empty(0)] * len(pairs), [0] * len(pairs)
 
     def run(i: int) -> None:

@@ -115,7 +115,7 @@ def _remove(fsa: Fsa, remove_filler: bool, add_loops: bool) -> Fsa:
     # k2 has two methods, which keep different states.
     is_acyclic = fsa.properties & fsa_properties.TOPSORTED_AND_ACYCLIC
     paths, new = (_join_acyclic if is_acyclic else _join_cyclic)(old, labelled, kept)
-    lengths = np.r_[np.diff(paths.arcs.shape.row_splits(1).numpy()), 0]
+    lengths = np.append(np.diff(paths.arcs.shape.row_splits(1).numpy()), 0)
     if lengths[new.before].sum() + lengths[new.after].sum() > MAX_EPSILON_PATH_ARCS:
         raise _too_long()
     if add_loops:
@@ -123,7 +123,7 @@ def _remove(fsa: Fsa, remove_filler: bool, add_loops: bool) -> Fsa:
         loops = (states, states, *np.full((3, len(states)), -1))
         new = _Joined(*map(np.concatenate, zip(loops, new, strict=True)))
     numbers, state_splits = old.renumbering(kept)
-    labels = np.r_[old.labels, 0][new.arc]
+    labels = np.append(old.labels, 0)[new.arc]
     arcs, order = assemble(numbers[new.source], numbers[new.dest], labels, state_splits)
     before, after = (paths.arcs[torch.from_numpy(x[order])] for x in (new.before, new.after))
     middle = new.arc[order]

@@ -81,7 +81,7 @@ class SymbolTable(PartOfK2):
         eps_line, eps = zeros[0] if zeros else (0, "<eps>")
         table = SymbolTable(eps=eps)
         for number, symbol, index in entries:
-            if number != eps_line and (symbol in table or index in table):
+            if number != eps_line and (symbol in table._sym2id or index in table._id2sym):
                 taken = f"symbol {symbol!r}" if symbol in table else f"id {index}"
                 raise ValueError(f"line {number}: the {taken} is already in the table")
             table.add(symbol, index)

@@ -22,7 +22,11 @@ def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
         else map("{:g}".format, scores)
     )
     columns = (*fsa.arcs.values().T[:3], *extras)
-    rows = zip(*(map(bracketed, column.tolist()) for column in columns), digits, strict=True)
+    fields = (
+        map(str if isinstance(x, Tensor) and x.dim() == 1 else bracketed, x.tolist())
+        for x in columns
+    )
+    rows = zip(*fields, digits, strict=True)
     if openfst:
         return "".join(" ".join((r[0], r[-1]) if r[2] == "-1" else r) + "\n" for r in rows)
     return "".join(" ".join(row) + "\n" for row in rows) + f"{fsa.arcs.dim0() - 1}\n"

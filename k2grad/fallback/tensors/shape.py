@@ -14,6 +14,7 @@ from k2grad.backend import arcs as flat
 from k2grad.fallback.missing import PartOfK2
 from k2grad.ops.index.functions import check_index, gather
 from k2grad.ops.index.routes import checked_copy, row_kernels
+from k2grad.runtime.devices import upload
 
 _LISTS = (list, tuple)
 _UNEVEN = "a ragged tensor needs lists of lists, all nested equally deep"
@@ -216,14 +217,13 @@ class RaggedShape(PartOfK2):
             list(self._splits),
         )
         if axis:
-            rows = gather(self.row_ids(axis), sources, -1)
-            if (rows < 0).any() or (rows.diff() < 0).any():
+            rows = gather(self.row_ids(axis), sources, -1).cpu().numpy()
+            if (rows[:1] < 0).any() or (rows[1:] < rows[:-1]).any():
                 raise ValueError(
                     f"on axis {axis}, indexes cannot be -1 or go back to an earlier row"
                 )
-            splits[axis - 1] = flat.splits_from_sizes(
-                torch.bincount(rows, minlength=self.tot_size(axis - 1))
-            )
+            sizes = np.bincount(rows, minlength=splits[axis - 1].numel() - 1)
+            splits[axis - 1] = upload(flat.array_splits(sizes), self.device)
         for layer in range(axis, len(splits)):
             splits[layer], sources = flat.select_own_rows(splits[layer], sources)
         return shape_from_splits(splits), sources if need_value_indexes else None

@@ -1,5 +1,6 @@
 """The functions of k2.ragged that build a shape."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,14 +66,16 @@ def create_ragged_shape2(
         raise ValueError("give row_splits or row_ids")
     check_tensor(name, given, 1)
     given = as_integers(name, given)
-    if (given.diff() < 0).any() or (given < 0).any():
+    array = given.cpu().numpy()
+    if (array[:1] < 0).any() or (array[1:] < array[:-1]).any():
         raise ValueError(f"{name} must not be negative or decrease")
-    if row_splits is not None and given[:1].tolist() != [0]:
+    if row_splits is not None and array[:1].tolist() != [0]:
         raise ValueError("row_splits must start with 0")
-    sizes = torch.bincount(given) if row_splits is None else given.diff()
-    shape = shapes.shape_from_splits([flat.splits_from_sizes(sizes)])
+    shape = shapes.shape_from_sizes(
+        np.bincount(array) if row_splits is None else array[1:] - array[:-1]
+    )
     if cached_tot_size not in (-1, shape.numel()):
         raise ValueError(
             f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
         )
-    return shape
+    return shape.to(given.device)

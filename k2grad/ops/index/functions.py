@@ -48,7 +48,10 @@ def ragged_map(
     """`ragged_parts` of rows of indexes into `data`, each passed through `keep` to check it."""
     values, row_ids, num_rows = ragged_parts(name, ragged)
     check_index(f"{name}.values", values, data_name, data)
-    ranges = (f"{name}.values", values, len(data)), (f"the row ids of {name}", row_ids, num_rows)
+    ranges = (
+        (f"{name}.values", values, data.shape[0]),
+        (f"the row ids of {name}", row_ids, num_rows),
+    )
     if on_host(data) or is_trusted() or is_transformed():
         return keep(*ranges[0]), keep(*ranges[1]), num_rows
     ask(*(routes.range_question(*each) for each in ranges))
@@ -239,13 +242,16 @@ def index_select(src: Tensor, index: Tensor, default_value: float = 0) -> Tensor
     return _select(src, index, _check_select(src, index, default_value), traced=False)
 
 
-def _overlaps(a: Tensor, b: Tensor) -> bool:
-    def span(x: Tensor) -> tuple[int, int]:
-        last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+def _span(x: Tensor) -> tuple[int, int]:
+    size = x.numel()
+    if not x.is_contiguous():
+        size = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return (begin := x.data_ptr()), begin + size * x.element_size()
 
-    (a_begin, a_end), (b_begin, b_end) = span(a), span(b)
-    return a_begin < b_end and b_begin < a_end
+
+def _overlaps(target: Tensor, *others: Tensor) -> bool:
+    begin, end = _span(target)
+    return any(begin < stop and start < end for start, stop in map(_span, others))
 
 
 @eager_on_old_torch
@@ -275,7 +281,8 @@ def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
         in_out.copy_(_index_add_op(index, value, in_out))
         return
     _check_add(index, value, in_out)
-    if in_out.numel() and any(
+    is_contiguous = in_out.is_contiguous()  # as any empty tensor is
+    if not is_contiguous and any(
         n > 1 and not s for n, s in zip(in_out.shape, in_out.stride(), strict=True)
     ):
         raise ValueError("in_out is expanded, so its entries share memory; clone it first")
@@ -284,8 +291,8 @@ def index_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:
     if needs_autograd(value) or needs_autograd(in_out):
         in_out.add_(_sum(index, _widened(value), len(in_out), traced=False))
         return
-    routes.check_range("index", index, len(in_out))
-    if in_out.is_contiguous() and not _overlaps(value, in_out) and not _overlaps(index, in_out):
+    routes.check_range("index", index, in_out.shape[0])
+    if is_contiguous and not _overlaps(in_out, value, index):
         in_out[:0].zero_()  # tells autograd of a write that it cannot see
         routes.add(index, value, in_out)
     else:

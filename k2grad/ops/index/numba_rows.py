@@ -58,8 +58,8 @@ def last_best(splits: Array, values: Array, largest: bool, initial: float, out: 
         best, place = initial, int64(-1)
         for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
             value = values[i]
-            if (value >= best if largest else value <= best) or value != value:
-                best, place = value, int64(i)
+            wins = ((value >= best) if largest else (value <= best)) | (value != value)
+            best, place = value if wins else best, int64(i) if wins else place
         out[row] = place
 
 
