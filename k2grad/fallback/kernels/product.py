@@ -4,7 +4,7 @@ import numpy as np
 
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import helper, inlined, int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing, inlined, int64, is_set, kernel
 
 # The last two are intersect_device's: arcs come in the order of one graph's, which need not be
 # sorted, and a path that returns to the start gets a state of its own.
@@ -39,7 +39,7 @@ def _slot(table: Array, pairs: Array, a_state: int, b_state: int) -> int:
     return slot
 
 
-@helper
+@borrowing
 def _match(
     few: Array, span: tuple[int, int], many: Array, other: tuple[int, int], side: int, out: Array
 ) -> int:
@@ -58,7 +58,7 @@ def _match(
     return count
 
 
-@helper
+@borrowing
 def _moves(
     a: Array, a_span: tuple[int, int], b: Array, b_span: tuple[int, int], mode: int, out: Array
 ) -> int:
@@ -104,7 +104,8 @@ def intersect(
         if count > len(moves):
             moves = with_room(moves, count)
             continue
-        out, pairs = with_room(out, num_arcs + count), with_room(pairs, num_states + count)
+        if num_arcs + count > len(out) or num_states + count > len(pairs):
+            out, pairs = with_room(out, num_arcs + count), with_room(pairs, num_states + count)
         while 2 * (num_states + count) > len(table):
             table = np.full(4 * len(table), -1, np.int32)
             for known in range(first_known, num_states):
