@@ -165,8 +165,10 @@ def test_ctrl_c_ends_the_wait_and_decides_nothing(check_with):
         raise ArithmeticError
 
     check_with(check)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     with pytest.raises(KeyboardInterrupt):
         swoosh.kernels.name(GPU)
+    signal.signal(signal.SIGINT, before)
     check_with(lambda _: None)
     assert swoosh.kernels.name(GPU) == "triton"
     is_caught.set()
