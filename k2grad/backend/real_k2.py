@@ -39,7 +39,7 @@ from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.rounding import largest_finite, outgrows_float32
 from k2grad.runtime.devices import has_numba, move, on_host, upload
-from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedArcs, RaggedTensor
 from k2grad.runtime.waits import Question, ask
 
 # _k2.intersect_dense keeps labels, states and frames in 16 bits, and wraps beyond them.
@@ -60,10 +60,10 @@ def active_limits(lowest: int, highest: int, states: int, segments: int) -> tupl
     return (lowest, highest) if highest * segments <= _MAX_ACTIVE_IN_ALL else None
 
 
-def stored_arcs(fsa: Fsa) -> Any:
+def stored_arcs(fsa: Fsa) -> RaggedArcs:
     """`fsa.arcs`, whatever its score bits."""
     fsa._tensor_attr  # noqa: B018 - builds a lazy lattice
-    return fsa.__dict__["arcs"]
+    return cast(RaggedArcs, fsa.__dict__["arcs"])
 
 
 def call_outside_inference_mode(
@@ -120,10 +120,10 @@ class RealK2(Backend):
         fsa._cache[_LAST_SWEPT] = swept
         return DeviceDag(Batches(self._native, self._wrap(swept.arcs), made))
 
-    def _batches_so_far(self, fsa: Fsa, arcs: Arcs, scores: Tensor) -> dict[Any, Any] | None:
+    def _batches_so_far(self, fsa: Fsa, arcs: Arcs, scores: Tensor) -> dict[object, object] | None:
         """Those of the last sweep, if the arcs are as they were. None if k2 cannot sweep."""
         top = Question(float, scores.detach().max())
-        swept: Record[dict[Any, Any]] | None = fsa._cache.get(_LAST_SWEPT)
+        swept: Record[dict[object, object]] | None = fsa._cache.get(_LAST_SWEPT)
         if swept is not None:
             ask(top, is_same := swept.describes(arcs))
             if is_same.answer:
@@ -301,7 +301,7 @@ class RealK2(Backend):
             search = search.narrowed(excess)
 
     @staticmethod
-    def _unwrap(arcs: Any) -> Arcs:
+    def _unwrap(arcs: RaggedArcs) -> Arcs:
         values = arcs.values()
         if arcs.num_axes() == 3:
             return Arcs(values, arcs.row_splits(1), arcs.row_splits(2))
@@ -317,7 +317,7 @@ class RealK2(Backend):
         values = arcs.values if len(arcs.values) else arcs.values.new_empty(0, 4)
         return self._native.RaggedArc(shape, values)
 
-    def _wrap_dense(self, dense: Dense) -> Any:
+    def _wrap_dense(self, dense: Dense) -> object:
         return self._native.DenseFsaVec(dense.scores, move(dense.row_splits, dense.scores.device))
 
 

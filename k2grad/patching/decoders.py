@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from k2grad.autograd.requests import read_dense
 from k2grad.backend.arcs import score_column
 from k2grad.backend.checks import check_arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.backend.real_k2 import active_limits, stored_arcs
 from k2grad.patching.fixes import first_arcs, present_arcs, renew_arcs
-from k2grad.runtime.k2_types import DenseFsaVec, Fsa
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedArcs
 
 _Function = Callable[..., Any]
 # The graph that first made a stream on the arcs at each address.
@@ -31,7 +33,7 @@ def _count_states(name: str, graph: Fsa) -> int:
     return len(arcs.arc_splits) - 1
 
 
-def _checked_arcs(graph: Fsa, num_classes: int) -> Any:
+def _checked_arcs(graph: Fsa, num_classes: int) -> RaggedArcs:
     check_arcs(backend_of("graph", graph).read_arcs(graph), num_classes)
     return present_arcs(graph)
 
@@ -44,7 +46,7 @@ def _held_arcs(decoder: Any, graph: Fsa) -> Any:
 
 
 @contextmanager
-def _lent(present: Any, held: Any) -> Iterator[None]:
+def _lent(present: RaggedArcs, held: RaggedArcs) -> Iterator[None]:
     """Arcs that a graph once had get its present scores for one search. Others may share them."""
     if held is present:
         yield
@@ -115,9 +117,9 @@ def _advancing_present_graphs(original: _Function) -> _Function:
     """A stream's state is inside it, so it cannot be made anew."""
 
     @functools.wraps(original)
-    def advance(self: Any, logprobs: Any) -> Any:
+    def advance(self: Any, logprobs: Tensor) -> object:
         # Most streams share a graph, and its arcs.
-        held: dict[Fsa, dict[int, Any]] = {}
+        held: dict[Fsa, dict[int, RaggedArcs]] = {}
         for stream in self.src_streams:
             arcs = _held_arcs(stream, stream.fsa)
             held.setdefault(stream.fsa, {})[id(arcs)] = arcs

@@ -25,27 +25,27 @@ from k2grad.backend.real_k2 import call_outside_inference_mode, stored_arcs
 from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device, check_tensor
 from k2grad.runtime.devices import move, on_host
-from k2grad.runtime.k2_types import DenseFsaVec, Fsa
+from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedArcs
 from k2grad.runtime.waits import is_trusted, trusting
 
 _Function = Callable[..., Any]
 
 # The arcs that each such graph had first. A decoder from before the patch may point to them.
-first_arcs: weakref.WeakKeyDictionary[Fsa, Any] = weakref.WeakKeyDictionary()
+first_arcs: weakref.WeakKeyDictionary[Fsa, RaggedArcs] = weakref.WeakKeyDictionary()
 
 
 def imported_k2() -> Any:
     return sys.modules["k2"]
 
 
-def _copy_arcs(arcs: Any, scores: Tensor) -> Any:
+def _copy_arcs(arcs: RaggedArcs, scores: Tensor) -> RaggedArcs:
     copy = arcs.clone()
     score_column(copy.values()).copy_(scores.detach())
     return copy
 
 
-def present_arcs(fsa: Fsa) -> Any:
-    tensors, arcs = fsa._tensor_attr, fsa.__dict__["arcs"]
+def present_arcs(fsa: Fsa) -> RaggedArcs:
+    tensors, arcs = fsa._tensor_attr, cast(RaggedArcs, fsa.__dict__["arcs"])
     if "labels" not in tensors:  # it is being made
         return arcs
     scores = tensors["scores"]
@@ -57,7 +57,7 @@ def present_arcs(fsa: Fsa) -> Any:
     return renew_arcs(fsa)
 
 
-def renew_arcs(fsa: Fsa) -> Any:
+def renew_arcs(fsa: Fsa) -> RaggedArcs:
     """Give it a copy of its arcs that has its present scores."""
     first_arcs.setdefault(fsa, old := stored_arcs(fsa))
     fsa.__dict__["arcs"] = arcs = _copy_arcs(old, fsa.scores)

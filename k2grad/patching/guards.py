@@ -83,7 +83,7 @@ def with_checked_arcs(original: _Function) -> _Function:
     fsa_type, reads_properties = imported_k2().Fsa, original.__name__ in _READ_PROPERTIES
 
     @functools.wraps(original)
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         graphs = [
             fsa
             for value in (*args, *kwargs.values())
@@ -98,12 +98,12 @@ def with_checked_arcs(original: _Function) -> _Function:
 
 def with_checked_indexes(original: _Function) -> _Function:
     @functools.wraps(original)
-    def index_fsa(src: Fsa, indexes: Tensor) -> Any:
+    def index_fsa(src: Fsa, indexes: Tensor) -> object:
         check_index("indexes", indexes, "src", src.scores)
         arguments = "indexes", indexes, src.shape[0]
         along = [] if on_host(indexes) else [range_question(*arguments)]
 
-        def run() -> Any:
+        def run() -> object:
             chosen = checked_copy(*arguments).int()
             if len(src.shape) == 3:  # of a single Fsa, k2 picks states
                 check_selection(backend_of("src", src).read_arcs(src), chosen)
@@ -156,11 +156,11 @@ def _empty_graphs(like: Fsa, count: int) -> Fsa:
 def with_empty_batches(original: _Function) -> _Function:
     """k2 fails on a vector of no graphs. It gets one empty graph, which the result then loses."""
 
-    def stand_in(value: Any) -> Any:
+    def stand_in(value: Any) -> object:
         return _empty_graphs(value, 1) if _graph_counts(value) == [0] else value
 
     @functools.wraps(original)
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         counts = _graph_counts(*args, *kwargs.values())
         if 0 not in counts or max(counts) > 1:
             return original(*args, **kwargs)
@@ -176,7 +176,7 @@ def intersect_any_on_device(original: _Function) -> _Function:
     """k2's intersect_device fails where both vectors have no graphs."""
 
     @functools.wraps(original)
-    def intersect_device(a_fsas: Fsa, b_fsas: Fsa, *args: object, **kwargs: object) -> Any:
+    def intersect_device(a_fsas: Fsa, b_fsas: Fsa, *args: object, **kwargs: object) -> object:
         if _graph_counts(a_fsas, b_fsas) == [0, 0]:
             a_fsas = _empty_graphs(a_fsas, 1)
         return original(a_fsas, b_fsas, *args, **kwargs)
@@ -188,14 +188,14 @@ def with_short_paths(original: _Function) -> _Function:
     """k2's two `linear_..._with_self_loops` fail on one arc in all, and one of them on none."""
     signature = inspect.signature(original)
 
-    def run(paths: Fsa) -> Any:
+    def run(paths: Fsa) -> object:
         if paths.num_arcs != 1:
             return original(paths)
         first = original(join([paths, paths]))[0]
         return first if len(paths.shape) == 2 else join([first])
 
     @functools.wraps(original)
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         (given,) = signature.bind(*args, **kwargs).args
         backend = backend_of("fsas", given)
         if on_host(backend.read_scores(given)):
@@ -212,7 +212,7 @@ def connect_in_any_process(original: _Function) -> _Function:
     """k2's waits for its thread pool, which a forked child lacks if the parent made it."""
 
     @functools.wraps(original)
-    def connect(fsa: Fsa) -> Any:
+    def connect(fsa: Fsa) -> object:
         if not (is_forked() and fsa.is_cpu() and has_numba()):
             return original(fsa)
         from k2grad import fallback  # late, as few programs get here

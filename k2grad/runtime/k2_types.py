@@ -37,6 +37,18 @@ class RaggedTensor(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
+class RaggedArcs(Protocol):
+    """An Fsa's `arcs`. Each value is a source, a destination, a label and a score's bits."""
+
+    def values(self) -> Tensor: ...
+
+    def row_splits(self, axis: int, /) -> Tensor: ...
+
+    def clone(self) -> "RaggedArcs": ...
+
+    def __getattr__(self, name: str, /) -> Any: ...
+
+
 class Fsa(Protocol):
     """A `k2.Fsa` or a `k2grad.fallback.Fsa`: one graph, or a vector of them (an FsaVec).
 

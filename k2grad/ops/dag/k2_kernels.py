@@ -24,7 +24,7 @@ _UNREACHED = -1e300
 
 
 def _kept(make: Callable[["Batches"], object]) -> Any:
-    def get(self: "Batches") -> Any:
+    def get(self: "Batches") -> object:
         if make not in self.made:
             self.made[make] = make(self)
         return self.made[make]
@@ -38,26 +38,26 @@ class Batches:
 
     native: Any
     arcs: Any
-    made: dict[Any, Any]  # which graphs with the same states and arcs may share
+    made: dict[object, object]  # which graphs with the same states and arcs may share
 
     @_kept
-    def states(self) -> Any:
+    def states(self) -> object:
         return self.native.get_state_batches(self.arcs, transpose=True)
 
     @_kept
-    def dests(self) -> Any:
+    def dests(self) -> object:
         with torch.inference_mode(False):  # a later call may save them for its backward pass
             return self.native.get_dest_states(self.arcs, as_idx01=True)
 
     @_kept
-    def entering(self) -> Any:
+    def entering(self) -> object:
         incoming = self.native.get_incoming_arcs(self.arcs, self.dests)
         return self.native.get_entering_arc_index_batches(
             self.arcs, incoming_arcs=incoming, state_batches=self.states
         )
 
     @_kept
-    def leaving(self) -> Any:
+    def leaving(self) -> object:
         return self.native.get_leaving_arc_index_batches(self.arcs, self.states)
 
     def run(self, name: str, dtype: torch.dtype, **arguments: object) -> Any:
