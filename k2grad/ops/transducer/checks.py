@@ -196,7 +196,10 @@ def _positions_due(ranges: Tensor) -> int:
     """Those that were put off for these ranges, or -1. Any other ranges are checked now."""
     due = -1
     while _put_off:
-        reference, positions = _put_off.popleft()
+        try:
+            reference, positions = _put_off.popleft()
+        except IndexError:  # another thread took the last
+            break
         if (other := reference()) is ranges:
             due = positions if due < 0 else min(due, positions)
         elif other is not None:
