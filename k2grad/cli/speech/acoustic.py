@@ -15,6 +15,8 @@ from k2grad.decoding.token_files import Tokenizer
 
 # Attention takes memory by the square of the length, so long audio goes in overlapping pieces.
 PIECE_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 30, 3, 0.1
+# A model scales its input as a whole, so a long run of exact zeros would garble the speech near it.
+_MUTE_SECONDS, _MARGIN_SECONDS, _SURE = 3.0, 0.5, 20.0
 
 
 def _blank_of(config: object, symbols: list[str]) -> int | None:
@@ -67,7 +69,21 @@ class AcousticModel:
     def logits(self, audio: Audio) -> Tensor:
         """(frames, classes), where frame i starts at i * frame_shift."""
         samples, hop = audio.mono_at(self._rate), self._hop
-        total = len(samples) // hop
+        total, margin = len(samples) // hop, round(_MARGIN_SECONDS / self.frame_shift)
+        sounding = np.flatnonzero(samples[: total * hop].reshape(total, hop).any(1))
+        breaks = np.diff(sounding, prepend=-1, append=total) * self.frame_shift > _MUTE_SECONDS
+        if self.blank is None or not breaks.any():
+            return self._in_pieces(samples)
+        logits = torch.zeros(total, len(self.symbols))
+        logits[:, self.blank] = _SURE
+        for run in filter(len, np.split(sounding, np.flatnonzero(breaks))):
+            first = max(run[0] - margin, 0)
+            part = self._in_pieces(samples[first * hop : (run[-1] + margin) * hop])
+            logits[first : first + len(part)] = part
+        return logits
+
+    def _in_pieces(self, samples: NDArray[np.float32]) -> Tensor:
+        hop, total = self._hop, len(samples) // self._hop
         size, context = (round(x / self.frame_shift) for x in (PIECE_SECONDS, CONTEXT_SECONDS))
         if total <= size:
             return self._run(samples)[:total]

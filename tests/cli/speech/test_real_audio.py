@@ -65,6 +65,13 @@ def test_decoding_the_ten_clips(run, write, word_list):
     assert status == 0 and "002 FOUR QUEEN OF CLUBS\n" in out and "(1 of 92 words" in err
 
 
+def test_digital_silence_does_not_garble_speech(run, saved_times):
+    soundfile = pytest.importorskip("soundfile")
+    soundfile.write("a.wav", np.pad(joined("003"), (16000 * 10, 16000 * 30)), 16000)
+    assert run("decode", "a.wav", "--ctm", "a.ctm").status == 0
+    assert_same_times(words_and_starts(Path("a.ctm").read_text()), saved_times("003", 10))
+
+
 def test_other_rates_stereo_and_unreadable_files(run, write):
     soundfile = pytest.importorskip("soundfile")
     pytest.importorskip("scipy")
