@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import ROOT, close, ints, log_probs, needs_torch_2
+from support import ROOT, backend_free, close, ints, log_probs, needs_torch_2
 from support.release import FORMAT_1, FORMAT_2
 
 pytest.importorskip("lhotse")
@@ -68,6 +68,7 @@ def test_lf_mmi_on_concatenated_cuts(run, corpus):
     assert status == 0 and errors / words < 0.05 and min(losses(out)) >= 0
 
 
+@backend_free
 def test_the_transducer_with_no_other_flag(run):
     status, out, _ = run("train", "--loss", "rnnt")
     errors, words = error_counts(out)
@@ -103,6 +104,7 @@ def test_the_transducer_s_search_keeps_double_letters():
     assert Tokens(["<blk>", " ", "E"], boundary=" ").words_of(labels) == ["EE"]
 
 
+@backend_free
 def test_the_transducer_resumes_on_joined_empty_and_overlong_transcripts(run, corpus):
     cuts = corpus[0][:12]
     for i, text in enumerate(["", "ONE " * 99]):

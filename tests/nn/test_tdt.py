@@ -11,6 +11,7 @@ from k2grad.nn.functional import joint_rnnt_loss, rnnt_loss, tdt_loss
 from support import (
     INF,
     NAN,
+    backend_free,
     close,
     grads,
     needs_torch_2,
@@ -96,6 +97,7 @@ def test_masks_and_nan(column):
 
 
 @on_all_kernels
+@backend_free
 def test_second_derivatives():
     case = tdt_batch([(3, 7), (2, 0), (1, 4)], PARAKEET, dtype=torch.float64)
     *results, (logits,) = both(case, PARAKEET, 0, 0.05)

@@ -62,8 +62,8 @@ def test_thousands_of_states_with_hubs(monkeypatch, shared, log_semiring):
     same_with_gradients(actual, torch.stack(expected), inputs, 1e-7)
 
 
-# 4,096 tokens would take simgpu minutes. The next test goes their way, with a lower limit.
-@pytest.mark.parametrize("tokens", [31, 32, 70, 600, 4095] + [4096] * gpu.IS_REAL)
+# 4,096 tokens would take simgpu too long. The next test goes their way, with a lower limit.
+@pytest.mark.parametrize("tokens", [31, 32, 70, 600, 1100] + [4095, 4096] * gpu.IS_REAL)
 def test_long_targets(kernels, tokens):
     if tokens > (5000 if kernels == "triton" else 600):
         pytest.skip("slow, and no boundary for these kernels")

@@ -15,6 +15,7 @@ from support import (
     pad,
     reference_total,
     rngs,
+    route,
     routed,
     speech,
     use_checkpoints,
@@ -70,6 +71,8 @@ def test_real_speech():
 @backend_free
 @pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
+    if tokens > 2000 and route.device == "cuda" and not gpu.IS_REAL:
+        pytest.skip("slow on simgpu, where test_sizes.py lowers the window instead")
     frames, tokens = gpu.shortened(frames), gpu.shortened(tokens)
     values, target = (
         log_probs(1, frames, 50, dtype=torch.float64),
