@@ -186,8 +186,8 @@ def test_the_capture_of_a_cuda_graph_puts_the_check_off(monkeypatch, check_with)
 @pytest.mark.parametrize(
     "kernel",
     [
-        "ops.ctc.triton_sweeps.collect",
-        "ops.ctc.triton_sweeps.loss_gradient",
+        "ops.ctc.triton_posteriors.collect",
+        "ops.ctc.triton_posteriors.loss_gradient",
         "ops.ctc.triton_sweeps.trace_back",
         "ops.graph.triton_sweeps.sum_slots",
         "ops.graph.triton_sweeps.count_arcs",

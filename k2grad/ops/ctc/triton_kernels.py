@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.ctc import torch_kernels
-from k2grad.ops.ctc import triton_sweeps as kernels
+from k2grad.ops.ctc import torch_kernels, triton_sweeps
+from k2grad.ops.ctc import triton_posteriors as kernels
 from k2grad.ops.ctc.graphs import as_graphs, without_counts
 from k2grad.ops.ctc.targets import CtcSums, Targets, fetch_ctc, targets_from
 from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals, loss_by_totals
@@ -76,7 +76,7 @@ class _Stencil:
     def sweep(self, history: Tensor, rest: tuple[int, ...], is_log: bool, tasks: int) -> None:
         count, lanes = self.count, self.lanes
         exchange = None if HAS_GATHER else history.new_empty(count * tasks * 2 * lanes)
-        kernels.sweep(
+        triton_sweeps.sweep(
             count, history, exchange, *self.shared, *rest, is_log, lanes, OVERLAP,
             tasks=tasks, warps=min(lanes // 32, _MAX_WARPS),
         )  # fmt: skip
@@ -120,7 +120,7 @@ class _BestPaths(_Stencil):
             self.sweep(history[:, :, low - begin :], extent, False, windows)
 
     def gather(self, history: Tensor, begin: int, end: int) -> None:
-        kernels.trace_back(
+        triton_sweeps.trace_back(
             self.count, self.labels, self.tables, history, self.plan, -1, self.blank,
             self.labels.shape[1], history.shape[2], self.span, begin, end, warps=1,
         )  # fmt: skip
