@@ -103,9 +103,8 @@ def _as_fsa(request: Request, lattice: Lattice, allow_partial: bool = False) -> 
     if needs_autograd(graph_scores) or needs_autograd(dense_scores):
         phantom_intersect_scores(result, graph_scores, score_map, dense_scores, dense_map)
     if request.checked.magnitude.largest and _has_huge_scores(request, lattice):
-        parts = gather(graph_scores, score_map), gather(dense_scores.flatten(), dense_map)
-        wide = widest_float(dense_scores.device)
-        keep_unrounded(result.scores, torch.add(*(x.detach().to(wide) for x in parts)))
+        weights = gather(graph_scores.detach(), score_map).to(widest_float(dense_scores.device))
+        keep_unrounded(result.scores, weights + gather(dense_scores.detach().flatten(), dense_map))
     return result
 
 

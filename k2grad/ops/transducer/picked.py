@@ -6,13 +6,10 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.transducer import torch_kernels
+from k2grad.ops.transducer.inputs import result_dtype
 from k2grad.ops.transducer.lattice import Softmax, Weighted, kernels_for
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.paired import PairedOperation
-
-
-def _result_type(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
 
 
 def _softmax(logits: Tensor, labels: Tensor, blank: int) -> Softmax:
@@ -34,13 +31,13 @@ class _PickedScores(PairedOperation):
         softmax = _softmax(logits, labels, blank)
         normalizers = kernels_for("logits", softmax.logits).softmax_scores(softmax)[2]
         # In two parts, so that a confident model's tiny log-probability survives.
-        high = normalizers.to(_result_type(logits))
+        high = normalizers.to(result_dtype(logits))
         scores = (logits.gather(2, columns) - high).sub_((normalizers - high).to(high.dtype))
         return (scores := scores.contiguous()), scores.exp(), normalizers
 
     def fake(self, *arguments: Any) -> Tensors:
         logits, columns, labels, blank = arguments
-        scores = logits.new_empty(columns.shape, dtype=_result_type(logits))
+        scores = logits.new_empty(columns.shape, dtype=result_dtype(logits))
         return scores, torch.empty_like(scores), _softmax(logits, labels, blank).empty_bands()[2]
 
     def backward(self, *given: Any) -> Tensors:
@@ -48,9 +45,8 @@ class _PickedScores(PairedOperation):
         softmax, totals = _softmax(logits, labels, blank), grad.sum(2, True)
         to_blank = totals.to(normalizers.dtype).contiguous()
         bands = Weighted(torch.zeros_like(to_blank), to_blank, normalizers)
-        dense = kernels_for("logits", softmax.logits).softmax_gradient(softmax, bands, None)[
-            :, :, 0
-        ]
+        chosen = kernels_for("logits", softmax.logits)
+        dense = chosen.softmax_gradient(softmax, bands, None)[:, :, 0]
         # In the columns two terms cancel, so they are added before a half type rounds them.
         own = torch.where(totals == 0, grad, torch.addcmul(grad, shares, totals, value=-1))
         own = torch.where(columns == blank, own[:, :, :1], own).to(dense.dtype)
@@ -60,7 +56,7 @@ class _PickedScores(PairedOperation):
 
     def formula(self, *arguments: Any) -> Tensors:
         logits, columns, labels, _ = arguments
-        real = logits.to(_result_type(logits)).masked_fill(labels[:, :, None] < 0, 0.0)
+        real = logits.to(result_dtype(logits)).masked_fill(labels[:, :, None] < 0, 0.0)
         return [torch_kernels.log_softmax(real).gather(2, columns).to(real.dtype)]
 
 
