@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import TypeAlias
 
+import filetype
+import numpy as np
+
 FilePath: TypeAlias = str | PathLike[str]
 
-# Modules by name, since a Python may be built without the last two.
-_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh\d(1AY&SY|\x17rE8P)": "bz2", rb"\xfd7zXZ": "lzma"}
+# By name, since a Python may be built without the last two.
+_DECOMPRESSORS = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}
 _BLOCK_BYTES = 1 << 21
 # k2 splits a line at any Unicode space. Kaldi's rule goes first: by it, such a space is a symbol.
 _KALDI_ENTRY = re.compile(r"[ \t]*([^ \t]+)[ \t]+(\d+)[ \t]*")
@@ -28,25 +31,27 @@ class NotText(ValueError):
 
 def unix_lines(text: str) -> str:
     """With a newline for every kind of line end."""
-    return re.sub(r"\r(?:\r*\n)?", "\n", text)
+    return re.sub(r"\r(?:\r*\n)?", "\n", text.replace("\r\n", "\n")) if "\r" in text else text
+
+
+def count_newlines(text: str) -> int:
+    """Several times as fast as `str.count`, which would be a tenth of reading an ARPA model."""
+    return int(np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) == 10))
 
 
 def read_blocks(path: FilePath) -> Iterator[str]:
     """A file's text in blocks of whole lines: UTF-8, or UTF-16 with its mark, compressed or not."""
     with open(path, "rb") as file:
-        start, lines, rest = file.peek(10), 0, ""
-        unpack = next((x for magic, x in _COMPRESSIONS.items() if re.match(magic, start)), None)
+        module, lines, rest = _DECOMPRESSORS.get(filetype.guess_extension(file.peek())), 0, ""
         try:
-            stream = importlib.import_module(unpack).open(file) if unpack else file
-            data = stream.read(_BLOCK_BYTES)
+            stream = importlib.import_module(module).open(file) if module else file
             # Three bytes hold the mark. Given more, json would take a NUL symbol for UTF-16.
-            decoder = codecs.getincrementaldecoder(json.detect_encoding(data[:3]))()
-            while following := stream.read(_BLOCK_BYTES):
-                whole, end, rest = (rest + decoder.decode(data)).rpartition("\n")
-                block, data = unix_lines(whole + end), following
-                lines += block.count("\n")
-                yield block
-            yield unix_lines(rest + decoder.decode(data, final=True)).rstrip("\x1a")
+            encoding = json.detect_encoding(stream.peek(3)[:3])
+            for text in codecs.iterdecode(iter(lambda: stream.read(_BLOCK_BYTES), b""), encoding):
+                whole, end, rest = (rest + text).rpartition("\n")
+                yield (block := unix_lines(whole + end))
+                lines += count_newlines(block)
+            yield unix_lines(rest).rstrip("\x1a")
         except UnicodeDecodeError as error:
             if error.encoding == "utf-8" and b"\0" in error.object:
                 raise NotText(path) from None
@@ -55,7 +60,7 @@ def read_blocks(path: FilePath) -> Iterator[str]:
             cause = f"line {line} is not {error.encoding.upper()}"
             raise ValueError(f"{path}: {cause}; save the file as UTF-8") from None
         except Exception as error:  # each compression has its own kinds
-            if unpack is None or isinstance(error, ImportError | MemoryError):
+            if module is None or isinstance(error, ImportError | MemoryError):
                 raise
             raise ValueError(f"{path}: its compression is damaged: {error}") from None
 
@@ -82,11 +87,6 @@ def read_fields(path: FilePath) -> list[tuple[int, list[str]]]:
     return fields_of(read_text(path))
 
 
-def table_fields(line: str) -> list[str]:
-    """Kaldi's tables split only here, so that a symbol can hold a no-break or wide space."""
-    return re.findall(r"[^ \t]+", line)
-
-
 def symbol_entries(text: str, ids_optional: bool = False) -> list[tuple[int, str, int]]:
     """The line number, symbol and id of each `symbol id` line. Repeats are the caller's to judge.
 
@@ -94,7 +94,7 @@ def symbol_entries(text: str, ids_optional: bool = False) -> list[tuple[int, str
     """
     numbered = enumerate(unix_lines(text).split("\n"), 1)
     lines = [(number, line) for number, line in numbered if line.strip(" \t")]
-    if ids_optional and all(len(table_fields(line)) == 1 for _, line in lines):
+    if ids_optional and not any(re.search(r"[ \t]", line.strip(" \t")) for _, line in lines):
         return [(number, line.strip(" \t"), i) for i, (number, line) in enumerate(lines)]
     entries = []
     for number, line in lines:

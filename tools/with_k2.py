@@ -70,7 +70,7 @@ def install(source: str | None, folder: Path) -> None:
     torch = os.environ.get("K2_TORCH") or "1.13.1"
     numpy = "numpy<2" if tuple(map(int, torch.split(".")[:2])) < (2, 3) else "numpy"
     more = os.environ.get("K2_ALSO_INSTALL", "").split()
-    pip("install", "--no-compile", f"torch=={torch}", numpy, "numba", "graphviz", *more)
+    pip("install", "--no-compile", f"torch=={torch}", numpy, "numba", "filetype", "graphviz", *more)
     pip("install", "--no-deps", "--force-reinstall", wheel, copy_of_k2grad(folder))
 
 

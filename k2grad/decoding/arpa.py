@@ -4,18 +4,19 @@ import itertools
 import math
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from k2grad.decoding.results import notify
+from k2grad.ops.beam.arpa_lines import LineParser
 from k2grad.ops.beam.ngrams import Order, follow_each, tabulate
 from k2grad.runtime.arrays import Array
-from k2grad.text import FilePath, NotText, read_blocks
+from k2grad.text import FilePath, NotText, count_newlines, read_blocks
 
 MOST_NGRAMS = 30_000_000
-_NEVER = -99 * math.log(10)  # ARPA's custom for a probability of 0
+_NEVER_LOG10 = -99  # ARPA's custom for a probability of 0
+_NEVER = _NEVER_LOG10 * math.log(10)
 _FEWEST_WORDS = 5  # a model with no more, its markers included, says nothing of other words
 # Free text may come first, and may show any of these lines, though not all with their numbers.
 _HEADER = re.compile(
@@ -25,7 +26,7 @@ _SECTION = re.compile(r"\\(?:(\d+)-grams:|end\\)(?=\s|$)")
 
 
 class LanguageModel:
-    """Words, and the table of their n-grams in natural logs. A word's id is its place."""
+    """Words, and the table of their n-grams in natural logs. A word's id is its index."""
 
     def __init__(self, words: list[str], orders: Sequence[Order]) -> None:
         self.words, self._ids = words, {word.casefold(): i for i, word in enumerate(words)}
@@ -67,7 +68,7 @@ class LanguageModel:
 
 
 def read_arpa(path: FilePath) -> LanguageModel:
-    blocks = (unicodedata.normalize("NFC", block) for block in read_blocks(path))
+    blocks = read_blocks(path)
     try:
         counts, line, rest = _read_header(path, next(filter(None, blocks), ""))
     except NotText:
@@ -75,29 +76,34 @@ def read_arpa(path: FilePath) -> LanguageModel:
             f"{path}: this is a binary file, such as KenLM's binary language model; give the ARPA "
             "file that it was built from"
         ) from None
-    ids: dict[bytes, int] = defaultdict(itertools.count().__next__)
-    parts: list[list[Order]] = [[_parse(path, "", n + 1, 0, ids)] for n in range(len(counts))]
-    left = list(counts)
+    parser, left = LineParser(counts[0]), list(counts)
+    parts = [[_parse(path, "", n + 1, 0, parser)] for n in range(len(counts))]
     for order, number, text in _sections(path, itertools.chain([rest], blocks), line):
         if not 0 < order <= len(counts):
             raise ValueError(f"{path}: line {number} starts {order}-grams, which \\data\\ lacks")
-        parts[order - 1].append(_parse(path, text, order, number, ids))
+        parts[order - 1].append(_parse(path, text, order, number, parser))
         left[order - 1] -= len(parts[order - 1][-1].words)
         if left[order - 1] < 0:
             raise ValueError(f"{path}: it has more {order}-grams than its \\data\\ section says")
     for order in (order for order, count in enumerate(left, 1) if count):
         notify(f"{path}: it lacks {left[order - 1]} of the {order}-grams that \\data\\ counts")
-    if b"</s>" not in map(bytes.lower, ids):
-        parts[0].append(_parse(path, "0 </s>", 1, 0, ids))
+    if "</s>" not in map(str.lower, parser.words):
+        parts[0].append(_parse(path, "0 </s>", 1, 0, parser))
 
+    # A word may be written both with its accents composed and with them apart.
+    words: dict[str, int] = {}
+    composed = (unicodedata.normalize("NFC", word) for word in parser.words)
+    ids = np.array([words.setdefault(word, len(words)) for word in composed], np.int32)
+    if len(words) < len(ids):
+        parts = [[part._replace(words=ids[part.words]) for part in each] for each in parts]
+    unigrams = np.concatenate([part.words[:, 0] for part in parts[0]])
+    unlisted = np.argwhere(np.bincount(unigrams, minlength=len(words)) == 0)
+    parts[0].append(Order(unlisted, *np.tile(np.array([[_NEVER], [0]], np.float32), len(unlisted))))
     orders = []
     while parts:
         orders.append(Order(*map(np.concatenate, zip(*parts.pop(0), strict=True))))
     orders[-1].backoffs[:] = 0  # no history is that long
-    unlisted = np.flatnonzero(np.bincount(orders[0].words[:, 0], minlength=len(ids)) == 0)
-    never = Order(unlisted[:, None], *np.tile(np.array([[_NEVER], [0]], np.float32), len(unlisted)))
-    orders[0] = Order(*map(np.concatenate, zip(orders[0], never, strict=True)))
-    return LanguageModel([word.decode() for word in ids], orders)
+    return LanguageModel(list(words), orders)
 
 
 def _read_header(path: FilePath, text: str) -> tuple[list[int], int, str]:
@@ -126,54 +132,37 @@ def _sections(path: FilePath, blocks: Iterator[str], line: int) -> Iterator[tupl
     order = 1
     for block in blocks:
         start = 0
-        for title in _SECTION.finditer(block):
+        for title in _SECTION.finditer(block) if "\\" in block else ():
             if block[block.rfind("\n", 0, title.start()) + 1 : title.start()].strip():
                 continue  # it is a word
             yield order, line, block[start : title.start()]
             if title[1] is None:
                 sum(1 for _ in blocks)  # a compressed file's checksum comes last
                 return
-            line += block.count("\n", start, title.start())
+            line += count_newlines(block[start : title.start()])
             order, start = int(title[1]), title.end()
         # A file that was cut short is named as such, not by its broken last line.
         if block.endswith("\n"):
             yield order, line, block[start:]
-        line += block.count("\n", start)
+        line += count_newlines(block[start:])
     raise ValueError(f"{path}: cannot read it as an ARPA model: it is cut short, with no \\end\\")
 
 
-def _parse(path: FilePath, text: str, order: int, line: int, ids: dict[bytes, int]) -> Order:
-    """As bytes, which split only at ASCII spaces, so that a word can hold a wide one."""
+def _parse(path: FilePath, text: str, order: int, line: int, parser: LineParser) -> Order:
     if "\0" in text:
         raise NotText(path)
-    data = f"\n{text}\n".encode()
-    fields, codes = np.array(data.split(), object), np.frombuffer(data, np.uint8)
-    is_gap = (codes == ord(" ")) | ((codes >= ord("\t")) & (codes <= ord("\r")))
-    firsts = np.searchsorted(
-        np.flatnonzero(is_gap[:-1] > is_gap[1:]), np.flatnonzero(codes == ord("\n"))
-    )
-    sizes = np.diff(firsts)
-    starts, sizes = firsts[:-1][sizes > 0], sizes[sizes > 0]
-    numbers, backs_off = np.zeros((2, len(starts))), sizes == order + 2
-    try:
-        numbers[0], numbers[1, backs_off] = fields[starts], fields[starts[backs_off] + order + 1]
-    except ValueError:
-        numbers[:] = np.nan
-    if not (numbers < 1e30).all() or not (backs_off | (sizes == order + 1)).all():
-        for number, each in enumerate(text.split("\n"), line):
-            if not _is_ngram(each.encode().split(), order):
-                raise ValueError(
-                    f"{path}: line {number} is not a {order}-gram with scores: {each!r}"
-                )
-    words = fields[(starts[:, None] + np.arange(1, order + 1)).ravel()].tolist()
-    numbered = np.fromiter(map(ids.__getitem__, words), np.int32, len(words))
-    scores = np.where(numbers < -1e30, _NEVER, numbers * math.log(10)).astype(np.float32)
-    return Order(numbered.reshape(-1, order), *scores)
-
-
-def _is_ngram(fields: list[bytes], order: int) -> bool:
-    try:
-        numbers = [float(field) for field in fields[:1] + fields[order + 1 :]]
-    except ValueError:
-        return False
-    return not fields or (order < len(fields) <= order + 2 and all(x < 1e30 for x in numbers))
+    data = f"{text}\n".encode()
+    words, numbers, ends = parser.parse(data, order)
+    for row in np.flatnonzero(np.isnan(numbers[0] + numbers[1])).tolist():  # such as -inf or 1e-05
+        odd = data[data.rfind(b"\n", 0, ends[row]) + 1 : ends[row]]
+        fields = odd.split()
+        try:
+            score, backoff = float(fields[0]), float([*fields, b"0"][order + 1])
+        except (ValueError, IndexError):
+            score = backoff = math.nan
+        if not (score < 1e30 and backoff < 1e30 and len(fields) <= order + 2):
+            line += data.count(b"\n", 0, ends[row])
+            cause = f"line {line} is not a {order}-gram with scores: {odd.decode()!r}"
+            raise ValueError(f"{path}: {cause}")
+        numbers[:, row] = [_NEVER_LOG10 if x < -1e30 else x for x in (score, backoff)]
+    return Order(words, *np.multiply(numbers, math.log(10), np.empty(numbers.shape, np.float32)))

@@ -72,6 +72,7 @@ class Letters:
         self.texts = [b"" if i == blank else self._text(x, boundary) for i, x in enumerate(names)]
         self._by_text = {text: i for i, text in enumerate(self.texts) if text}
         self._prefixes = {text[:n] for text in self._by_text for n in range(1, len(text) + 1)}
+        self._single_bytes = b"".join(text for text in self._by_text if len(text) == 1)
         plain = (self.texts[i] for name, i in self._by_name.items() if not MARKER.fullmatch(name))
         self._cases = _Cases(set(b"".join(plain).decode(errors="ignore")) - {" "})
         self.alphabet = self._cases.alphabet
@@ -107,8 +108,10 @@ class Letters:
 
     def forms(self, text: str) -> list[str]:
         """As written, and then as a model that has both cases might write it."""
-        others = (text.lower(), text.capitalize(), text.upper()) if self._has_both_cases else ()
-        return list(dict.fromkeys(map(self.cased, (text, *others))))
+        if not self._has_both_cases:
+            return [self.cased(text)]
+        cases = text, text.lower(), text.capitalize(), text.upper()
+        return list(dict.fromkeys(map(self.cased, cases)))
 
     def _arcs(self, data: bytes) -> Way:
         """Every way to cut the bytes into tokens."""
@@ -145,7 +148,9 @@ class Letters:
 
     def units(self, word: str) -> list[Sequence[int]]:
         data = self.cased(word).encode(errors="replace")
-        return [data] if data and b" " not in data and self._arcs(self._lead + data) else []
+        whole = self._lead + data
+        can_say = not whole.strip(self._single_bytes) or self._arcs(whole)
+        return [data] if data and b" " not in data and can_say else []
 
     def spellings(self, word: str) -> list[list[int]]:
         """The tokenizer's, or else each time the longest token that lets the rest be spelled."""

@@ -172,3 +172,21 @@ def test_of_an_n_gram_listed_twice_the_best_counts(write, scores):
 def test_a_model_with_no_end_ends_at_no_cost(write):
     model = read_arpa(write("lm", arpa_text({("a",): (-1, 0), ("b",): (-2, 0)})))
     assert model.log_probs([["a", "b"], []]).tolist() == pytest.approx([-3 * 2.302585, 0])
+
+
+@pytest.mark.parametrize(
+    "number", ["-2", "-.5", "-5.", "+1", "-1e-05", "-0." + "1" * 30, "-" + "0" * 30 + "1", "-inf"]
+)
+def test_a_score_is_read_as_python_reads_it(write, number):
+    lines = f"0 </s>\n{number} \u00e9 {number}\n\\2-grams:\n-1 e\u0301 \u00e9\n"
+    model = read_arpa(write("lm", f"\\data\\\nngram 1=2\nngram 2=1\n\\1-grams:\n{lines}\\end\\"))
+    expected = (2 * max(float(number), -99) - 1) * math.log(10)
+    assert model.log_probs([["\u00e9"] * 2])[0] == pytest.approx(expected)
+    assert model.words == ["</s>", "\u00e9"]
+
+
+@pytest.mark.parametrize("line", ["- a", ". a", "1.2.3 a", "-1", "-1 a 0 0", "-1 a b", "1e40 a"])
+def test_a_line_that_is_no_n_gram_is_quoted(write, line):
+    path = write("lm", f"\\data\\\nngram 1=2\n\\1-grams:\n0 </s>\n\n{line}\n\\end\\")
+    with pytest.raises(ValueError, match=re.escape(f"6 is not a 1-gram with scores: '{line}'")):
+        read_arpa(path)

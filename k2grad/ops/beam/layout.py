@@ -4,7 +4,7 @@ A *unit* is what the tree spells words in: a byte of text, or a phone. A token s
 number of units, so a word can be reached by every way of cutting it into tokens.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ OPENS = CONTINUES << 32
 NO_WORD, UNKNOWN = -1, -2  # what a step closes, if not a word of the vocabulary
 ROOT = 0
 BINS = 256
+uint64: Any = np.uint64  # an index that needs no check for counting from the end
 
 PIECE = np.dtype(
     [

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import inlined, int64, is_set, kernel
+from k2grad.ops.beam.layout import uint64
+from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
 from k2grad.runtime.numba.threads import run_jobs, stoppably
 
 GRAM = np.dtype(
@@ -36,17 +37,15 @@ class Order(NamedTuple):
 
 @inlined
 def find(keys: Array, low: int, end: int, key: int) -> int:
-    """The key's place in a sorted range, or -1."""
-    high = end
-    if 0 <= key < end - low and keys[low + key] == key:  # as among the unigrams
+    """The key's index in a sorted range, or -1."""
+    size = end - low
+    if 0 <= key < size and keys[uint64(low + key)] == key:  # as among the unigrams
         return low + key
-    while low < high:
-        middle = (low + high) >> 1
-        if keys[middle] < key:
-            low = middle + 1
-        else:
-            high = middle
-    return low if low < end and keys[low] == key else -1
+    while size > 1:  # with no branch to mispredict
+        half = size >> 1
+        low += half & ((keys[uint64(low + half)] - key - 1) >> 63)
+        size -= half
+    return low if size and keys[uint64(low)] == key else -1
 
 
 @inlined
@@ -63,7 +62,7 @@ def follow(grams: Array, history: int, word: int) -> tuple[float, int]:
         row = int64(grams[row].shorter)
 
 
-@kernel
+@borrowing_kernel
 def _link(stop: Array, grams: Array) -> None:
     for parent in range(len(grams) - 1):
         if is_set(stop):
@@ -78,7 +77,7 @@ def _link(stop: Array, grams: Array) -> None:
             gram.after = row if matters else gram.shorter
 
 
-@kernel
+@borrowing_kernel
 def _follow_each(stop: Array, grams: Array, histories: Array, words: Array, scores: Array) -> None:
     for i in range(len(words)):
         if is_set(stop):
@@ -101,27 +100,58 @@ def parents_of(grams: Array) -> Array:
     return np.repeat(np.arange(len(grams) - 1), np.diff(grams["first"]))
 
 
+@borrowing_kernel
+def _rank_children(
+    parents: Array, words: Array, starts: Array, by_word: Array, children: Array, ranks: Array
+) -> None:
+    """Ranks each word among its parent's distinct ones, by a counting sort.
+
+    `starts` are those of each word in that sort. `children` has each parent's count and last word.
+    """
+    for i in range(len(words)):
+        word = uint64(words[i])
+        by_word[uint64(starts[word])] = i
+        starts[word] += 1
+    word = 0
+    for at in range(len(words)):
+        while at >= starts[word]:
+            word += 1
+        i = uint64(by_word[at])
+        parent = uint64(parents[i])
+        children[parent, 0] += children[parent, 0] == 0 or children[parent, 1] != word
+        children[parent, 1], ranks[i] = word, children[parent, 0] - 1
+
+
+@borrowing_kernel
+def _fill(
+    grams: Array, parents: Array, words: Array, rows: Array, scores: Array, backoffs: Array
+) -> None:
+    """Turns ranks into rows. The n-grams that have scores come first, and then the prefixes."""
+    for i in range(len(words)):
+        rows[i] += grams[uint64(parents[i])].first
+    for i in range(len(words)):
+        gram = grams[uint64(rows[i])]
+        gram.word = words[i]
+        if i < len(scores):
+            gram.backoff = backoffs[i]
+            if not gram.score > scores[i]:  # of repeats, the best counts
+                gram.score = scores[i]
+
+
 def tabulate(orders: Sequence[Order], absent: float) -> Array:
     """`orders[i]` has i + 1 words. A prefix that pruning removed gets its backed-off score."""
-    width = max((int(order.words.max(initial=0)) for order in orders), default=0) + 1
-    rows = [np.zeros(len(order.words), np.int64) for order in orders]
-    levels, child_counts, begin, end = [np.zeros(1, GRAM)], [], 0, 1
+    grams, begin, end = np.zeros(2, GRAM), 0, 1  # the last level's rows are from `begin` to `end`
+    parents = np.zeros(sum(len(order.words) for order in orders), np.int32)
     for n, order in enumerate(orders):
-        longer = zip(rows[n:], orders[n:], strict=True)
-        keys = np.concatenate([row * width + each.words[:, n] for row, each in longer])
-        keys, places = np.unique(keys, return_inverse=True)
-        level, own = np.zeros(len(keys), GRAM), places[: len(order.words)]
-        level["word"], level["score"] = keys % width, np.nan
-        level["score"][own], level["backoff"][own] = order.scores, order.backoffs
-        if np.count_nonzero(~np.isnan(level["score"])) < len(own):  # of repeats, the best counts
-            np.fmax.at(level["score"], own, order.scores)
-        levels.append(level)
-        child_counts.append(np.bincount(keys // width - begin, minlength=end - begin))
-        rows[n:] = np.split(places + end, np.cumsum([len(row) for row in rows[n:-1]], dtype=int))
-        begin, end = end, end + len(keys)
-    del rows
-    grams = np.concatenate([*levels, np.zeros(1, GRAM)])
-    grams["first"], grams["score"][0] = end, absent
-    grams["first"][: begin + 1] = np.cumsum(np.concatenate([[1], *child_counts]))
+        words = np.concatenate([each.words[:, n] for each in orders[n:]], dtype=np.int32)
+        rows, children = np.empty_like(words), np.zeros((end, 2), np.int32)
+        starts = splits_of(np.bincount(words))
+        _rank_children(parents, words, starts, np.empty_like(words), children, rows)
+        firsts = end + splits_of(children[begin:, 0])
+        grams.resize(firsts[-1] + 1, refcheck=False)
+        grams["first"][begin:end], grams["score"][end:-1] = firsts[:-1], np.nan
+        _fill(grams, parents, words, rows, *(np.asarray(x, np.float32) for x in order[1:]))
+        parents, begin, end = rows[len(order.words) :], end, firsts[-1]
+    grams["first"][begin:], grams["score"][0] = end, absent
     run_jobs(lambda _: stoppably(_link, grams), [0], 20 * len(grams))
     return grams

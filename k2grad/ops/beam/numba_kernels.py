@@ -17,12 +17,12 @@ from k2grad.ops.beam.layout import (
     UNKNOWN,
     Network,
     Workspace,
+    uint64,
 )
 from k2grad.ops.beam.ngrams import find, follow
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
 
-uint64: Any = np.uint64  # an index that needs no check for counting from the end
 _STEPS_A_CALL = 10_000_000  # so that Python soon sees a Ctrl-C
 _SLACK = 6  # rows of `found` for the next offers, and for the source of them
 _MOST_FREE_TOKENS = 64  # only so many of a frame's best may spell an unknown word
