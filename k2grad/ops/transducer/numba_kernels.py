@@ -9,7 +9,7 @@ from k2grad.ops.transducer.numba_softmax import softmax_gradient, softmax_scores
 from k2grad.ops.transducer.numba_sweeps import sums, weigh
 from k2grad.ops.transducer.torch_kernels import connected_ranges
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import kernel
+from k2grad.runtime.numba.jit import borrowing_kernel
 
 __all__ = [
     "connected_ranges",
@@ -22,14 +22,15 @@ __all__ = [
 ]
 
 
-@kernel
-def _best_windows(emit: Array, blank: Array, boundary: Array, width: int, out: Array) -> None:
-    best, scores = np.empty(out.shape[1], blank.dtype), np.empty(out.shape[1], blank.dtype)
+@borrowing_kernel
+def _best_windows(
+    emit: Array, blank: Array, boundary: Array, width: int, bests: Array, scores: Array, out: Array
+) -> None:
     for row in range(len(out)):
-        frames, starts = boundary[row, 3], out[row]
-        best[:] = -np.inf
+        frames, starts, best = boundary[row, 3], out[row], bests[row]
         for start in range(blank.shape[1] - width + 1):
-            scores[:] = 0.0
+            for time in range(frames):
+                scores[time] = 0.0
             for position in range(start, start + width):
                 shares = blank[row, position]
                 for time in range(frames):
@@ -47,5 +48,6 @@ def _best_windows(emit: Array, blank: Array, boundary: Array, width: int, out: A
 def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> Tensor:
     out = np.zeros((blank.shape[0], blank.shape[2]), np.int64)
     emits, blanks, edges = (x.contiguous().numpy(force=True) for x in (emit, blank, boundary))
-    _best_windows(emits, blanks, edges, width, out)
+    bests, scores = np.full(out.shape, -np.inf, blanks.dtype), np.empty(out.shape[1], blanks.dtype)
+    _best_windows(emits, blanks, edges, width, bests, scores, out)
     return torch.from_numpy(out).to(blank.device)

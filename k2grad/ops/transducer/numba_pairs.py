@@ -19,7 +19,8 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
-from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
+from k2grad.runtime.numba.intrinsics import take
+from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, is_set
 from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
 from k2grad.runtime.scores import LOWEST
 
@@ -40,6 +41,7 @@ class _Row(NamedTuple):
     blank: int
     first: int
     begin: int
+    eps: float  # of its dtype
 
 
 @inlined
@@ -50,10 +52,10 @@ def _padded(size: int) -> int:
 @inlined
 def _lowest_gap(row: _Row) -> float:
     """A log-sum further below the two tops than this may feel the terms that counted as 0."""
-    return NEGLIGIBLE + math.log(row.am.shape[1] / np.finfo(row.am.dtype).eps)
+    return NEGLIGIBLE + math.log(row.am.shape[1] / row.eps)
 
 
-@helper
+@borrowing
 def _exponentiate(logits: Array, begin: int, end: int, tops: Array, out: Array) -> None:
     """Vectors `begin` to `end`, into `out` from its start, with zeros after them.
 
@@ -95,7 +97,7 @@ def _above(row: _Row, time: int, position: int, at: int, high: float) -> Any:
     return rounded - high + lanes.if_above(error, -np.inf, error, 0.0)  # NaN if a term is -inf
 
 
-@helper
+@borrowing
 def _cell_sum(row: _Row, time: int, position: int) -> float:
     classes, width, tops = row.am.shape[1], lanes.width(row.am), lanes.full(row.am, -np.inf)
     for at in range(0, classes, width):
@@ -115,29 +117,24 @@ def _cell_sum(row: _Row, time: int, position: int) -> float:
     return float(np.float64(high) + (top + math.log(total)))
 
 
-@inlined
-def _take(memory: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    """A matrix from the start of `memory`, and the rest of that."""
-    return memory[: rows * columns].reshape(rows, columns), memory[rows * columns :]
-
-
-@kernel
+@borrowing_kernel
 def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
-    am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
-    own_emit, own_blank = np.empty(positions), np.empty(positions)
+    am_tops, memory = take(memory, np.float64, (frames,))
+    own, memory = take(memory, np.float64, (4, positions))
+    lm_tops, own_emit, own_blank, blank_exps = own[0], own[1], own[2], own[3]
+    lowest_gap = _lowest_gap(row)
     for position in range(positions):
         own_emit[position] = row.lm[position, row.labels[position]]
         own_blank[position] = row.lm[position, row.blank]
-    by_class, memory = _take(memory, classes, _padded(positions))
-    products, memory = _take(memory, TILE, _padded(positions))
-    exps, memory = _take(memory, _PADDING, _padded(classes))
+    by_class, memory = take(memory, row.am.dtype, (classes, _padded(positions)))
+    products, memory = take(memory, row.am.dtype, (TILE, _padded(positions)))
+    exps, memory = take(memory, row.am.dtype, (_PADDING, _padded(classes)))
     for low in range(0, _padded(positions), _PADDING):
         _exponentiate(row.lm, low, positions, lm_tops, exps)
         for column in range(classes):
             for i in range(_PADDING):
                 by_class[column, np.uint64(low + i)] = exps[i, column]
-    blank_exps = np.empty(positions)
     for position in range(positions):
         blank_exps[position] = math.exp(own_blank[position] - lm_tops[position])
         by_class[row.blank, position] = 0.0
@@ -164,7 +161,7 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
                 sums[frame, index] = total
 
 
-@helper
+@borrowing
 def _add_cell(
     row: _Row, time: int, position: int, total: float, weight: float, to_am: Array, to_lm: Array
 ) -> None:
@@ -177,7 +174,7 @@ def _add_cell(
             lanes.store_until(out, start + at, start + classes, old + grad)
 
 
-@helper
+@borrowing
 def _gradient_of_one_side(
     weights: Array,
     strides: tuple[int, int],
@@ -206,7 +203,7 @@ def _widen(spans: Array, own: int, other: int) -> None:
     spans[tile, 0], spans[tile, 1] = min(spans[tile, 0], other), max(spans[tile, 1], other + 1)
 
 
-@kernel
+@borrowing_kernel
 def _gradients(
     stop: Array,
     row: _Row,
@@ -218,27 +215,29 @@ def _gradients(
     to_lm: Array,
 ) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
-    am_tops, lm_tops, lowest_gap = np.empty(frames), np.empty(positions), _lowest_gap(row)
-    am_exps, memory = _take(memory, frames, _padded(classes))
-    lm_exps, memory = _take(memory, positions, _padded(classes))
-    products, memory = _take(memory, TILE, _padded(classes))
-    weights, memory = _take(memory, frames + TILE, positions + TILE)
+    am_tops, memory = take(memory, np.float64, (frames,))
+    own, memory = take(memory, np.float64, (2, positions))
+    lm_tops, lm_blanks, lowest_gap = own[0], own[1], _lowest_gap(row)
+    am_exps, memory = take(memory, row.am.dtype, (frames, _padded(classes)))
+    lm_exps, memory = take(memory, row.am.dtype, (positions, _padded(classes)))
+    products, memory = take(memory, row.am.dtype, (TILE, _padded(classes)))
+    weights, memory = take(memory, row.am.dtype, (frames + TILE, positions + TILE))
     _exponentiate(row.am, 0, frames, am_tops, am_exps)
     _exponentiate(row.lm, 0, positions, lm_tops, lm_exps)
     scale = 0.0
     for time in range(frames):
-        emits, blanks = (
-            to_emit[row.begin + time, row.first :],
-            to_blank[row.begin + time, row.first :],
-        )
-        for position in range(positions):
-            size = abs(emits[position] + blanks[position])
+        frame = np.uint64(row.begin + time)
+        for index in range(np.uint64(row.first), np.uint64(row.first + positions)):
+            size = abs(to_emit[frame, index] + to_blank[frame, index])
             scale = size if scale < size < np.inf else scale
     # Most cells are far from every likely path, and weigh less than the last bit of the others.
-    least = scale * np.finfo(row.am.dtype).eps / 1024
-    spans = np.zeros((2, max(frames, positions) // TILE + 1, 2), np.int64)
-    spans[:, :, 0] = frames + positions
-    weights[:] = 0.0
+    least = scale * row.eps / 1024
+    spans, memory = take(memory, np.int64, (2, max(frames, positions) // TILE + 1, 2))
+    for tile in range(spans.shape[1]):
+        spans[0, tile, 0] = spans[1, tile, 0] = frames + positions
+        spans[0, tile, 1] = spans[1, tile, 1] = 0
+    for at in range(0, weights.size, lanes.width(weights)):
+        lanes.store(weights, at, 0.0)
     for time in range(frames):
         frame = np.uint64(row.begin + time)
         for position in range(positions):
@@ -253,7 +252,8 @@ def _gradients(
     along = positions + TILE
     _gradient_of_one_side(weights, (along, 1), spans[0], am_exps, lm_exps, scale, products, to_am)
     _gradient_of_one_side(weights, (1, along), spans[1], lm_exps, am_exps, scale, products, to_lm)
-    lm_blanks = np.zeros(positions)
+    for position in range(positions):
+        lm_blanks[position] = 0.0
     for time in range(frames):
         if is_set(stop):
             return
@@ -281,17 +281,16 @@ def _for_each_row(pairs: Pairs, work: Any) -> None:
     """Call work(index, row, memory), the largest rows first."""
     am, lm, labels, boundary = (x.numpy(force=True) for x in pairs[:4])
     positions, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    cells = (positions + 1) * frames
+    cells, eps = (positions + 1) * frames, float(np.finfo(am.dtype).eps)
 
     def run(index: int) -> None:
         first, begin, last, end = boundary[index].tolist()
         own = slice(first, last + 1)
-        row = _Row(
-            am[index, begin:end], lm[index, own], labels[index, own], pairs.blank, first, begin
-        )
+        vectors = am[index, begin:end], lm[index, own], labels[index, own]
+        row = _Row(*vectors, pairs.blank, first, begin, eps)
         length, count, classes = (n + _PADDING for n in (end - begin, len(row.lm), am.shape[2]))
         size = (length + count) * classes + length * count
-        work(index, row, scratch(size * am.itemsize // 8 + 1).view(am.dtype))
+        work(index, row, scratch(size * am.itemsize // 8 + 8 * (length + count)))
 
     run_jobs(run, np.argsort(-cells).tolist(), int(cells.sum()) * (am.shape[2] // 16 + 4))
 

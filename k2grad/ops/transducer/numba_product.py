@@ -2,14 +2,14 @@
 
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import lanes
-from k2grad.runtime.numba.jit import helper
+from k2grad.runtime.numba.jit import borrowing
 
 TILE = 6  # so many vectors of sums fill the registers of AVX2
 # Terms are summed in blocks, or one large term would round all the small ones after it away.
 _BLOCK = 32
 
 
-@helper
+@borrowing
 def multiply(
     left: Array, start: int, down: int, across: int, right: Array, begin: int, end: int, out: Array
 ) -> None:

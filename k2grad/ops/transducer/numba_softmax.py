@@ -13,7 +13,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
-from k2grad.runtime.numba.jit import inlined, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.packs import prefetch
 from k2grad.runtime.numba.threads import run_jobs, thread_count
 from k2grad.runtime.scores import LOWEST
@@ -57,7 +57,7 @@ def _normalized(logit: float, normalizer: float) -> float:
     return -np.inf if normalizer == -np.inf else np.float64(logit) - normalizer
 
 
-@kernel
+@borrowing_kernel
 def _scores(
     logits: Array,
     labels: Array,
@@ -85,7 +85,7 @@ def _scores(
         normalizers[cell] = 0.0 if normalizer == -np.inf else normalizer
 
 
-@kernel
+@borrowing_kernel
 def _gradient(
     logits: Array,
     labels: Array,
@@ -97,10 +97,11 @@ def _gradient(
     given: tuple[Array, Array],
     normalizers: Array,
     emit_scale: float,
+    tiny: float,
     bounds: Array,
     out: Array,
 ) -> None:
-    size, width, tiny = logits.shape[1], lanes.width(logits), 4 * np.finfo(logits.dtype).tiny
+    size, width = logits.shape[1], lanes.width(logits)
     cells_in_row, classes = len(labels) // len(bounds), size - durations
     for cell in range(begin, end):
         label, start, stop = labels[cell], cell * size, cell * size + classes
@@ -186,7 +187,7 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
         notes = array_of(given.normalizers, np.float64).ravel(), 1.0 + given.fastemit_lambda
         out = grad.numpy().reshape(-1, logits.shape[3])
         limits = np.full(len(logits), np.inf) if bounds is None else array_of(bounds, np.float64)
-        _run(_gradient, softmax, bands, *notes, limits, out)
+        _run(_gradient, softmax, bands, *notes, 4 * torch.finfo(logits.dtype).tiny, limits, out)
     else:
         for at, piece in pieces(softmax):
             part = given._replace(

@@ -23,9 +23,10 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import frames_of
-from k2grad.runtime.numba.jit import helper, inlined, is_set, kernel
+from k2grad.runtime.numba.intrinsics import take
+from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, is_set
 from k2grad.runtime.numba.rings import Ring, Scaled, Wide
-from k2grad.runtime.numba.threads import dealt_rows, run_jobs, stoppably, thread_count
+from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably, thread_count
 from k2grad.runtime.scores import EXTREME
 
 _WIDTH = 4
@@ -73,7 +74,7 @@ def _window(row: _Row, width: int, rise: int, time: int) -> _Strides:
     return start, max(start, 0), min(start + width, row.last + 1 - rise)
 
 
-@helper
+@borrowing
 def _plan(row: _Row, width: int, late: int) -> int:
     """Fill in the row's steps. Returns the size of a plane."""
     lows, highs, size = row.lows, row.highs, 0
@@ -107,7 +108,7 @@ def _frame_start(row: _Row, strides: _Strides, time: int, start: int) -> int:
     return row.number * strides[0] + (row.begin + time) * strides[1] - start * strides[2]
 
 
-@helper
+@borrowing
 def _read(
     row: _Row, band: _Band, values: Array, strides: _Strides, fill: float, plane: Array
 ) -> None:
@@ -127,7 +128,7 @@ def _read(
             plane[np.uint64(index)] = values[np.uint64(at + position * stride)]
 
 
-@helper
+@borrowing
 def _write(row: _Row, band: _Band, plane: Array) -> None:
     origins, skew = row.origins, row.skew
     occupancies, stride = band.occupancies, band.occupancy_strides[2]
@@ -158,14 +159,14 @@ def _clear_stale(
         packs.store(packs.zero(ring), states, start + pack)
 
 
-@helper
+@borrowing
 def _advance(
-    stop: Array, ring: Ring, row: _Row, bands: _Bands, states: Array, planes: Array
+    stop: Array, ring: Ring, row: _Row, bands: _Bands, states: Array, terms: Array, planes: Array
 ) -> float:
     """`states` is a ring of the last steps' sums. `planes` has each kind, then any derivatives."""
     kinds, turn = len(bands), len(states) - 1
     count, gains = states.shape[1] // packs.size(ring), len(planes) - kinds
-    leaving, entering = np.empty((2, kinds * (count + 1) * packs.size(ring)))
+    leaving, entering = terms[0], terms[1]
     for pack in range(len(states) * count):
         packs.store(packs.zero(ring), states, pack)
     old = _start_at(ring, states, 0), 0
@@ -207,7 +208,7 @@ def _advance(
     return packs.to_log(packs.load(ring, states, last), row.last % _WIDTH)
 
 
-@helper
+@borrowing
 def _retreat(ring: Ring, row: _Row, bands: _Bands, states: Array, planes: Array) -> None:
     kinds, turn = len(bands), len(states) - 1
     count, gains = row.last // _WIDTH + 2, len(planes) - kinds
@@ -231,29 +232,7 @@ def _retreat(ring: Ring, row: _Row, bands: _Bands, states: Array, planes: Array)
             packs.store(packs.zero(ring), states, following + pack)
 
 
-@helper
-def _sweep(
-    stop: Array, wide: Ring, plain: Ring, row: _Row, bands: _Bands, width: int, depth: int
-) -> float:
-    states = np.empty((depth, (row.last // _WIDTH + 2) * packs.size(wide)))
-    size = _plan(row, width, int(bands[-1].room == 0))
-    planes = np.empty((len(bands) * (1 + packs.is_dual(wide)), size))
-    for kind, band in enumerate(bands):
-        _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
-        if packs.is_dual(wide):
-            _read(row, band, band.direction, band.occupancy_strides, 0.0, planes[len(bands) + kind])
-    score = _advance(stop, wide, row, bands, states, planes)
-    has_occupancies = len(bands[0].occupancies) + len(bands[-1].occupancies) > 0
-    if has_occupancies and score > -np.inf and not is_set(stop):
-        _retreat(plain, row, bands, states, planes)
-        if score > EXTREME:
-            planes[:] = np.nan
-        for kind, band in enumerate(bands):
-            _write(row, band, planes[kind])
-    return np.nan if score > EXTREME else score
-
-
-@kernel
+@borrowing_kernel
 def _sweep_rows(
     stop: Array,
     wide: Ring,
@@ -265,17 +244,45 @@ def _sweep_rows(
     bands: _Bands,
     width: int,
     depth: int,
+    memory: Array,
     totals: Array,
-) -> None:
-    for number in rows:
+) -> int:
+    """Sets each of the `rows` to -1 when it is done. Returns what the next one lacks of memory."""
+    kinds, is_dual = len(bands), packs.is_dual(wide)
+    has_occupancies = len(bands[0].occupancies) + len(bands[-1].occupancies) > 0
+    for i in range(len(rows)):
+        number = rows[i]
+        if number < 0 or is_set(stop):
+            continue
         first, begin = boundary[number, 0], boundary[number, 1]
         last, frames = boundary[number, 2] - first, boundary[number, 3] - begin
-        steps = np.empty((3, frames + skew * last + 1), np.int64)
+        steps, rest = take(memory, np.int64, (3, frames + skew * last + 1))
+        count = last // _WIDTH + 2
+        states, rest = take(rest, np.float64, (depth, count * packs.size(wide)))
+        terms, rest = take(rest, np.float64, (2, kinds * (count + 1) * packs.size(wide)))
+        if rest.size < 0:
+            return -rest.size
         row = _Row(
             number, first, begin, last, frames, skew, starts[number], steps[0], steps[1], steps[2]
         )
-        if not is_set(stop):
-            totals[number] = _sweep(stop, wide, plain, row, bands, width, depth)
+        size = _plan(row, width, 0 if bands[-1].room else 1)
+        planes, rest = take(rest, np.float64, (kinds * (1 + is_dual), size))
+        if rest.size < 0:
+            return -rest.size
+        for kind in range(kinds):
+            band = bands[kind]
+            _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
+            if is_dual:
+                _read(row, band, band.direction, band.occupancy_strides, 0.0, planes[kinds + kind])
+        score = _advance(stop, wide, row, bands, states, terms, planes)
+        if has_occupancies and score > -np.inf and not is_set(stop):
+            _retreat(plain, row, bands, states, planes)
+            for kind in range(kinds):
+                for at in range(size if score > EXTREME else 0):
+                    planes[kind, at] = np.nan
+                _write(row, bands[kind], planes[kind])
+        totals[number], rows[i] = np.nan if score > EXTREME else score, -1
+    return 0
 
 
 def _in_memory_order(band: Tensor) -> tuple[int, ...]:
@@ -319,7 +326,9 @@ def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) ->
     symbols, skew = np.minimum(symbols, width - 1), int(lattice.is_regular)
 
     def run(rows: Array) -> None:
-        stoppably(_sweep_rows, *rings, rows, starts, boundary, skew, bands, width, depth, totals)
+        given, size = (*rings, rows, starts, boundary, skew, bands, width, depth), 1 << 14
+        while lacking := stoppably(_sweep_rows, *given, scratch(size), totals):
+            size += lacking
 
     work = 2 * len(kinds) * int(frames @ (symbols + 1))
     run_jobs(run, dealt_rows(frames, symbols, work), work)
@@ -328,7 +337,7 @@ def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) ->
     return [x.to(lattice.blank.device) for x in (torch.from_numpy(totals), *out)]
 
 
-@kernel
+@borrowing_kernel
 def _weigh(occupancies: Array, weights: Array, begin: int, end: int, out: Array) -> None:
     for row in range(begin, end):
         weight, shares, grads = weights[row], occupancies[row], out[row]

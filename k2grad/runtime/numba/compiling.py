@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import math
 import os
 import sys
@@ -30,6 +31,24 @@ def known_options(*names: str) -> dict[str, bool]:
         known = njit(lambda: None).targetdescr.options
         return {name: True for name in names if hasattr(known, name)}
     return {}
+
+
+# No fastmath: the kernels rely on infinities. No parallel=True: its pool dies in a fork.
+OPTIONS: dict[str, object] = {"nogil": True, "error_model": "numpy"}
+OPTIONS.update(known_options("no_cfunc_wrapper"))
+with contextlib.suppress(ImportError, AttributeError):
+    from k2grad.runtime.numba.pipeline import Pipeline
+
+    OPTIONS["pipeline_class"] = Pipeline
+
+
+def ignore_literals(dispatcher: Any) -> None:
+    """Or a helper would compile again for each constant that it is called with."""
+    with contextlib.suppress(AttributeError):
+        resolve = dispatcher.get_call_template
+        dispatcher.get_call_template = lambda kinds, named: resolve(
+            tuple(map(types.unliteral, kinds)), named
+        )
 
 
 def _repairing(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
@@ -75,15 +94,18 @@ class _Notice:
         print("k2grad: compiling kernels, which later runs load from a cache", file=sys.stderr)
 
     def during(self, compile: Callable[..., object], *arguments: object) -> object:
-        if self.patience == math.inf or not os.isatty(2):
-            return compile(*arguments)
         timer, start = threading.Timer(self.patience, self.say), time.monotonic()
-        timer.start()
+        was_collecting = gc.isenabled()
         try:
+            gc.disable()  # its walks over all of torch's objects would take a fifth of the time
+            if self.patience < math.inf and os.isatty(2):
+                timer.start()
             return compile(*arguments)
         finally:
             timer.cancel()
             self.patience -= time.monotonic() - start
+            if was_collecting:
+                gc.enable()
 
 
 _notice = _Notice()

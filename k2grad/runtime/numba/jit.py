@@ -21,7 +21,6 @@ except Exception:  # a broken install fails in many ways
 else:
     from k2grad.runtime.numba import compiling
 
-# Makes a literal an ordinary integer, or Numba compiles the callee once for each value.
 int64: Any = np.int64
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -38,10 +37,6 @@ def _cache_stamp(folder: Path) -> str:
     return hashlib.sha256(sources).hexdigest()[:10]
 
 
-# No fastmath: the kernels rely on infinities. No parallel=True: its pool dies in a fork.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
-
-
 def _without_counting() -> dict[str, bool]:
     return dict.fromkeys({} if njit is None else compiling.known_options("_nrt"), False)
 
@@ -55,7 +50,7 @@ def kernel(function: _F, **options: bool) -> _F:
         return function
     # Numba names cache files by this, and would miss an edit to a helper in another file.
     function.__qualname__ += f"_{_cache_stamp(Path(function.__code__.co_filename).parent)}"
-    compiled = njit(**options, **_OPTIONS, **compiling.known_options("no_cfunc_wrapper"))(function)
+    compiled = njit(**options, **compiling.OPTIONS)(function)
     compiling.add_cache(compiled)
     compiling.make_interruptible(compiled)
     return cast(_F, compiled)
@@ -64,8 +59,10 @@ def kernel(function: _F, **options: bool) -> _F:
 def _called_by_kernels(function: _F, **options: bool) -> _F:
     if njit is None:
         return function
-    unwrapped = compiling.known_options("no_cfunc_wrapper", "no_cpython_wrapper")
-    return cast(_F, njit(**unwrapped, **options, **_OPTIONS)(function))
+    unwrapped = compiling.known_options("no_cpython_wrapper")
+    compiled = njit(**unwrapped, **options, **compiling.OPTIONS)(function)
+    compiling.ignore_literals(compiled)
+    return cast(_F, compiled)
 
 
 def helper(function: _F) -> _F:

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from k2grad.runtime.numba.intrinsics import Emit, Kinds, as_intrinsic
 from k2grad.runtime.numba.vector_ir import Vector, Vectors
@@ -92,13 +92,17 @@ def _operation(result: types.Type | None = None) -> Callable[[Emit], Any]:
 
 
 def _add_operator(symbol: Callable[..., object], instruction: str) -> None:
-    emit = _operation()(lambda v, x, y: getattr(v.builder, instruction)(x, y, flags=("contract",)))
+    def result(x: types.Type, y: types.Type) -> types.Type | None:
+        return x if isinstance(x, _LanesType) else y if isinstance(y, _LanesType) else None
 
-    def choose(x: float, y: float) -> Any:
-        has_lanes = isinstance(x, _LanesType) or isinstance(y, _LanesType)
-        return (lambda x, y: emit(x, y)) if has_lanes else None
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Any, values: Any) -> Vector:
+        v = _Emitter(context, builder, signature.return_type.dtype)
+        operands = map(v.lower, signature.args, values)
+        return getattr(builder, instruction)(*operands, flags=("contract",))
 
-    overload(symbol, jit_options={"forceinline": True}, strict=False)(choose)
+    type_callable(symbol)(lambda _: result)
+    for kinds in (_LanesType, _LanesType), (_LanesType, types.Float), (types.Float, _LanesType):
+        lower_builtin(symbol, *kinds)(emit)
 
 
 _add_operator(operator.add, "fadd")
