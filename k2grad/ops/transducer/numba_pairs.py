@@ -120,16 +120,16 @@ def _cell_sum(row: _Row, time: int, position: int) -> float:
 @borrowing_kernel
 def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
-    am_tops, memory = take(memory, np.float64, (frames,))
-    own, memory = take(memory, np.float64, (4, positions))
+    am_tops, end = take(memory, 0, np.float64, (frames,))
+    own, end = take(memory, end, np.float64, (4, positions))
     lm_tops, own_emit, own_blank, blank_exps = own[0], own[1], own[2], own[3]
     lowest_gap = _lowest_gap(row)
     for position in range(positions):
         own_emit[position] = row.lm[position, row.labels[position]]
         own_blank[position] = row.lm[position, row.blank]
-    by_class, memory = take(memory, row.am.dtype, (classes, _padded(positions)))
-    products, memory = take(memory, row.am.dtype, (TILE, _padded(positions)))
-    exps, memory = take(memory, row.am.dtype, (_PADDING, _padded(classes)))
+    by_class, end = take(memory, end, row.am.dtype, (classes, _padded(positions)))
+    products, end = take(memory, end, row.am.dtype, (TILE, _padded(positions)))
+    exps, end = take(memory, end, row.am.dtype, (_PADDING, _padded(classes)))
     for low in range(0, _padded(positions), _PADDING):
         _exponentiate(row.lm, low, positions, lm_tops, exps)
         for column in range(classes):
@@ -215,24 +215,25 @@ def _gradients(
     to_lm: Array,
 ) -> None:
     (frames, classes), positions = row.am.shape, len(row.lm)
-    am_tops, memory = take(memory, np.float64, (frames,))
-    own, memory = take(memory, np.float64, (2, positions))
+    am_tops, end = take(memory, 0, np.float64, (frames,))
+    own, end = take(memory, end, np.float64, (2, positions))
     lm_tops, lm_blanks, lowest_gap = own[0], own[1], _lowest_gap(row)
-    am_exps, memory = take(memory, row.am.dtype, (frames, _padded(classes)))
-    lm_exps, memory = take(memory, row.am.dtype, (positions, _padded(classes)))
-    products, memory = take(memory, row.am.dtype, (TILE, _padded(classes)))
-    weights, memory = take(memory, row.am.dtype, (frames + TILE, positions + TILE))
+    am_exps, end = take(memory, end, row.am.dtype, (frames, _padded(classes)))
+    lm_exps, end = take(memory, end, row.am.dtype, (positions, _padded(classes)))
+    products, end = take(memory, end, row.am.dtype, (TILE, _padded(classes)))
+    weights, end = take(memory, end, row.am.dtype, (frames + TILE, positions + TILE))
     _exponentiate(row.am, 0, frames, am_tops, am_exps)
     _exponentiate(row.lm, 0, positions, lm_tops, lm_exps)
     scale = 0.0
     for time in range(frames):
         frame = np.uint64(row.begin + time)
-        for index in range(np.uint64(row.first), np.uint64(row.first + positions)):
+        for position in range(positions):
+            index = np.uint64(row.first + position)
             size = abs(to_emit[frame, index] + to_blank[frame, index])
             scale = size if scale < size < np.inf else scale
     # Most cells are far from every likely path, and weigh less than the last bit of the others.
     least = scale * row.eps / 1024
-    spans, memory = take(memory, np.int64, (2, max(frames, positions) // TILE + 1, 2))
+    spans, end = take(memory, end, np.int64, (2, max(frames, positions) // TILE + 1, 2))
     for tile in range(spans.shape[1]):
         spans[0, tile, 0] = spans[1, tile, 0] = frames + positions
         spans[0, tile, 1] = spans[1, tile, 1] = 0

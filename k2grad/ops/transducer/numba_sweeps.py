@@ -247,7 +247,7 @@ def _sweep_rows(
     memory: Array,
     totals: Array,
 ) -> int:
-    """Sets each of the `rows` to -1 when it is done. Returns what the next one lacks of memory."""
+    """Sets each of the `rows` to -1 when done. Returns 0, or the size that `memory` must reach."""
     kinds, is_dual = len(bands), packs.is_dual(wide)
     has_occupancies = len(bands[0].occupancies) + len(bands[-1].occupancies) > 0
     for i in range(len(rows)):
@@ -256,19 +256,19 @@ def _sweep_rows(
             continue
         first, begin = boundary[number, 0], boundary[number, 1]
         last, frames = boundary[number, 2] - first, boundary[number, 3] - begin
-        steps, rest = take(memory, np.int64, (3, frames + skew * last + 1))
+        steps, end = take(memory, 0, np.int64, (3, frames + skew * last + 1))
         count = last // _WIDTH + 2
-        states, rest = take(rest, np.float64, (depth, count * packs.size(wide)))
-        terms, rest = take(rest, np.float64, (2, kinds * (count + 1) * packs.size(wide)))
-        if rest.size < 0:
-            return -rest.size
+        states, end = take(memory, end, np.float64, (depth, count * packs.size(wide)))
+        terms, end = take(memory, end, np.float64, (2, kinds * (count + 1) * packs.size(wide)))
+        if end > len(memory):
+            return int(end)
         row = _Row(
             number, first, begin, last, frames, skew, starts[number], steps[0], steps[1], steps[2]
         )
         size = _plan(row, width, 0 if bands[-1].room else 1)
-        planes, rest = take(rest, np.float64, (kinds * (1 + is_dual), size))
-        if rest.size < 0:
-            return -rest.size
+        planes, end = take(memory, end, np.float64, (kinds * (1 + is_dual), size))
+        if end > len(memory):
+            return int(end)
         for kind in range(kinds):
             band = bands[kind]
             _read(row, band, band.scores, band.strides, -np.inf, planes[kind])
@@ -327,8 +327,8 @@ def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) ->
 
     def run(rows: Array) -> None:
         given, size = (*rings, rows, starts, boundary, skew, bands, width, depth), 1 << 14
-        while lacking := stoppably(_sweep_rows, *given, scratch(size), totals):
-            size += lacking
+        while size:
+            size = stoppably(_sweep_rows, *given, scratch(size), totals)
 
     work = 2 * len(kinds) * int(frames @ (symbols + 1))
     run_jobs(run, dealt_rows(frames, symbols, work), work)

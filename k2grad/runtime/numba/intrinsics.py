@@ -40,32 +40,26 @@ def as_intrinsic(like: Emit, result: Callable[[Kinds], types.Type], emit: Emit) 
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def take(_: object, memory: types.Type, kind: types.Type, shape: types.Type) -> tuple[object, Emit]:
-    """An array of a dtype and a shape from the start of float64 `memory`, and the rest of that.
+def take(_: object, memory: Any, start: Any, kind: Any, shape: Any) -> tuple[object, Emit]:
+    """An array of a dtype and a shape in float64 `memory`, and the cache line that follows it.
 
-    It takes whole cache lines. Unlike np.empty or reshape, it costs the compiler next to nothing.
+    Nothing checks that it fits. Unlike np.empty or reshape, it is quick to compile.
     """
-    sizes = types.UniTuple(types.int64, len(shape))
-    results = types.Tuple([types.Array(kind.dtype, len(shape), "C"), memory])
+    array_type, word = types.Array(kind.dtype, len(shape), "C"), ir.IntType(64)
+    results = types.Tuple([array_type, types.int64])
 
     def lower(context: BaseContext, builder: ir.IRBuilder, _: Any, given: Any) -> ir.Value:
-        source, arrays = context.make_array(memory)(context, builder, given[0]), []
-        data, (left,) = source.data, cgutils.unpack_tuple(builder, source.shape)
-        extents = cgutils.unpack_tuple(builder, given[2])
-        for array_type in results:
-            array = context.make_array(array_type)(context, builder)
-            strides = [left.type(array_type.dtype.bitwidth // 8)]
-            for extent in extents[::-1]:
-                strides.insert(0, builder.mul(strides[0], extent))
-            start = builder.bitcast(data, array.data.type)
-            context.populate_array(
-                array, data=start, shape=extents, strides=strides[1:], itemsize=strides[-1],
-                meminfo=None,
-            )  # fmt: skip
-            arrays.append(array._getvalue())
-            lines = builder.udiv(builder.add(strides[0], left.type(63)), left.type(64))
-            used = builder.mul(lines, left.type(8))
-            data, extents = builder.gep(data, [used]), [builder.sub(left, used)]
-        return context.make_tuple(builder, results, arrays)
+        sizes, strides = cgutils.unpack_tuple(builder, given[3]), [word(kind.dtype.bitwidth // 8)]
+        for size in sizes[::-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        array = context.make_array(array_type)(context, builder)
+        data = builder.gep(_plain(context, builder, memory, given[0]), [given[1]])
+        context.populate_array(
+            array, data=builder.bitcast(data, array.data.type), shape=sizes, strides=strides[1:],
+            itemsize=strides[-1], meminfo=None,
+        )  # fmt: skip
+        lines = builder.udiv(builder.add(strides[0], word(63)), word(64))
+        end = builder.add(given[1], builder.mul(lines, word(8)))
+        return context.make_tuple(builder, results, [array._getvalue(), end])
 
-    return results(memory, kind, sizes), lower
+    return results(memory, types.int64, kind, types.UniTuple(types.int64, len(shape))), lower
