@@ -51,17 +51,11 @@ class _Builder:
         """Without the unread words. If those are not known, the path may pass over any."""
         lasts, is_loose, notes = [START], True, writing.in_notes(words)
         passed: list[int] = []  # the node that has passed over the word before
+        sayings = {word: self._sayings(word) for word in set(words)}
         for owner, word in enumerate(words):
-            ways = [] if owner in notes else self._speller.ways(word)
-            parts = [writing.ANYTHING] if owner in notes else writing.parts_of(word, self._speller)
-            # The tokens may have a quote, a full stop or <unk>, and the model not hear it there.
-            has_gap = writing.ANYTHING in parts and not MARKER.fullmatch(word)
-            if ways and (parts == [word] or has_gap):
-                parts = []
-            if not (ways or parts) or owner in (unread or ()):
+            ways, forms = ([], [[writing.ANYTHING]]) if owner in notes else sayings[word]
+            if not ((parts := forms[0]) or ways) or owner in (unread or ()):
                 continue
-            spoken = [] if owner in notes else writing.spoken_forms(word, self._language)
-            forms = [parts, *(writing.parts_of(form, self._speller) for form in spoken)]
             before, firsts = lasts, self._gap(lasts, is_loose or parts[:1] == [writing.ANYTHING])
             lasts = self._say(firsts + passed, ways, owner)
             lasts += [x for form in forms for x in self._say_parts(firsts + passed, form, owner)]
@@ -73,6 +67,16 @@ class _Builder:
         # With no first cost, or a short word would be heard in any silence.
         lasts = lasts + (self._epsilon([START], _TOKEN_COST * self._depth(lasts)) if passed else [])
         return Trellis(self.graph, self._gap(lasts + passed, True, is_last=True), _TOKEN_COST)
+
+    def _sayings(self, word: str) -> tuple[list[Way], list[list[str]]]:
+        """Its spellings as written; and its parts, first as written and then with numbers said."""
+        ways, parts = self._speller.ways(word), writing.parts_of(word, self._speller)
+        # The tokens may have a quote, a full stop or <unk>, and the model not hear it there.
+        has_gap = writing.ANYTHING in parts and not MARKER.fullmatch(word)
+        if ways and (parts == [word] or has_gap):
+            parts = []
+        spoken = writing.spoken_forms(word, self._language)
+        return ways, [parts, *(writing.parts_of(form, self._speller) for form in spoken)]
 
     def _depth(self, nodes: list[int]) -> int:
         return min(map(self._depths.__getitem__, nodes))

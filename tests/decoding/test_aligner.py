@@ -5,6 +5,7 @@ import torch
 from k2grad.decoding import Aligner, Tokens
 from k2grad.ops.alignment import best_path
 from k2grad.ops.alignment.numba_kernels import EPSILON
+from k2grad.runtime import viterbi
 from support.decoding import peaks, spans
 
 
@@ -191,7 +192,7 @@ def test_a_misheard_word_is_still_aligned(tokens, clips, said, place, word):
 @pytest.mark.parametrize("seed", range(8))
 def test_paths_through_epsilons_are_exact_in_blocks(monkeypatch, seed):
     """Beside a plain recursion, on a chain of tokens in which any may be passed over."""
-    monkeypatch.setattr(best_path, "_BLOCK", 3 + seed)
+    monkeypatch.setattr(viterbi, "BLOCK", 3 + seed)
     monkeypatch.setattr(best_path, "_FIRST_LIMIT", 2.0)
     rng, graph, lasts = np.random.default_rng(seed), best_path.Graph(0), [best_path.START]
     labels, costs = np.arange(1, 61), rng.integers(1, 5, 60) / 2

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from k2grad.ops.ctc import numba_stencil as stencil
-from k2grad.ops.ctc.numba_align import best_path
+from k2grad.ops.ctc.numba_align import RING, Chain
 from k2grad.ops.ctc.numba_stencil import Room, Target
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.runtime.arrays import Array
@@ -22,7 +22,7 @@ from k2grad.runtime.numba.frames import (
     tensors_like,
 )
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
-from k2grad.runtime.numba.rings import Compensated, Ring, Tropical, Wide
+from k2grad.runtime.numba.rings import Compensated, Ring, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME, LARGE
 
@@ -30,7 +30,6 @@ __all__ = ["align", "spread", "sums"]
 
 _RINGS = {dual: Wide(8, dual) for dual in (False, True)}
 _LARGE_RINGS = {dual: Compensated(8, dual) for dual in (False, True)}
-_BEST = Tropical(4)
 _BLOCK_WITHOUT_GRADIENT = 16
 
 
@@ -215,13 +214,16 @@ def _room_for(length: int, num_classes: int, width: int) -> Room:
 def align(request: Request, targets: Targets) -> Tensors:
     log_probs, segments, *_ = request
     frames, (rows, num_frames, classes) = frames_of(log_probs, segments), log_probs.shape
-    labels, scores = np.full((rows, num_frames), -1, np.int64), np.empty(rows)
+    labels, scores = np.full((rows, num_frames), -1, np.int64), np.full(rows, -np.inf)
 
     def run(row: int) -> None:
-        room = _room_for(min(targets.lengths[row], num_frames), classes, _BEST.width)
-        scores[row] = stoppably(best_path, _BEST, frames, targets, row, room, labels[row])
+        length, count = targets.lengths[row], segments[row, 2]
+        if length <= count:
+            room = _room_for(length, classes, RING.width)
+            scores[row] = Chain(frames, targets, row, room, labels[row, :count]).best_score()
 
     run_jobs(run, range(rows), int(segments[:, 2] @ (targets.lengths + 8)))
+    labels[np.isnan(scores)] = -1
     return tensors_like(log_probs, labels, scores)
 
 

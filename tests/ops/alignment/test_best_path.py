@@ -7,6 +7,7 @@ import torch
 import k2grad
 from k2grad.decoding import Aligner
 from k2grad.ops.alignment import best_path
+from k2grad.runtime import viterbi
 from support import log_probs
 from support.decoding import spans
 
@@ -34,7 +35,7 @@ def test_complete_transcripts_align_as_forced_align_does(tokens, clips, said):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_path_is_exact_however_bad_the_transcript(tokens, monkeypatch, seed):
-    monkeypatch.setattr(best_path, "_BLOCK", 7 + seed)
+    monkeypatch.setattr(viterbi, "BLOCK", 7 + seed)
     monkeypatch.setattr(best_path, "_FIRST_LIMIT", 3.0)
     rng = np.random.default_rng(seed)
     words = ["".join(rng.choice(list("AB"), rng.integers(1, 5))) for _ in range(20)]

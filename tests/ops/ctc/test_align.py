@@ -3,6 +3,8 @@ import torch
 from hypothesis import given
 
 import k2grad
+from k2grad.ops.ctc import numba_align
+from k2grad.runtime import viterbi
 from support import (
     INF,
     NAN,
@@ -47,6 +49,8 @@ def check_paths(values, targets, lengths):
 @given(rngs)
 def test_paths_are_best_and_spell_the_target(monkeypatch, rng):
     use_checkpoints(monkeypatch, rng.choice([True, False]))
+    monkeypatch.setattr(numba_align, "_MOST_CELLS", rng.choice([0, 1000]))
+    monkeypatch.setattr(viterbi, "BLOCK", rng.randint(1, 5))
     targets = [[rng.randint(1, 3) for _ in range(rng.randint(0, 9))] for _ in range(3)]
     lengths = [rng.randint(0, 14) for _ in targets]
     check_paths(log_probs(3, 14, 4, seed=rng.randrange(99)), targets, lengths)
