@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.phantom import Source, attach, phantom_intersect_scores
-from k2grad.backend.arcs import arcs_from_sizes, join_graphs, score_column
+from k2grad.backend.arcs import arcs_from_sizes, join_graphs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import gather
+from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import Fsa, FsaT
 
 
@@ -29,23 +30,26 @@ def select_attribute(src: Fsa, name: str, value: Any, arc_map: Tensor) -> Any:
 
 def plain_attributes(src: Fsa) -> dict[str, Any]:
     """The attributes that have no entry an arc, but for k2's record of its own labels."""
-    return {name: value for name, value in src.named_non_tensor_attr() if name != "labels_version"}
+    attributes = dict(src._non_tensor_attr)
+    attributes.pop("labels_version", None)
+    return attributes
 
 
 def carry_attributes(src: Fsa, dest: Fsa, arc_map: Tensor) -> None:
     for name, value in src.named_tensor_attr(include_scores=False):
-        setattr(dest, name, select_attribute(src, name, value, arc_map))
+        dest._tensor_attr[name] = select_attribute(src, name, value, arc_map)
     for name, value in plain_attributes(src).items():
         setattr(dest, name, value)
 
 
 def derive(src: FsaT, arcs: Arcs, arc_map: Tensor, single: bool) -> FsaT:
     """The Fsa whose arcs come from `src` through a one-to-one map. It takes over both."""
-    arcs, arc_map = arcs.to(src.device), arc_map.to(src.device, torch.int32)
-    score_column(arcs.values).copy_(gather(src.scores.detach(), arc_map))
-    dest = backend_of("fsa", src).make_fsa(arcs, single)
+    scores = (backend := backend_of("fsa", src)).read_scores(src)
+    arcs, arc_map = arcs.to(scores.device), arc_map.to(scores.device, torch.int32)
+    dest = backend.make_fsa(arcs, single, gather(scores.detach(), arc_map))
     carry_attributes(src, dest, arc_map)
-    attach(dest, [Source(src.scores, arc_map)])
+    if needs_autograd(scores):
+        attach(dest, [Source(scores, arc_map)])
     return cast(FsaT, dest)
 
 
@@ -69,23 +73,25 @@ def join(fsas: Sequence[FsaT]) -> FsaT:
     if not fsas:
         raise ValueError("the list of graphs is empty")
     backend = backend_of("graph 0", fsas[0])
-    tensors = []
+    device, graphs, tensors = fsas[0].device, [], []
     for i, fsa in enumerate(fsas):
-        if backend_of(f"graph {i}", fsa) is not backend:
+        if type(fsa) is not backend.fsa_type and backend_of(f"graph {i}", fsa) is not backend:
             raise TypeError(f"graphs 0 and {i} are from different libraries")
-        if fsa.device != fsas[0].device:
-            raise ValueError(f"graph {i} is on {fsa.device}, but graph 0 is on {fsas[0].device}")
+        graphs.append(backend.read_arcs(fsa))
         tensors.append(dict(fsa.named_tensor_attr()))
-        for name in tensors[0].keys() ^ tensors[i].keys():
+        if graphs[i].values.device != device:
+            raise ValueError(f"graph {i} is on {fsa.device}, but graph 0 is on {device}")
+        if tensors[0].keys() != tensors[i].keys():
+            name = min(tensors[0].keys() ^ tensors[i].keys())
             raise ValueError(f"only one of graphs 0 and {i} has the attribute {name!r}")
-        for name, value in tensors[i].items():
-            if isinstance(value, Tensor) != isinstance(tensors[0][name], Tensor):
-                raise ValueError(f"{name!r} is ragged in only one of graphs 0 and {i}")
-    result = backend.make_fsa(join_graphs([backend.read_arcs(fsa) for fsa in fsas]), single=False)
-    for name, first in tensors[0].items():
+    result = backend.make_fsa(join_graphs(graphs), single=False)
+    for name in tensors[0]:
         parts = [each[name] for each in tensors]
-        joined = torch.cat(parts) if isinstance(first, Tensor) else backend.join_ragged(parts)
-        setattr(result, name, joined)
+        is_plain = [isinstance(part, Tensor) for part in parts]
+        if len(set(is_plain)) > 1:
+            other = is_plain.index(not is_plain[0])
+            raise ValueError(f"{name!r} is ragged in only one of graphs 0 and {other}")
+        setattr(result, name, torch.cat(parts) if is_plain[0] else backend.join_ragged(parts))
     for i, fsa in enumerate(fsas):
         for name, value in plain_attributes(fsa).items():
             known = getattr(result, name, None)
@@ -113,12 +119,13 @@ def combine(a: FsaT, b: FsaT, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: 
                     )
                 selected = tensors[name] + selected
             tensors[name] = selected
-    scores = gather(a.scores.detach(), a_map) + gather(b.scores.detach(), b_map)
-    score_column(arcs.values).copy_(scores)
-    dest = backend_of("a_fsa", a).make_fsa(arcs, single)
+    a_scores, b_scores = a.scores, b.scores
+    scores = gather(a_scores.detach(), a_map) + gather(b_scores.detach(), b_map)
+    dest = backend_of("a_fsa", a).make_fsa(arcs, single, scores)
     for name, value in {**plain_attributes(b), **plain_attributes(a), **tensors}.items():
         setattr(dest, name, value)
-    phantom_intersect_scores(dest, a.scores, a_map, b.scores, b_map)
+    if needs_autograd(a_scores) or needs_autograd(b_scores):
+        phantom_intersect_scores(dest, a_scores, a_map, b_scores, b_map)
     return cast(FsaT, dest)
 
 

@@ -37,6 +37,12 @@ def splits_from_sizes(sizes: Tensor, total: int | None = None) -> Tensor:
     return splits.int()
 
 
+def as_arcs(values: Array, state_splits: Array, arc_splits: Array) -> Arcs:
+    return Arcs(
+        torch.from_numpy(values), torch.from_numpy(state_splits), torch.from_numpy(arc_splits)
+    )
+
+
 def one_graph(values: Tensor, arc_splits: Tensor) -> Arcs:
     state_splits = np.array([0, arc_splits.shape[0] - 1], np.int32)
     return Arcs(values, upload(state_splits, values.device), arc_splits)
@@ -64,16 +70,15 @@ def select_own_rows(
 ) -> tuple[Tensor, Tensor]:
     """`select_rows`, for splits that are on the device of their data, and so may use Numba."""
     if kernels := row_kernels(splits):
-        arrays = splits.numpy(), rows.numpy().astype(np.int64)
+        arrays = splits.numpy(), rows.numpy().astype(np.int32, copy=False)
         new_splits = np.empty(len(arrays[1]) + 1, np.int32)
         if (count := kernels.selected_splits(*arrays, new_splits)) < 0:
             raise ValueError("the row splits are out of order; were they edited in place?")
         check_total(count)
         kernels.selected_entries(*arrays, new_splits, sources := np.empty(count, np.int32))
         # From NumPy, an empty tensor would have a stride of 0, which k2 refuses.
-        return torch.from_numpy(new_splits), torch.from_numpy(
-            sources
-        ) if count else splits.new_empty(0)
+        entries = torch.from_numpy(sources) if count else splits.new_empty(0)
+        return torch.from_numpy(new_splits), entries
     return select_rows(splits, rows, total)
 
 
@@ -160,7 +165,7 @@ def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
     if len(state_splits) > 2:
         sources = sources + state_splits[:-1].repeat(arc_counts)
     arc_splits = array_splits(np.bincount(sources, minlength=state_splits[-1]))
-    return Arcs(*map(torch.from_numpy, (values, state_splits, arc_splits)))
+    return as_arcs(values, state_splits, arc_splits)
 
 
 _FEW_ARCS = 20_000  # which cost less to copy twice than to take apart graph by graph

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.interface import Arcs, Dense, Magnitude
+from k2grad.backend.interface import Arcs, Dense, HostArcs, Magnitude
 from k2grad.backend.questions import survey
 from k2grad.ops.graph.topology import label_error
 from k2grad.runtime.arrays import Array, row_of
@@ -16,7 +16,7 @@ from k2grad.runtime.checks import check_tensor
 from k2grad.runtime.devices import has_numba, on_host, to_host
 
 _HINT = "were they edited in place?"
-_ANY_LABELS = -1
+ANY_LABELS = -1
 
 
 @functools.cache
@@ -26,18 +26,15 @@ def _kernels() -> ModuleType:
     return numba_checks
 
 
-def host_arrays(arcs: Arcs) -> tuple[Array, Array, Array]:
+def host_arrays(arcs: Arcs) -> HostArcs:
     """The three tensors as arrays, of which only the types are checked."""
     if not arcs.has_right_types:
         raise ValueError(f"arcs must be (arcs, 4) and their row splits 1-D, all in int32; {_HINT}")
-    parts = arcs if on_host(arcs.values) else to_host(*arcs)
-    values, by_graph, by_state = parts
+    values, by_graph, by_state = arcs if on_host(arcs.values) else to_host(*arcs)
     return values.contiguous().numpy(), by_graph.contiguous().numpy(), by_state.contiguous().numpy()
 
 
-def checked_arrays(
-    arcs: Arcs, num_classes: int = _ANY_LABELS, by_numba: bool = True
-) -> tuple[Array, Array, Array]:
+def checked_arrays(arcs: Arcs, num_classes: int = ANY_LABELS, by_numba: bool = True) -> HostArcs:
     """The three tensors as arrays for the CPU kernels. With `num_classes`, labels are checked."""
     arrays = host_arrays(arcs)
     if not (by_numba and has_numba()) or _largest_bits(arrays, num_classes) < 0:
@@ -45,8 +42,9 @@ def checked_arrays(
     return arrays
 
 
-def _largest_bits(arrays: tuple[Array, Array, Array], num_classes: int) -> int:
-    return int(_kernels().largest_bits(arrays[0].reshape(-1), *arrays[1:], num_classes))
+def _largest_bits(arrays: HostArcs, num_classes: int) -> int:
+    values, state_splits, arc_splits = arrays
+    return int(_kernels().largest_bits(values.ravel(), state_splits, arc_splits, num_classes))
 
 
 def checked_magnitude(arcs: Arcs, num_classes: int) -> Magnitude | None:
@@ -79,7 +77,7 @@ def _explain(values: Array, state_splits: Array, arc_splits: Array, num_classes:
     rows = np.repeat(np.arange(len(arc_splits) - 1, dtype=np.int32), np.diff(arc_splits))
     rows -= np.repeat(state_splits[:-1], arc_counts)
     is_bad = is_astray = (sources != rows) | (dests < 0) | (dests > finals)
-    if num_classes != _ANY_LABELS:
+    if num_classes != ANY_LABELS:
         is_bad = is_astray | (labels < -1) | (labels >= num_classes)
         is_bad |= (labels == -1) != (dests == finals)
     if not is_bad.any():

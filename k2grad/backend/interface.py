@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 
 from k2grad.ops.dag.k2_kernels import DeviceDag
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import check_score_count
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedTensor
 from k2grad.runtime.waits import Question
+
+_NONEMPTY_AND_ACCESSIBLE = 2 | 128  # bits of k2.fsa_properties
 
 
 class Arcs(NamedTuple):
@@ -33,17 +36,23 @@ class Arcs(NamedTuple):
     def has_right_types(self) -> bool:
         values, state_splits, arc_splits = self
         return (
-            values.shape[1:] == (4,)
+            values.ndim == 2
+            and values.shape[1] == 4
             and state_splits.ndim == arc_splits.ndim == 1
             and values.dtype is state_splits.dtype is arc_splits.dtype is torch.int32
         )
 
+    def clone(self) -> "Arcs":
+        """With values of their own. The row splits are shared."""
+        return Arcs(self.values.clone(), self.state_splits, self.arc_splits)
+
     def to(self, device: torch.device | str) -> "Arcs":
-        if self.values.is_cpu and str(device) == "cpu":
+        if (values := self.values.to(device)) is self.values:
             return self
-        return Arcs(*(part.to(device) for part in self))
+        return Arcs(values, self.state_splits.to(device), self.arc_splits.to(device))
 
 
+HostArcs: TypeAlias = tuple[Array, Array, Array]  # the same three, for the CPU's kernels
 Derived: TypeAlias = tuple[Arcs, Tensor]  # new arcs, and their arc map
 
 
@@ -143,15 +152,15 @@ class Backend(ABC):
     def _read_arcs(self, fsa: Fsa) -> Arcs: ...
 
     @abstractmethod
-    def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
-        """An Fsa or FsaVec with no attributes, which takes over `arcs`."""
+    def make_fsa(self, arcs: Arcs, single: bool, scores: Tensor | None = None) -> Fsa:
+        """An Fsa or FsaVec with no attributes, which takes over `arcs` and any new `scores`."""
 
     def make_lattice(self, lattice: Lattice) -> Fsa:
         return self.make_fsa(lattice.arcs, single=False)
 
-    @abstractmethod
     def surely_has_paths(self, fsa: Fsa) -> bool:
         """True only if each of some searched lattices has a complete path."""
+        return bool(fsa.properties & _NONEMPTY_AND_ACCESSIBLE == _NONEMPTY_AND_ACCESSIBLE)
 
     def read_scores(self, fsa: Fsa) -> Tensor:
         """`fsa.scores`, without the slow attribute look-up."""

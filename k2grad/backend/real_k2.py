@@ -88,11 +88,9 @@ class RealK2(Backend):
     def _read_arcs(self, fsa: Fsa) -> Arcs:
         return self._unwrap(stored_arcs(fsa))
 
-    def surely_has_paths(self, fsa: Fsa) -> bool:
-        needed = self._k2.fsa_properties.ACCESSIBLE | self._k2.fsa_properties.NONEMPTY
-        return bool(fsa.properties & needed == needed)
-
-    def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
+    def make_fsa(self, arcs: Arcs, single: bool, scores: Tensor | None = None) -> Fsa:
+        if scores is not None:
+            score_column(arcs.values).copy_(scores)
         return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single)))
 
     def make_lattice(self, lattice: Lattice) -> Fsa:

@@ -7,9 +7,7 @@ from k2grad.backend import search
 from k2grad.backend.interface import Arcs, Backend, Dense
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa, adopt
-from k2grad.fallback.kernels.connect import reaches_all_finals
 from k2grad.fallback.tensors import ragged
-from k2grad.fallback.tensors.ragged_arc import flatten, unflatten
 from k2grad.runtime import k2_types
 
 
@@ -17,19 +15,12 @@ class Fallback(Backend):
     name = "k2grad's fallback"
     fsa_type, dense_type = Fsa, DenseFsaVec
 
+    make_fsa = staticmethod(adopt)
     intersect_dense = staticmethod(search.search_exactly)
     intersect_dense_pruned = staticmethod(search.search_with_beam)
 
     def _read_arcs(self, fsa: k2_types.Fsa) -> Arcs:
-        return flatten(fsa._arcs)
-
-    def surely_has_paths(self, fsa: k2_types.Fsa) -> bool:
-        values, state_splits, arc_splits = (part.cpu().numpy() for part in self._read_arcs(fsa))
-        has_states = bool((state_splits[1:] - state_splits[:-1] > 1).all())
-        return has_states and reaches_all_finals(values, state_splits, arc_splits)
-
-    def make_fsa(self, arcs: Arcs, single: bool) -> Fsa:
-        return adopt(unflatten(arcs, single))
+        return cast(Fsa, fsa)._arcs._flat
 
     def read_dense(self, dense: k2_types.DenseFsaVec) -> Dense:
         return cast(DenseFsaVec, dense)._read()

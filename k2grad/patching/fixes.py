@@ -178,7 +178,7 @@ def set_dense_attribute(self: Any, name: str, value: Any) -> None:
 
 # k2's own gradients of these three ragged methods have no second derivative.
 def ragged_sum(self: Any, initial_value: float = 0) -> Tensor:
-    return Rows(self.shape, self.values).sum(self.values) + initial_value
+    return Rows(self.shape, self.values).sum() + initial_value
 
 
 def ragged_logsumexp(self: Any, initial_value: float = -math.inf) -> Tensor:

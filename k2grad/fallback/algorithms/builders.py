@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from k2grad.backend.arcs import arcs_from_sizes, check_total
+from k2grad.backend.arcs import arcs_from_sizes, as_arcs, check_total
 from k2grad.backend.checks import check_row_splits
 from k2grad.backend.interface import Arcs
 from k2grad.fallback.algorithms.wiring import expand
@@ -14,7 +14,6 @@ from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
 from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.kernels import chains
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.ragged_arc import unflatten
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_int
 
@@ -28,7 +27,7 @@ def _build(
     """From sources, destinations, labels and, if there is a fourth column, aux_labels."""
     values = np.zeros((len(columns[0]), 4), np.int32)
     values[:, 0], values[:, 1], values[:, 2] = columns[:3]
-    fsa = adopt(unflatten(arcs_from_sizes(values, state_counts, arc_counts), single))
+    fsa = adopt(arcs_from_sizes(values, state_counts, arc_counts), single)
     if len(columns) == 4:
         fsa.aux_labels = torch.from_numpy(columns[3].astype(np.int32))
     return fsa
@@ -46,14 +45,20 @@ def follow_lists(
         check_row_splits(splits, len(labels), "labels")
     if len(labels) and (least := labels[labels.argmin()]) < 0:
         raise ValueError(f"{name} cannot be negative, but one is {least}")
+    return follow_labels(labels, splits, kernel, option)
+
+
+def follow_labels(
+    labels: Array, splits: Array, kernel: Callable[..., int], option: bool = False
+) -> tuple[Arcs, Array]:
     steps = len(labels) + len(splits) - 1
     most_arcs = steps * (5 if kernel is chains.ctc else 3 if option else 1)
     check_total(max(most_arcs, 2 * steps))
     values, outputs = np.zeros((most_arcs, 4), np.int32), np.empty(most_arcs, np.int32)
     state_splits, arc_splits = np.zeros(len(splits), np.int32), np.zeros(2 * steps + 1, np.int32)
     count = kernel(labels, splits, bool(option), (values, outputs, state_splits, arc_splits))
-    parts = values[:count], state_splits, arc_splits[: state_splits[-1] + 1]
-    return Arcs(*map(torch.from_numpy, parts)), outputs[:count]
+    arcs = as_arcs(values[:count], state_splits, arc_splits[: state_splits.item(-1) + 1])
+    return arcs, outputs[:count]
 
 
 def place(fsa: Fsa, source: object, device: _Device) -> Fsa:
@@ -137,7 +142,7 @@ def linear_fsa(
         labels and isinstance(labels[0], list | tuple)
     )
     arcs, _ = follow_lists("labels", [labels] if single else labels, chains.linear)
-    return place(adopt(unflatten(arcs, single)), labels, device)
+    return place(adopt(arcs, single), labels, device)
 
 
 def ctc_graph(
@@ -175,7 +180,7 @@ def ctc_graph(
         3
     """
     arcs, outputs = follow_lists("symbols", symbols, chains.ctc, modified)
-    fsa = adopt(unflatten(arcs, single=False))
+    fsa = adopt(arcs, single=False)
     fsa.aux_labels = torch.from_numpy(outputs)
     return place(fsa, symbols, device)
 

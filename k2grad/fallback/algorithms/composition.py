@@ -1,7 +1,6 @@
 """Intersection and composition of two graphs."""
 
-import threading
-from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,69 +8,71 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import combine
-from k2grad.backend.arcs import MAX_INT32, stack_results
-from k2grad.backend.checks import check_arcs, checked_arrays
-from k2grad.backend.interface import Arcs
+from k2grad.backend.arcs import MAX_INT32, as_arcs, join_graphs
+from k2grad.backend.checks import check_arcs
+from k2grad.backend.interface import Arcs, HostArcs
 from k2grad.fallback.algorithms.unary import arc_sort
 from k2grad.fallback.algorithms.wiring import Wiring, arc_limit, arcs_of
-from k2grad.fallback.graphs import fsa_properties
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
+from k2grad.fallback.graphs.fsa_properties import ARC_SORTED
 from k2grad.fallback.kernels import product
-from k2grad.ops.search.segments import states_of
+from k2grad.fallback.kernels.growing import FIRST_ROWS, run_growing, shortened
+from k2grad.ops.index.rows import row_order
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_integers, check_same_device
-from k2grad.runtime.numba.threads import run_jobs, stoppably
-from k2grad.runtime.versions import eager
+from k2grad.runtime.numba.threads import run_jobs, thread_count
 
 
 def _search_pairs(
-    a: tuple[Array, Array, Array],
-    b: tuple[Array, Array, Array],
-    pairs: list[tuple[int, int]],
-    mode: int,
+    a: HostArcs, b: HostArcs, partners: Array, mode: int
 ) -> tuple[Arcs, Tensor, Tensor]:
-    a_splits = {i: states_of(*a[1:], i) for i in {i for i, _ in pairs}}
-    b_splits = {j: states_of(*b[1:], j) for j in {j for _, j in pairs}}
-    splits = [(a_splits[i], b_splits[j]) for i, j in pairs]
-    input_arcs = sum(each.item(-1) - each.item(0) for pair in splits for each in pair)
-    limit, made_by_thread = arc_limit(input_arcs), defaultdict[int, int](int)
-    rows, sizes = [np.empty(0)] * len(pairs), [0] * len(pairs)
+    """The products of graphs partners[0, i] and partners[1, i], and their two arc maps."""
+    work, count = len(a[0]) + len(b[0]), partners.shape[1]
+    jobs = max(min(4 * threads, count), 1) if (threads := thread_count(work)) > 1 else 1
+    made, found = [0] * jobs, dict[int, tuple[Arcs, Tensor, Tensor]]()
 
-    def run(i: int) -> None:
-        left = limit - sum(list(made_by_thread.values()))
-        rows[i], sizes[i] = stoppably(
-            product.intersect, a[0], splits[i][0], b[0], splits[i][1], mode, left
-        )
-        made_by_thread[threading.get_ident()] += len(rows[i])
-        if sizes[i] < 0 or sum(list(made_by_thread.values())) > limit:
-            raise ValueError(
-                f"the result would have over {limit} arcs, the limit for inputs of {input_arcs}; "
-                "connect, prune or determinize them, or take fewer graphs at a time"
-            )
+    def check(job: int, wanted: Array) -> None:
+        made[job] = wanted.item(0)
+        if sum(made) > arc_limit(0):
+            sizes = np.diff(a[2][a[1]])[partners[0]], np.diff(b[2][b[1]])[partners[1]]
+            if sum(made) > (limit := arc_limit(inputs := int(np.sum(sizes, dtype=np.int64)))):
+                raise ValueError(
+                    f"the result would have over {limit} arcs, the limit for inputs of {inputs}; "
+                    "connect, prune or determinize them, or take fewer graphs at a time"
+                )
 
-    run_jobs(run, range(len(pairs)), len(a[0]) + len(b[0]), spare_main=True)
-    return stack_results(rows, sizes)
+    def run(job: int) -> None:
+        own = partners[:, count * job // jobs : count * (job + 1) // jobs].copy()
+        buffers = [np.empty((FIRST_ROWS, *row), np.int32) for row in ((4,), (), (), (), (2,), ())]
+        splits, buffers[3][0] = np.zeros(own.shape[1] + 1, np.int32), 0
+        kernel = partial(product.intersect, a, b, own, mode, splits, np.zeros(5, np.int64))
+        run_growing(kernel, buffers, partial(check, job))
+        values, a_map, b_map = (shortened(buffer, made[job]) for buffer in buffers[:3])
+        arcs = as_arcs(values, splits, shortened(buffers[3], splits.item(-1) + 1))
+        found[job] = arcs, torch.from_numpy(a_map), torch.from_numpy(b_map)
+
+    run_jobs(run, range(jobs), work)
+    if jobs == 1:
+        return found[0]
+    graphs, a_maps, b_maps = zip(*(found[job] for job in range(jobs)), strict=True)
+    return join_graphs(graphs), torch.cat(a_maps), torch.cat(b_maps)
 
 
-def _product(
-    a_fsa: Fsa, b_fsa: Fsa, pairs: list[tuple[int, int]], mode: int, ret_arc_maps: bool
-) -> Any:
-    check_same_device("a_fsa", a_fsa.scores, "b_fsa", b_fsa.scores)
-    a = checked_arrays(arcs_of("a_fsa", a_fsa), MAX_INT32)
-    b_values, b_graphs, b_states = checked_arrays(arcs_of("b_fsa", b_fsa), MAX_INT32)
-    by_label = None
-    if mode == product.A_FIRST and not b_fsa.properties & fsa_properties.ARC_SORTED:
-        by_label = np.lexsort((b_values[:, 2].view(np.uint32), Wiring(b_fsa).source))
-        b_values = b_values[by_label]
-    arcs, a_map, b_map = _search_pairs(a, (b_values, b_graphs, b_states), pairs, mode)
-    b_map = b_map if by_label is None else torch.from_numpy(by_label[b_map.numpy()]).int()
-    a_map, b_map = a_map.to(a_fsa.device), b_map.to(a_fsa.device)
-    single = mode < product.A_FIRST and len(a_fsa.shape) == len(b_fsa.shape) == 2
-    result = combine(a_fsa, b_fsa, arcs.to(a_fsa.device), a_map, b_map, single)
+def _product(a: Wiring, b: Wiring, partners: Array, mode: int, ret_arc_maps: bool) -> Any:
+    check_same_device("a_fsa", a.fsa.scores, "b_fsa", b.fsa.scores)
+    if mode == product.A_FIRST and not b.properties & ARC_SORTED:
+        order = row_order(b.arc_splits, b.labels.view(np.uint32).astype(np.uint64))
+        by_label = b.values.take(order, 0), b.state_splits, b.arc_splits
+        arcs, a_map, b_map = _search_pairs(a.arrays, by_label, partners, mode)
+        b_map = torch.from_numpy(order.take(b_map.numpy()))
+    else:
+        arcs, a_map, b_map = _search_pairs(a.arrays, b.arrays, partners, mode)
+    device, single = a.fsa.device, mode < product.A_FIRST and a.single and b.single
+    a_map, b_map = a_map.to(device), b_map.to(device)
+    result = combine(a.fsa, b.fsa, arcs.to(device), a_map, b_map, single)
     return (result, a_map.clone(), b_map.clone()) if ret_arc_maps else result
 
 
-@eager
 def intersect_device(
     a_fsas: Fsa,
     b_fsas: Fsa,
@@ -102,25 +103,23 @@ def intersect_device(
         ValueError: If `b_to_a_map` has another length, if `sorted_match_a` is set and `a_fsas` is
             not arc-sorted, or for a shared attribute or too large a result, as in `intersect`.
     """
-    a, b = arcs_of("a_fsas", a_fsas), arcs_of("b_fsas", b_fsas)
+    a, b = Wiring(a_fsas, "a_fsas", MAX_INT32), Wiring(b_fsas, "b_fsas", MAX_INT32)
     partners = as_integers("b_to_a_map", b_to_a_map)
     if partners.shape != (b.num_graphs,):
         raise ValueError(
             f"b_to_a_map must have shape ({b.num_graphs},), but has {tuple(partners.shape)}"
         )
-    pairs = [(partner, i) for i, partner in enumerate(partners.tolist())]
-    for partner, i in pairs:
+    for i, partner in enumerate(chosen := partners.tolist()):
         if not 0 <= partner < a.num_graphs:
             raise IndexError(f"b_to_a_map[{i}] is {partner}, but a_fsas has {a.num_graphs} graphs")
-    if sorted_match_a and not a_fsas.properties & fsa_properties.ARC_SORTED:
+    if sorted_match_a and not a.properties & ARC_SORTED:
         raise ValueError(
             "with sorted_match_a, a_fsas must be arc-sorted; call arc_sort on it first"
         )
     mode = product.B_FIRST if sorted_match_a else product.A_FIRST
-    return _product(a_fsas, b_fsas, pairs, mode, ret_arc_maps)
+    return _product(a, b, np.array([chosen, range(len(chosen))], np.int64), mode, ret_arc_maps)
 
 
-@eager
 def intersect(
     a_fsa: Fsa, b_fsa: Fsa, treat_epsilons_specially: bool = True, ret_arc_maps: bool = False
 ) -> Any:
@@ -162,18 +161,18 @@ def intersect(
         >>> both.labels.tolist(), both.scores.tolist()
         ([2, -1], [1.5, 0.0])
     """
-    a, b = arcs_of("a_fsa", a_fsa), arcs_of("b_fsa", b_fsa)
-    for name, fsa in (("a_fsa", a_fsa), ("b_fsa", b_fsa)):
-        if not fsa.properties & fsa_properties.ARC_SORTED:
+    a, b = Wiring(a_fsa, "a_fsa", MAX_INT32), Wiring(b_fsa, "b_fsa", MAX_INT32)
+    for name, graphs in (("a_fsa", a), ("b_fsa", b)):
+        if not graphs.properties & ARC_SORTED:
             raise ValueError(f"{name} is not arc-sorted; call arc_sort on it first")
     if a.num_graphs != b.num_graphs and 1 not in (a.num_graphs, b.num_graphs):
         raise ValueError(f"a_fsa has {a.num_graphs} graphs, but b_fsa has {b.num_graphs}")
-    pairs = [(i, i) for i in range(b.num_graphs if a.num_graphs == 1 else a.num_graphs)]
+    numbers = np.arange(b.num_graphs if a.num_graphs == 1 else a.num_graphs)
+    partners = np.array([numbers % a.num_graphs, numbers % b.num_graphs])
     mode = product.SPECIAL_EPSILONS if treat_epsilons_specially else product.PLAIN
-    return _product(a_fsa, b_fsa, pairs, mode, ret_arc_maps)
+    return _product(a, b, partners, mode, ret_arc_maps)
 
 
-@eager
 def compose(
     a_fsa: Fsa, b_fsa: Fsa, treat_epsilons_specially: bool = True, inner_labels: str | None = None
 ) -> Fsa:
@@ -206,7 +205,7 @@ def compose(
         ([1, 2, -1], [10, 20, -1], [100, 200, -1])
     """
     check_arcs(arcs_of("a_fsa", a_fsa), MAX_INT32)
-    arcs_of("b_fsa", b_fsa)
+    check_fsa("b_fsa", b_fsa)
     if not isinstance(getattr(a_fsa, "aux_labels", None), Tensor):
         raise ValueError("a_fsa must have aux_labels, as a plain tensor")
     is_transducer = hasattr(b_fsa, "aux_labels")

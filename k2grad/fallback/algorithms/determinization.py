@@ -1,20 +1,21 @@
 """k2.determinize."""
 
 import enum
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
 from k2grad.autograd.attributes import check_determinize_gradient
-from k2grad.fallback.algorithms.ragged_maps import derive_sums, ragged_map
+from k2grad.backend.arcs import MAX_INT32
+from k2grad.fallback.algorithms.ragged_maps import chosen_lists, derive_sums
 from k2grad.fallback.algorithms.wiring import Wiring, assemble
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.kernels import determinize as kernel
+from k2grad.fallback.kernels.growing import run_growing
 from k2grad.runtime.arrays import Array, splits_of
-from k2grad.runtime.numba.threads import off_main, stoppably
-from k2grad.runtime.versions import eager
 
 # The working memory, in arcs and path ends: this many, and this many more for each input arc.
 _BUDGET, _BUDGET_PER_ARC = 20_000_000, 30
@@ -40,16 +41,42 @@ class DeterminizeWeightPushingType(enum.IntEnum):
 _NO_PUSHING = DeterminizeWeightPushingType.kNoWeightPushing
 
 
-def _with_final_last(ends: Array, labels: Array, num_states: int) -> int:
-    """Move the final state to the end, or add one. Returns the number of states."""
-    if not (labels == -1).any():
-        return num_states + 1
-    final, last = ends[labels == -1, 1][0], num_states - 1
-    ends[:] = np.where(ends == final, last, ends - (ends > final))
-    return num_states
+def _determinized(old: Wiring, pushing: int) -> Iterator[tuple[Array, Array, Array, int]]:
+    """For each graph, the kernel's three results and the number of states."""
+    ranks = old.labels + 1
+    if ranks.max() > 4 * len(ranks):
+        ranks = np.unique(ranks, return_inverse=True)[1].astype(np.int32)
+    group_of, folder_of = (np.full(n, -1, np.int32) for n in (ranks.max() + 1, old.num_states))
+    budget, scores, first = _BUDGET + _BUDGET_PER_ARC * len(ranks), old.scores, 0
+
+    def check(wanted: Array) -> None:
+        used = wanted[3] + counters[kernel.ARCS] + counters[kernel.SOURCES]
+        if used + counters[kernel.STEPS] // 8 > min(budget, MAX_INT32):
+            raise ValueError(
+                f"determinizing graph {graph} passed the limit of {budget} arcs and path ends; it "
+                "may have no deterministic form, as when disambiguation symbols are missing"
+            )
+
+    for graph in range(old.num_graphs):
+        splits = old.arc_splits[old.state_splits[graph] : old.state_splits[graph + 1] + 1]
+        buffers, counters = kernel.first_buffers()
+        if len(splits) == 1:
+            yield buffers[0][:0], buffers[1][:0], buffers[2][:0], 0
+            continue
+        arguments = (old.values, ranks, splits, group_of), scores, folder_of, pushing, counters
+        run_growing(partial(kernel.determinize, *arguments), buffers, check)
+        count, size = counters[kernel.ARCS], counters.item(kernel.STATES)
+        rows = buffers[0][:count]
+        finals = rows[rows[:, 2] == -1, 1]  # that state moves to the end, or else one is added
+        numbers = np.arange(first, first + size, dtype=np.int32)
+        if len(finals):
+            numbers[finals[0] :] -= 1
+            numbers[finals[0]] = first + size - 1
+        rows[:, 0], rows[:, 1] = numbers[rows[:, 0]], numbers[rows[:, 1]]
+        first += (size := size + (not len(finals)))
+        yield rows, buffers[1][:count], buffers[2][: counters[kernel.SOURCES]], size
 
 
-@eager
 def determinize(fsa: Fsa, weight_pushing_type: DeterminizeWeightPushingType = _NO_PUSHING) -> Fsa:
     """Build a graph with one path for each label sequence, which has that sequence's best score.
 
@@ -84,28 +111,15 @@ def determinize(fsa: Fsa, weight_pushing_type: DeterminizeWeightPushingType = _N
         >>> result.labels.tolist(), result.scores.sum().item()
         ([1, -1], 1.5)
     """
-    old, pushing = Wiring(fsa), DeterminizeWeightPushingType(weight_pushing_type).value
-    if fsa.properties & fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
+    old = Wiring(fsa, label_limit=MAX_INT32)
+    pushing = int(DeterminizeWeightPushingType(weight_pushing_type))
+    if old.properties & fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
         return fsa
     check_determinize_gradient(fsa, pushing != kernel.NO_PUSHING)
-    ranked, scores = old.values.copy(), old.scores
-    distinct, ranked[:, 3] = np.unique(old.labels, return_inverse=True)
-    budget, sizes, parts = _BUDGET + _BUDGET_PER_ARC * len(ranked), np.zeros_like(old.sizes), []
-    for graph in np.flatnonzero(old.sizes):
-        splits = old.arc_splits[old.state_splits[graph] : old.state_splits[graph + 1] + 1]
-        arguments = ranked, scores, splits, len(distinct), pushing, budget
-        part = off_main(partial(stoppably, kernel.determinize, *arguments))
-        if part.num_states < 0:
-            raise ValueError(
-                f"determinizing graph {graph} passed the limit of {budget} arcs and path ends; it "
-                "may have no deterministic form, as when disambiguation symbols are missing"
-            )
-        sizes[graph] = _with_final_last(part.arcs[:, :2], part.arcs[:, 2], part.num_states)
-        part.arcs[:, :2] += sizes[:graph].sum()
-        parts.append(part)
-    rows, new_scores, sources = (np.concatenate([part[i] for part in parts]) for i in range(3))
+    *parts, sizes = zip(*_determinized(old, pushing), strict=True)
+    rows, new_scores, sources = (np.concatenate(parts.pop(0)) for _ in range(3))
     arcs, order = assemble(rows[:, 0], rows[:, 1], rows[:, 2], splits_of(sizes))
-    result = derive_sums(fsa, arcs, ragged_map(rows[:, 3], sources)[torch.from_numpy(order)])
+    result = derive_sums(fsa, arcs, chosen_lists(rows[:, 3], sources, order[:, None]))
     if pushing != kernel.NO_PUSHING:
-        result.scores = torch.from_numpy(new_scores[order]).to(fsa.device, torch.float32)
+        result.scores = torch.from_numpy(new_scores[order]).to(fsa.device)
     return result

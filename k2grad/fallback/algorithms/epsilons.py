@@ -3,65 +3,70 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from k2grad.fallback.algorithms.ragged_maps import derive_sums, ragged_map
+from k2grad.backend.arcs import MAX_INT32, array_splits
+from k2grad.backend.interface import HostArcs
+from k2grad.fallback.algorithms.ragged_maps import chosen_lists, derive_sums
 from k2grad.fallback.algorithms.unary import add_epsilon_self_loops
-from k2grad.fallback.algorithms.wiring import Wiring, arc_limit, assemble, expand, label_order
+from k2grad.fallback.algorithms.wiring import (
+    Columns,
+    arc_limit,
+    assemble,
+    copied,
+    label_order,
+)
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.kernels.connect import reachable
 from k2grad.fallback.kernels.epsilons import best_epsilon_paths
-from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, ranges_of, splits_of
 from k2grad.runtime.numba.threads import off_main, stoppably
-from k2grad.runtime.versions import eager
 
 MAX_EPSILON_PATH_ARCS = 2**28
+
+
+# A new arc is a labelled arc between two epsilon paths, where -1 is none. These are its columns.
+_SOURCE, _DEST, _BEFORE, _ARC, _AFTER = range(5)
 
 
 class _Paths(NamedTuple):
     start: Array
     end: Array
-    arcs: RaggedTensor
-
-
-class _Joined(NamedTuple):
-    """New arcs, each a labelled arc between two epsilon paths, where -1 is none."""
-
-    source: Array
-    dest: Array
-    before: Array
-    arc: Array
-    after: Array
+    length: Array
+    arcs: Array  # of all the paths in turn
 
 
 def _too_long() -> ValueError:
     return ValueError(f"the epsilon paths have over {MAX_EPSILON_PATH_ARCS} arcs, the limit")
 
 
-def _matches(old: Wiring, states: Array, wanted: Array) -> tuple[Array, Array]:
-    """Every pair (i, j) with wanted[i] == states[j], ordered by i and then j."""
-    splits = splits_of(np.bincount(states, minlength=old.num_states))
-    sizes, limit = splits[wanted + 1] - splits[wanted], arc_limit(len(old.arcs))
+def _table(*columns: Array | int) -> Array:
+    table = np.empty((len(np.asarray(columns[_ARC])), len(columns)), np.int32)
+    for i, column in enumerate(columns):
+        table[:, i] = column
+    return table
+
+
+def _pairs(old: Columns, counts: Array, wanted: Array) -> tuple[Array, Array]:
+    """Items are grouped by state, with these counts. Each index i with each item of wanted[i]."""
+    sizes, limit = counts[wanted], arc_limit(len(old.values))
     if sizes.sum() > limit:
         raise ValueError(
-            f"the result would have over {limit} arcs, the limit for an input of {len(old.arcs)}"
+            f"the result would have over {limit} arcs, the limit for an input of {len(old.values)}"
         )
-    rows, positions = expand(sizes)
-    return rows, np.argsort(states, kind="stable")[splits[wanted][rows] + positions]
+    return np.arange(len(sizes)).repeat(sizes), ranges_of(sizes, counts.cumsum()[wanted] - sizes)
 
 
-def _best_paths(old: Wiring, starts: Array, ends: Array) -> _Paths:
+def _best_paths(old: Columns, starts: Array, ends: Array) -> _Paths:
     """Between the states of two masks."""
-    epsilons = np.flatnonzero(old.labels == 0)
-    backward = old.dest[epsilons], old.source[epsilons]
-    leads_to_end = reachable(*backward, np.flatnonzero(ends).astype(np.int32), old.num_states)
-    epsilons = epsilons[leads_to_end[old.dest[epsilons]]]
+    epsilons = old.arcs[old.labels == 0]
+    source, dest = old.source[epsilons], old.dest[epsilons]
+    leads_to_end = reachable(dest, source, ends.nonzero()[0].astype(np.int32), old.num_states)
+    epsilons = epsilons[leads_to_end[dest]]
     splits = splits_of(np.bincount(old.source[epsilons], minlength=old.num_states))
     graph = splits, old.dest[epsilons], old.scores[epsilons]
-    arguments = np.flatnonzero(starts), ends, *graph, MAX_EPSILON_PATH_ARCS
+    arguments = starts.nonzero()[0], ends, *graph, MAX_EPSILON_PATH_ARCS
     rows, arcs, fault = off_main(lambda: stoppably(best_epsilon_paths, *arguments))
     if fault == -2:
         raise _too_long()
@@ -70,68 +75,68 @@ def _best_paths(old: Wiring, starts: Array, ends: Array) -> _Paths:
         raise ValueError(
             f"graph {number} has an epsilon cycle with a positive score, so no best path"
         )
-    return _Paths(rows[:, 0], rows[:, 1], ragged_map(rows[:, 2], epsilons.astype(np.int32)[arcs]))
+    return _Paths(rows[:, 0], rows[:, 1], rows[:, 2], epsilons[arcs])
 
 
-def _follow(old: Wiring, labelled: Array, paths: _Paths, chosen: Array) -> _Joined:
+def _follow(old: Columns, labelled: Array, leaving: Array, paths: _Paths, chosen: Array) -> Array:
     """Each chosen path with each labelled arc after it."""
-    path, index = _matches(old, old.source[labelled], paths.end[chosen])
+    path, index = _pairs(old, leaving, paths.end[chosen])
     path, arc = chosen[path], labelled[index]
-    return _Joined(paths.start[path], old.dest[arc], path, arc, np.full(len(arc), -1))
+    return _table(paths.start[path], old.dest[arc], path, arc, -1)
 
 
-def _join_acyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Joined]:
-    paths = _best_paths(old, kept, np.bincount(old.source[labelled], minlength=len(kept)) > 0)
-    return paths, _follow(old, labelled, paths, np.arange(len(paths.start)))
-
-
-def _join_cyclic(old: Wiring, labelled: Array, kept: Array) -> tuple[_Paths, _Joined]:
+def _join_cyclic(
+    old: Columns, labelled: Array, leaving: Array, kept: Array
+) -> tuple[_Paths, Array]:
     """A path joins the arcs before it or those after it, whichever are fewer."""
-    kept[old.source[labelled]] = True
-    paths = _best_paths(old, kept, kept)
-    useful = paths.start != paths.end
-    leaving, entering = (
-        np.bincount(x[labelled], minlength=old.num_states) for x in (old.source, old.dest)
+    has_epsilons = old.arc_splits[1:] - old.arc_splits[:-1] > leaving
+    paths = _best_paths(old, kept & has_epsilons, kept)
+    useful, dests = paths.start != paths.end, old.dest[labelled]
+    entering = np.bincount(dests, minlength=old.num_states)
+    entering[old.starts] = MAX_INT32  # a path from the start has no arc before it
+    forward = leaving[paths.end] < entering[paths.start]
+    followed = _follow(old, labelled, leaving, paths, (useful & forward).nonzero()[0])
+    plain, backward = _table(old.source[labelled], dests, -1, labelled, -1), useful & ~forward
+    is_start = np.bincount(paths.start[backward], minlength=old.num_states) > 0
+    before = np.concatenate([each[is_start[each[:, _DEST]]] for each in (plain, followed)])
+    counts = np.bincount(before[:, _DEST], minlength=old.num_states)
+    path, index = _pairs(old, counts, paths.start[backward])
+    path, preceded = (
+        backward.nonzero()[0][path],
+        before[before[:, _DEST].argsort(kind="stable")[index]],
     )
-    forward = np.isin(paths.start, old.starts) | (leaving[paths.end] < entering[paths.start])
-    nothing = np.full(len(labelled), -1)
-    plain = _Joined(old.source[labelled], old.dest[labelled], nothing, labelled, nothing)
-    followed = _follow(old, labelled, paths, np.flatnonzero(useful & forward))
-    both = _Joined(*map(np.concatenate, zip(plain, followed, strict=True)))
-    backward = np.flatnonzero(useful & ~forward)
-    path, arc = _matches(old, both.dest, paths.start[backward])
-    preceded = _Joined(
-        both.source[arc], paths.end[backward[path]], both.before[arc], both.arc[arc], backward[path]
-    )
-    joined = _Joined(*map(np.concatenate, zip(followed, preceded, plain, strict=True)))
-    order = label_order(joined.source, joined.dest, old.labels[joined.arc])
-    return paths, _Joined(*(column[order] for column in joined))
+    preceded[:, _DEST], preceded[:, _AFTER] = paths.end[path], path
+    return paths, np.concatenate([followed, preceded, plain])
 
 
-def _remove(fsa: Fsa, remove_filler: bool, add_loops: bool) -> Fsa:
-    old = Wiring(fsa)
-    labelled, kept = np.flatnonzero(old.labels != 0), np.zeros(old.num_states, bool)
+def _new_arcs(old: Columns, add_loops: bool) -> tuple[HostArcs, RaggedTensor]:
+    labelled, kept = old.arcs[old.labels != 0], np.zeros(old.num_states, bool)
     kept[old.dest[labelled]] = kept[old.starts] = kept[old.finals] = True
+    leaving = np.bincount(old.source[labelled], minlength=old.num_states)
     # k2 has two methods, which keep different states.
-    is_acyclic = fsa.properties & fsa_properties.TOPSORTED_AND_ACYCLIC
-    paths, new = (_join_acyclic if is_acyclic else _join_cyclic)(old, labelled, kept)
-    lengths = np.append(np.diff(paths.arcs.shape.row_splits(1).numpy()), 0)
-    if lengths[new.before].sum() + lengths[new.after].sum() > MAX_EPSILON_PATH_ARCS:
+    if is_acyclic := old.properties & fsa_properties.TOPSORTED_AND_ACYCLIC:
+        paths = _best_paths(old, kept, leaving > 0)
+        new = _follow(old, labelled, leaving, paths, np.arange(len(paths.start)))
+    else:
+        kept |= leaving > 0
+        paths, new = _join_cyclic(old, labelled, leaving, kept)
+    lengths = np.concatenate([paths.length, np.ones(len(old.values), np.int32), [0]])
+    if lengths[new[:, _BEFORE]].sum() + lengths[new[:, _AFTER]].sum() > MAX_EPSILON_PATH_ARCS:
         raise _too_long()
-    if add_loops:
-        states = np.setdiff1d(np.flatnonzero(kept), old.finals)
-        loops = (states, states, *np.full((3, len(states)), -1))
-        new = _Joined(*map(np.concatenate, zip(loops, new, strict=True)))
-    numbers, state_splits = old.renumbering(kept)
-    labels = np.append(old.labels, 0)[new.arc]
-    arcs, order = assemble(numbers[new.source], numbers[new.dest], labels, state_splits)
-    before, after = (paths.arcs[torch.from_numpy(x[order])] for x in (new.before, new.after))
-    middle = new.arc[order]
-    arc_map = ragged.cat([before, ragged_map(middle >= 0, middle[middle >= 0]), after], axis=1)
-    return derive_sums(fsa, arcs, arc_map, remove_filler)
+    numbers, labels = array_splits(kept), old.labels[new[:, _ARC]]
+    arcs, order = assemble(
+        numbers[new[:, _SOURCE]], numbers[new[:, _DEST]], labels, numbers[old.state_splits]
+    )
+    new[:, _ARC] += len(paths.length)  # each old arc is a list of its own, after the paths
+    lists = new[:, _BEFORE:].take(order, 0)
+    if add_loops or not is_acyclic:
+        states, order = (np.arange(count, dtype=np.int32) for count in (numbers[-1], len(lists)))
+        order = order if is_acyclic else label_order(arcs[0], arcs[2])
+        arcs, order = copied(arcs, states, arcs[1], order, add_loops)
+        lists = np.concatenate([lists, [[-1] * 3]], dtype=np.int32).take(order, 0)
+    return arcs, chosen_lists(lengths, np.concatenate([paths.arcs, old.arcs]), lists)
 
 
-@eager
 def remove_epsilon(fsa: Fsa) -> Fsa:
     """Remove the arcs with label 0, so that each label sequence keeps its best score.
 
@@ -162,14 +167,14 @@ def remove_epsilon(fsa: Fsa) -> Fsa:
         >>> result.labels.tolist(), result.scores.tolist(), result.aux_labels.tolist()
         ([1, -1], [1.5, 0.0], [[7, 8], []])
     """
-    result = _remove(fsa, remove_filler=True, add_loops=False)
-    outputs = getattr(result, "aux_labels", None)
-    if isinstance(outputs, RaggedTensor):
-        result.aux_labels = outputs.remove_values_eq(0)
+    result = derive_sums(fsa, *_new_arcs(Columns(fsa, label_limit=MAX_INT32), add_loops=False))
+    if isinstance(
+        fsa._tensor_attr.get("aux_labels"), RaggedTensor
+    ):  # plain ones have lost their 0s
+        result.aux_labels = result._tensor_attr["aux_labels"].remove_values_eq(0)
     return result
 
 
-@eager
 def remove_epsilon_and_add_self_loops(fsa: Fsa, remove_filler: bool = True) -> Fsa:
     """Remove the epsilon arcs, and then give every state but the final one an epsilon self-loop.
 
@@ -185,10 +190,11 @@ def remove_epsilon_and_add_self_loops(fsa: Fsa, remove_filler: bool = True) -> F
     Raises:
         ValueError: As in `remove_epsilon`.
     """
-    if fsa.properties & fsa_properties.EPSILON_FREE:
+    old = Columns(fsa, label_limit=MAX_INT32)
+    if old.properties & fsa_properties.EPSILON_FREE:
         looped: Fsa = add_epsilon_self_loops(fsa)
         return looped
-    return _remove(fsa, remove_filler, add_loops=True)
+    return derive_sums(fsa, *_new_arcs(old, add_loops=True), remove_filler)
 
 
 remove_epsilon_iterative_tropical = remove_epsilon

@@ -7,23 +7,22 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import combine
-from k2grad.backend.arcs import check_total
+from k2grad.backend.arcs import as_arcs, check_total
 from k2grad.fallback.algorithms.unary import fix_final_outputs, unchanged
-from k2grad.fallback.algorithms.wiring import Wiring, arcs_of, assemble, expand
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.algorithms.wiring import Columns, assemble, expand
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.runtime.arrays import Array, splits_of
-from k2grad.runtime.versions import eager
 
 
-def _make_room(old: Wiring, extra: Array) -> tuple[Array, Array, Array]:
+def _make_room(old: Columns, extra: Array) -> tuple[Array, Array, Array]:
     """The old states' new numbers, each arc's first new state, and the new state splits."""
     before = splits_of(extra)
     numbers = np.arange(old.num_states + 1) + before[old.arc_splits]
     return numbers, old.source + 1 + before[:-1], numbers[old.state_splits]
 
 
-def _lists_before_final(old: Wiring, lists: RaggedTensor) -> tuple[Array, Array, Array]:
+def _lists_before_final(old: Columns, lists: RaggedTensor) -> tuple[Array, Array, Array]:
     """A ragged attribute's values, splits, and lengths without the -1 that ends a final arc's."""
     values, splits = lists.values.cpu().numpy(), lists.shape.row_splits(1).cpu().numpy()
     sizes = np.diff(splits)
@@ -31,7 +30,6 @@ def _lists_before_final(old: Wiring, lists: RaggedTensor) -> tuple[Array, Array,
     return values, splits, sizes - is_ended
 
 
-@eager
 def expand_ragged_attributes(
     fsas: Fsa, ret_arc_map: bool = False, ragged_attribute_names: Sequence[str] | None = None
 ) -> Any:
@@ -53,7 +51,7 @@ def expand_ragged_attributes(
     Raises:
         ValueError: If one of the attributes is not a ragged int32 tensor with 2 axes.
     """
-    old = Wiring(fsas, "fsas")
+    old = Columns(fsas, "fsas")
     ragged = {name: v for name, v in fsas.named_tensor_attr() if isinstance(v, RaggedTensor)}
     names = list(ragged if ragged_attribute_names is None else ragged_attribute_names)
     for name in names:
@@ -69,9 +67,9 @@ def expand_ragged_attributes(
     source = np.where(step == 0, numbers[old.source][arc], firsts[arc] + step - 1)
     dest = np.where(is_last, numbers[old.dest][arc], firsts[arc] + step)
     labels = np.where(np.where(is_final[arc], is_last, step == 0), old.labels[arc], 0)
-    result, arc_map = old.derive(source, dest, labels, np.where(step == 0, arc, -1), state_splits)
+    arcs, order = assemble(source, dest, labels, state_splits)
+    result, arc_map = old.derive(arcs, np.where(step == 0, arc, -1)[order], ret_arc_map=True)
 
-    order = np.argsort(source, kind="stable")
     for name, (values, splits, sizes) in zip(names, lists, strict=True):
         plain, has_value = np.where(labels == -1, -1, 0).astype(np.int32), step < sizes[arc]
         plain[has_value] = values[(splits[arc] + step)[has_value]]
@@ -80,7 +78,6 @@ def expand_ragged_attributes(
     return (result, arc_map) if ret_arc_map else result
 
 
-@eager
 def invert(fsa: Fsa, ret_arc_map: bool = False) -> Any:
     """Swap the `labels` and `aux_labels` of a transducer, and their symbol tables.
 
@@ -96,14 +93,13 @@ def invert(fsa: Fsa, ret_arc_map: bool = False) -> Any:
     Raises:
         ValueError: If `fsa` has no `aux_labels`.
     """
-    arcs_of("fsa", fsa)
+    check_fsa("fsa", fsa)
     if not isinstance(getattr(fsa, "aux_labels", None), RaggedTensor):
         return unchanged(fsa.invert(), ret_arc_map)
     result, arc_map = expand_ragged_attributes(fsa, True, ["aux_labels"])
     return (result.invert_(), arc_map) if ret_arc_map else result.invert_()
 
 
-@eager
 def replace_fsa(
     src: Fsa, index: Fsa, symbol_begin_range: int = 1, ret_arc_map: bool = False
 ) -> Any:
@@ -128,7 +124,7 @@ def replace_fsa(
         ValueError: If `symbol_begin_range` is negative, a graph to insert is empty, or both inputs
             have a tensor attribute of the same name that is not floating-point.
     """
-    parts, old = Wiring(src, "src"), Wiring(index, "index")
+    parts, old = Columns(src, "src"), Columns(index, "index")
     if symbol_begin_range < 0:
         raise ValueError(f"symbol_begin_range cannot be negative, but is {symbol_begin_range}")
     chosen = old.labels - symbol_begin_range
@@ -136,13 +132,13 @@ def replace_fsa(
     chosen = chosen[replaced]
     if (parts.sizes[chosen] < 2).any():
         raise ValueError(f"graph {chosen[parts.sizes[chosen] < 2][0]} of src is used, but is empty")
-    extra = np.zeros(len(old.arcs), np.int64)
+    extra = np.zeros(len(old.values), np.int64)
     extra[replaced] = parts.sizes[chosen] - 1
     numbers, firsts, state_splits = _make_room(old, extra)
 
     first_arcs = parts.arc_splits[parts.state_splits]
     sizes = parts.arc_splits[parts.state_splits[chosen + 1] - 1] - first_arcs[chosen]
-    check_total(len(old.arcs) + int(sizes.sum(dtype=np.int64)))
+    check_total(len(old.values) + int(sizes.sum(dtype=np.int64)))
     use, step = expand(sizes)
     inner, host = first_arcs[chosen][use] + step, replaced[use]
     tails, heads, inner_labels = parts.values[inner, :3].T
@@ -157,5 +153,5 @@ def replace_fsa(
     )
     maps = np.r_[np.full(len(extra), -1), inner], np.r_[old.arcs, np.full(len(inner), -1)]
     src_map, index_map = (torch.from_numpy(m[order]).to(index.device, torch.int32) for m in maps)
-    result = combine(src, index, arcs.to(index.device), src_map, index_map, old.single)
+    result = combine(src, index, as_arcs(*arcs).to(index.device), src_map, index_map, old.single)
     return (result, index_map.clone(), src_map.clone()) if ret_arc_map else result

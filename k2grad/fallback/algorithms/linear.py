@@ -1,7 +1,7 @@
 """Linear transducers, and edit distances between label sequences."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,11 +12,10 @@ from k2grad.autograd.shortest_path import shortest_path
 from k2grad.fallback.algorithms import builders
 from k2grad.fallback.algorithms.composition import intersect_device
 from k2grad.fallback.algorithms.unary import add_epsilon_self_loops, remove_epsilon_self_loops
-from k2grad.fallback.algorithms.wiring import Wiring, arcs_of
-from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.algorithms.wiring import Wiring
+from k2grad.fallback.graphs.fsa import Fsa, adopt, check_fsa
 from k2grad.fallback.kernels import chains
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.ragged_arc import unflatten
 from k2grad.fallback.tensors.shape import shape_from_sizes
 
 _OFFSETS = "__ins_del_score_offset_internal_attr_"
@@ -40,21 +39,19 @@ def linear_fst(
         ValueError: If the lengths differ, or a label is negative.
     """
     fsa, outputs = builders.linear_fsa(labels), builders.linear_fsa(aux_labels)
-    if fsa._arcs._shape != outputs._arcs._shape:
+    if fsa.shape != outputs.shape or not torch.equal(
+        fsa.arcs.row_splits(1), outputs.arcs.row_splits(1)
+    ):
         raise ValueError("labels and aux_labels must have the same lengths")
     fsa.aux_labels = outputs.labels.clone()
     return fsa
 
 
 def _without_epsilons(old: Wiring) -> Fsa:
-    lengths = np.bincount(old.graph[old.labels > 0], minlength=len(old.sizes))
-    labels = RaggedTensor(shape_from_sizes(lengths), torch.from_numpy(old.labels[old.labels > 0]))
-    return builders.linear_fsa(labels.to(old.fsa.device))
-
-
-def _with_loops(old: Wiring, fsas: Fsa) -> Fsa:
-    looped: Fsa = add_epsilon_self_loops(fsas)
-    return looped[0] if old.single else looped
+    kept = (old.labels > 0).nonzero()[0]
+    splits = kept.searchsorted(old.arc_splits[old.state_splits]).astype(np.int32)
+    arcs, _ = builders.follow_labels(old.labels[kept], splits, chains.linear)
+    return adopt(arcs, old.single).to(old.fsa.device)
 
 
 def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
@@ -67,8 +64,7 @@ def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
         Linear graphs of the positive labels, with a loop on every state but the final one. All
             scores are 0, and there are no attributes.
     """
-    old = Wiring(fsas, "fsas")
-    return _with_loops(old, _without_epsilons(old))
+    return cast(Fsa, add_epsilon_self_loops(_without_epsilons(Wiring(fsas, "fsas"))))
 
 
 def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
@@ -86,7 +82,7 @@ def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
     Raises:
         ValueError: If `aux_labels` is missing or ragged.
     """
-    arcs_of("fsts", fsts)
+    check_fsa("fsts", fsts)
     fsts = with_final_arcs(fsts)
     old = Wiring(fsts, "fsts")
     outputs = getattr(fsts, "aux_labels", None)
@@ -96,7 +92,7 @@ def linear_fst_with_self_loops(fsts: Fsa) -> Fsa:
     result = _without_epsilons(old)
     result.aux_labels = RaggedTensor(runs, outputs).remove_values_leq(0)
     result.scores = RaggedTensor(runs, fsts.scores).sum()
-    return _with_loops(old, result)
+    return cast(Fsa, add_epsilon_self_loops(result))
 
 
 def levenshtein_graph(
@@ -126,7 +122,7 @@ def levenshtein_graph(
     scores, stands_still = values.view(np.float32)[:, 3], values[:, 0] == values[:, 1]
     scores[1:][stands_still[:-1] & (values[1:, 2] == 0)] = -0.5  # passes a token unmatched
     scores[stands_still] = score
-    fsa = adopt(unflatten(arcs, single=False))
+    fsa = adopt(arcs, single=False)
     fsa.aux_labels = torch.from_numpy(outputs)
     offsets = np.where(stands_still, score + np.float32(0.5), np.float32(0))
     setattr(fsa, _OFFSETS, torch.from_numpy(offsets))

@@ -12,12 +12,10 @@ from k2grad.fallback.algorithms.wiring import arcs_of
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.ops.index.functions import check_index, compose_arc_maps, index_add, index_select
 from k2grad.ops.index.routes import checked_copy
-from k2grad.runtime.versions import eager
 
 __all__ = ["cat", "compose_arc_maps", "index_add", "index_fsa", "index_select"]
 
 
-@eager
 def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
     """Select graphs of an FsaVec, with their attributes, differentiably.
 
@@ -40,7 +38,6 @@ def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
     return result
 
 
-@eager
 def cat(srcs: Sequence[Fsa]) -> Fsa:
     """Join FsaVecs into one, differentiably.
 

@@ -1,25 +1,25 @@
 """Algorithms on one Fsa or FsaVec in which each new arc has at most one source."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from k2grad.autograd.scores import get_arc_post
-from k2grad.backend.arcs import check_total
-from k2grad.fallback.algorithms.wiring import Wiring, label_order, properties_of
+from k2grad.backend.arcs import MAX_INT32, array_splits, check_total
+from k2grad.fallback.algorithms.wiring import Columns, Wiring, label_order
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.kernels import paths
 from k2grad.fallback.kernels.connect import reachable
+from k2grad.fallback.kernels.growing import FIRST_ROWS, run_growing, shortened
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.shape import shape_from_sizes
+from k2grad.fallback.tensors.shape import shape_from_splits
 from k2grad.ops.dag.sweep import make_dag
 from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_int
-from k2grad.runtime.numba.threads import off_main, stoppably
-from k2grad.runtime.versions import eager
 
 
 def unchanged(fsa: Fsa, ret_arc_map: bool) -> Any:
@@ -29,7 +29,6 @@ def unchanged(fsa: Fsa, ret_arc_map: bool) -> Any:
     return fsa
 
 
-@eager
 def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
     """Order each state's arcs by label, with -1 last, and then by destination.
 
@@ -55,14 +54,12 @@ def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
         >>> ordered.labels.tolist(), arc_map.tolist()
         ([1, 2, -1], [1, 0, 2])
     """
-    if properties_of("fsa", fsa) & fsa_properties.ARC_SORTED:
+    old = Wiring(fsa, label_limit=MAX_INT32)
+    if old.properties & fsa_properties.ARC_SORTED:
         return unchanged(fsa, ret_arc_map)
-    old = Wiring(fsa)
-    result = old.select(label_order(old.source, old.dest, old.labels))
-    return result if ret_arc_map else result[0]
+    return old.copy(label_order(old.values, old.arc_splits), ret_arc_map=ret_arc_map)
 
 
-@eager
 def connect(fsa: Fsa) -> Fsa:
     """Keep only the states that lie on a path from the start to the final state, in their order.
 
@@ -88,15 +85,15 @@ def connect(fsa: Fsa) -> Fsa:
         ((3, None), [1, -1])
     """
     looks_connected = fsa_properties.ACCESSIBLE | fsa_properties.COACCESSIBLE
-    if properties_of("fsa", fsa) & looks_connected == looks_connected:
+    if Wiring(fsa, label_limit=MAX_INT32).properties & looks_connected == looks_connected:
         return fsa
-    old = Wiring(fsa)
+    old = Columns(fsa)
     kept = reachable(old.source, old.dest, old.starts, old.num_states)
     kept &= reachable(old.dest, old.source, old.finals, old.num_states)
-    return old.select(np.flatnonzero(kept[old.source] & kept[old.dest]), kept)[0]
+    states = kept.nonzero()[0].astype(np.int32)
+    return old.renumber(states, states.searchsorted(old.state_splits))
 
 
-@eager
 def top_sort(fsa: Fsa) -> Fsa:
     """Renumber the states so that no arc leads to a lower one.
 
@@ -109,19 +106,16 @@ def top_sort(fsa: Fsa) -> Fsa:
     Raises:
         ValueError: If a graph has a longer cycle, or an arc from another state into its start.
     """
-    old = Wiring(fsa)
+    old = Columns(fsa)
     order = np.empty(old.num_states, np.int32)
     stuck = paths.sorted_states(old.dest, old.state_splits, old.arc_splits, order)
     if stuck >= 0:
         raise ValueError(
             f"graph {stuck} has a cycle, or an arc into its start; it cannot be sorted"
         )
-    numbers = np.empty_like(order)
-    numbers[order] = np.arange(len(order))
-    return old.derive(numbers[old.source], numbers[old.dest], old.labels, old.arcs)[0]
+    return old.renumber(order, old.state_splits)
 
 
-@eager
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
     """Give every state but the final one a self-loop with label 0 and score 0, as its first arc.
 
@@ -138,20 +132,9 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
             -1 for a loop.
     """
     old = Wiring(fsa)
-    is_final = np.zeros(old.num_states, bool)
-    is_final[old.finals] = True
-    states = (~is_final).nonzero()[0]
-    zeros = np.zeros(len(states), np.int32)
-    result = old.derive(
-        np.concatenate([states, old.source]),
-        np.concatenate([states, old.dest]),
-        np.concatenate([zeros, old.labels]),
-        np.concatenate([zeros - 1, old.arcs]),
-    )
-    return result if ret_arc_map else result[0]
+    return old.copy(old.arcs, add_loops=True, ret_arc_map=ret_arc_map)
 
 
-@eager
 def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
     """Drop the self-loops that have label 0.
 
@@ -162,10 +145,9 @@ def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
         A graph with the same states and all other arcs.
     """
     old = Wiring(fsa)
-    return old.select(((old.labels != 0) | (old.source != old.dest)).nonzero()[0])[0]
+    return old.without((old.labels == 0) & (old.values[:, 0] == old.values[:, 1]))
 
 
-@eager
 def closure(fsa: Fsa) -> Fsa:
     """Build the Kleene closure, which accepts any number of a graph's paths in a row, even none.
 
@@ -178,14 +160,15 @@ def closure(fsa: Fsa) -> Fsa:
     Returns:
         A graph with the same states. It is cyclic, and may not be arc-sorted.
     """
-    old = Wiring(fsa)
+    old = Columns(fsa)
     starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
     ends, added = old.labels == -1, np.full(len(starts), -1)
-    result, _ = old.derive(
+    result = old.rebuild(
         np.concatenate([old.source, starts]),
         np.concatenate([np.where(ends, old.state_splits[old.graph], old.dest), finals]),
         np.concatenate([np.where(ends, 0, old.labels), added]),
         np.concatenate([old.arcs, added]),
+        old.state_splits,
     )
     fix_final_outputs(result)
     return result
@@ -193,12 +176,11 @@ def closure(fsa: Fsa) -> Fsa:
 
 def fix_final_outputs(fsa: Fsa) -> None:
     """Make plain aux_labels -1 on exactly the final arcs."""
-    outputs = getattr(fsa, "aux_labels", None)
+    outputs = fsa._tensor_attr.get("aux_labels")
     if isinstance(outputs, torch.Tensor):
         fsa.aux_labels = outputs.masked_fill(outputs == -1, 0).masked_fill(fsa.labels == -1, -1)
 
 
-@eager
 def reverse(fsa: Fsa) -> Fsa:
     """Build the graph that accepts each path backwards, with the same score.
 
@@ -211,20 +193,17 @@ def reverse(fsa: Fsa) -> Fsa:
     Returns:
         The reversed graph, with one more state and one more arc.
     """
-    old = Wiring(fsa)
+    old = Columns(fsa)
     splits = splits_of(old.sizes + (old.sizes > 0))
     numbers = np.arange(old.num_states) + np.repeat((splits - old.state_splits)[:-1], old.sizes)
     numbers[old.starts], numbers[old.finals] = numbers[old.finals], numbers[old.starts]
     lasts, added = numbers[old.starts], np.full(len(old.starts), -1)
-    source, dest = (
-        np.concatenate([numbers[old.dest], lasts]),
-        np.concatenate([numbers[old.source], lasts + 1]),
-    )
+    source = np.concatenate([numbers[old.dest], lasts])
+    dest = np.concatenate([numbers[old.source], lasts + 1])
     labels = np.concatenate([np.maximum(old.labels, 0), added])
-    return old.derive(source, dest, labels, np.concatenate([old.arcs, added]), splits)[0]
+    return old.rebuild(source, dest, labels, np.concatenate([old.arcs, added]), splits)
 
 
-@eager
 def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
     """Drop the arcs whose posterior probability is below a threshold.
 
@@ -244,10 +223,9 @@ def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool)
     old = Wiring(fsas, "fsas")
     with torch.no_grad():
         unlikely = get_arc_post(fsas, use_double_scores, True) < math.log(threshold_prob)
-    return old.select(np.flatnonzero(~unlikely.cpu().numpy()))[0]
+    return old.without(unlikely.cpu().numpy())
 
 
-@eager
 def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTensor:
     """Draw paths from each graph, in proportion to their probability.
 
@@ -268,28 +246,20 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     """
     if as_int("num_paths", num_paths) < 1:
         raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
-    old = Wiring(fsas, "fsas")
-    sources = old.source[make_dag(old.values, old.state_splits, old.arc_splits).order]
-    order = sources[np.diff(sources, prepend=-1) != 0]
-    ends = np.repeat(np.column_stack([old.starts, old.finals]), old.sizes[old.sizes > 0], axis=0)
+    old, count = Wiring(fsas, "fsas"), int(num_paths)
+    graphs = make_dag(*old.arrays)
     dtype: Any = np.float64 if use_double_scores else np.float32
     scores, least = old.scores.astype(dtype), np.log(np.finfo(dtype).eps)
-    shares, below, onward = off_main(
-        paths.share_states, order, old.dest, old.arc_splits, scores, ends, least
-    )
-    has_path = np.zeros(len(old.sizes), bool)
-    has_path[old.sizes > 0] = np.isfinite(onward[old.starts]) & (old.starts != old.finals)
+    sweeps, shares = np.empty((2, old.num_states), dtype), np.empty((2, len(scores)), dtype)
+    has_path = np.empty(old.num_graphs, bool)
+    sweep = graphs.order, graphs.tail, graphs.head, old.state_splits, old.arc_splits
+    paths.share_states(*sweep, scores, least, sweeps, shares, has_path)
     starts = old.state_splits[:-1][has_path]
-    check_total(len(starts) * int(num_paths))
-    arcs, lengths = off_main(
-        stoppably,
-        paths.sample_paths,
-        old.dest,
-        old.arc_splits,
-        shares,
-        below,
-        starts,
-        int(num_paths),
+    check_total(len(starts) * count)
+    splits, counters = np.zeros(len(starts) * count + 1, np.int32), np.zeros(1, np.int64)
+    draw = partial(
+        paths.sample_paths, graphs.head, old.arc_splits, shares, starts, count, splits, counters
     )
-    shape = shape_from_sizes(has_path * num_paths).compose(shape_from_sizes(lengths))
-    return RaggedTensor(shape, torch.from_numpy(arcs)).to(fsas.device)
+    run_growing(draw, arcs := [np.empty(FIRST_ROWS, np.int32)], lambda rows: check_total(rows[0]))
+    shape = shape_from_splits([*map(torch.from_numpy, (array_splits(has_path * count), splits))])
+    return RaggedTensor(shape, torch.from_numpy(shortened(arcs[0], splits[-1]))).to(fsas.device)

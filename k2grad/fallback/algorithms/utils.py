@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes, combine
-from k2grad.autograd.phantom import phantom_index_select_scores
+from k2grad.autograd.phantom import phantom_index_and_sum_scores, phantom_index_select_scores
+from k2grad.backend.arcs import as_arcs
 from k2grad.fallback.algorithms.builders import linear_fsa
 from k2grad.fallback.algorithms.composition import intersect
 from k2grad.fallback.algorithms.ragged_maps import carry_through
@@ -18,7 +19,7 @@ from k2grad.fallback.graphs.drawing import to_dot
 from k2grad.fallback.graphs.fsa import Fsa, adopt, create_fsa_vec
 from k2grad.fallback.graphs.write_text import to_str, to_str_simple
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.ragged_arc import RaggedArc, flatten, unflatten
+from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from k2grad.ops.index.routes import checked_copy
 
 __all__ = [
@@ -92,7 +93,8 @@ def fsa_from_unary_function_ragged(
         IndexError: If an entry of `arc_map` is out of range.
         ValueError: If the arcs are invalid, or `arc_map` has another number of rows.
     """
-    return carry_through(src, Fsa(dest_arcs), arc_map, remove_filler)
+    phantom_index_and_sum_scores(dest := Fsa(dest_arcs), src.scores, arc_map)
+    return carry_through(src, dest, arc_map, remove_filler)
 
 
 def fsa_from_binary_function_tensor(
@@ -121,7 +123,7 @@ def fsa_from_binary_function_tensor(
         raise ValueError(f"both maps must have an entry for each of {arcs.num_elements()} arcs")
     a_map = checked_copy("a_arc_map", a_arc_map, a_fsa.num_arcs)
     b_map = checked_copy("b_arc_map", b_arc_map, b_fsa.num_arcs)
-    result: Fsa = combine(a_fsa, b_fsa, flatten(arcs), a_map, b_map, arcs.num_axes() == 2)
+    result: Fsa = combine(a_fsa, b_fsa, arcs._flat, a_map, b_map, arcs.num_axes() == 2)
     return result
 
 
@@ -185,9 +187,7 @@ def random_fsa(
     dest = rng.integers(source + 1 if acyclic else 0, final + 1, count)
     labels = np.where(dest == final, -1, rng.integers(0, max_symbol + 1, count))
     arcs, _ = assemble(source, dest, labels, np.array([0, final + 1 if count else 0]))
-    fsa = adopt(unflatten(arcs, single=True))
-    fsa.scores = torch.from_numpy(rng.uniform(0, 10, count)).float()
-    return fsa
+    return adopt(as_arcs(*arcs), True, torch.from_numpy(rng.uniform(0, 10, count)).float())
 
 
 def random_fsa_vec(
@@ -219,12 +219,12 @@ def random_fsa_vec(
 def _walks(fsa: Fsa, count: int, skips_epsilons: bool) -> list[list[int]]:
     """The labels of random walks from the start to the final state."""
     graph, rng, walks = Wiring(connect(fsa)), random.Random(0), []
-    for _ in range(count * (len(graph.arcs) > 0)):
+    for _ in range(count * (len(graph.values) > 0)):
         state = 0
         labels: list[int] = []
         for _ in range(100 * graph.num_states):  # a walk can lose itself in cycles
             arc = rng.randrange(graph.arc_splits[state], graph.arc_splits[state + 1])
-            state, label = graph.dest[arc], int(graph.labels[arc])
+            state, label = graph.values[arc, 1], int(graph.labels[arc])
             if label == -1:
                 walks.append(labels)
                 break

@@ -1,20 +1,21 @@
-"""Arcs as NumPy columns, with states numbered across graphs: the form that algorithms work in."""
+"""Arcs as NumPy arrays, which is the form that algorithms work in, and the way back to an Fsa."""
 
 from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from k2grad.autograd.attributes import derive
-from k2grad.backend.arcs import MAX_INT32, check_total
-from k2grad.backend.checks import checked_arrays
-from k2grad.backend.interface import Arcs
-from k2grad.fallback.graphs import fsa_properties
+from k2grad.backend.arcs import MAX_INT32, as_arcs, check_total
+from k2grad.backend.checks import ANY_LABELS, checked_arrays
+from k2grad.backend.interface import Arcs, HostArcs
 from k2grad.fallback.graphs.fsa import Fsa, check_fsa
-from k2grad.fallback.kernels.arcs import group_by_source
-from k2grad.fallback.tensors.ragged_arc import flatten
+from k2grad.fallback.kernels.arcs import copy_arcs, group_by_source, properties_of
+from k2grad.fallback.kernels.growing import shortened
 from k2grad.ops.dag.numba_kernels import global_ends
-from k2grad.runtime.arrays import Array, ranges_of, splits_of
+from k2grad.ops.index.rows import row_order
+from k2grad.runtime.arrays import Array, ranges_of
 from k2grad.runtime.checks import check_score_count
 
 _ARC_LIMIT, _ARC_LIMIT_PER_ARC = 30_000_000, 20
@@ -22,8 +23,8 @@ _ARC_LIMIT, _ARC_LIMIT_PER_ARC = 30_000_000, 20
 
 def arcs_of(name: str, fsa: Fsa) -> Arcs:
     check_fsa(name, fsa)
-    check_score_count(fsa.scores, fsa.num_arcs)
-    return flatten(fsa._arcs)
+    check_score_count(fsa._tensor_attr["scores"], fsa.num_arcs)
+    return fsa._arcs._flat
 
 
 def arc_limit(input_arcs: int) -> int:
@@ -36,77 +37,101 @@ def expand(sizes: Array) -> tuple[Array, Array]:
     return np.repeat(np.arange(len(sizes)), sizes), ranges_of(sizes)
 
 
-def assemble(source: Array, dest: Array, labels: Array, state_splits: Array) -> tuple[Arcs, Array]:
+def assemble(
+    source: Array, dest: Array, labels: Array, state_splits: Array
+) -> tuple[HostArcs, Array]:
     """Arcs with no scores yet, stably ordered by source, and that order."""
-    check_total(max(state_splits[-1], len(source)))
-    columns, splits = np.empty((3, len(source)), np.int32), state_splits.astype(np.int32)
-    columns[0], columns[1], columns[2] = source, dest, labels
-    values, order = np.empty((len(source), 4), np.int32), np.empty(len(source), np.int64)
+    count, num_states = len(source), state_splits.item(-1)
+    check_total(max(num_states, count))
+    columns, splits = np.array([source, dest, labels], np.int32), state_splits.astype(np.int32)
+    values, order = np.empty((count, 4), np.int32), np.empty(count, np.int32)
     group_by_source(
-        columns, splits, arc_splits := np.zeros(splits[-1] + 2, np.int32), values, order
+        columns, splits, arc_splits := np.zeros(num_states + 2, np.int32), values, order
     )
-    return Arcs(*map(torch.from_numpy, (values, splits, arc_splits[:-1]))), order
+    return (values, splits, arc_splits[:-1]), order
 
 
-def properties_of(name: str, fsa: Fsa) -> int:
-    return fsa_properties._compute(arcs_of(name, fsa))
+def label_order(values: Array, arc_splits: Array) -> Array:
+    """The order of each state's arcs by label, with -1 last, and then by destination."""
+    # Read as one little-endian number, a destination and its label are that key.
+    return row_order(arc_splits, values.ravel()[1:-1].view("<u8")[::2].copy())
+
+
+def copied(
+    old: HostArcs, states: Array, state_splits: Array, order: Array, add_loops: bool
+) -> tuple[HostArcs, Array]:
+    """The arcs that `copy_arcs` makes, and their arc map."""
+    check_total(most := len(order) + add_loops * len(states))
+    values, arc_map = np.empty((most, 4), np.int32), np.empty(most, np.int32)
+    new = values, state_splits.astype(np.int32), np.empty(len(states) + 1, np.int32)
+    numbers = np.zeros(len(old[2]), np.int32) - 1
+    count = copy_arcs(old, states, order, add_loops, numbers, new, arc_map)
+    return (shortened(values, count), new[1], new[2]), shortened(arc_map, count)
 
 
 class Wiring:
-    def __init__(self, fsa: Fsa, name: str = "fsa") -> None:
-        self.values, self.state_splits, self.arc_splits = checked_arrays(arcs_of(name, fsa))
-        self.fsa, self.single = fsa, len(fsa.shape) == 2
-        self.source, self.dest, _ = global_ends(self.values, self.state_splits, self.arc_splits)
-        firsts, ends = self.state_splits[:-1], self.state_splits[1:]
-        self.labels, self.sizes = self.values[:, 2], ends - firsts
-        self.num_states, self.arcs = len(self.arc_splits) - 1, np.arange(len(self.values))
-        has_states = self.sizes.nonzero()
-        self.starts, self.finals = firsts[has_states], ends[has_states] - 1
+    """An Fsa's checked arcs. With a `label_limit` its labels are checked too."""
+
+    def __init__(self, fsa: Fsa, name: str = "fsa", label_limit: int = ANY_LABELS) -> None:
+        self.arrays = checked_arrays(arcs_of(name, fsa), label_limit)
+        self.values, self.state_splits, self.arc_splits = self.arrays
+        self.fsa, self.single, self.labels = fsa, fsa._arcs._is_single, self.values[:, 2]
+        self.num_graphs, self.num_states = len(self.state_splits) - 1, len(self.arc_splits) - 1
+
+    @property
+    def properties(self) -> int:
+        return properties_of(*self.arrays)
+
+    @property
+    def arcs(self) -> Array:
+        return np.arange(len(self.values), dtype=np.int32)
+
+    @property
+    def scores(self) -> Array:
+        return np.ascontiguousarray(self.fsa.scores.numpy(force=True))
 
     @cached_property
     def graph(self) -> Array:
         """The graph of each arc."""
         splits = self.arc_splits[self.state_splits]
-        return np.arange(len(self.sizes)).repeat(splits[1:] - splits[:-1])
+        return np.arange(self.num_graphs).repeat(splits[1:] - splits[:-1])
 
-    @property
-    def scores(self) -> Array:
-        return self.fsa.scores.detach().cpu().double().numpy()
+    def derive(self, arcs: HostArcs, arc_map: Array, ret_arc_map: bool = False) -> Any:
+        """The Fsa with these arcs, and if asked its arc map."""
+        result = derive(self.fsa, as_arcs(*arcs), own := torch.from_numpy(arc_map), self.single)
+        return (result, own.to(self.fsa.device, torch.int32, copy=True)) if ret_arc_map else result
 
-    def renumbering(self, kept: Array) -> tuple[Array, Array]:
-        """The new numbers of the states in a mask, and the new state splits."""
-        before = splits_of(kept)
-        return before[:-1], before[self.state_splits]
+    def copy(self, order: Array, add_loops: bool = False, ret_arc_map: bool = False) -> Any:
+        """The Fsa with the same states, and with each one's arcs as `copy_arcs` takes them."""
+        states = np.arange(self.num_states, dtype=np.int32)
+        arcs, arc_map = copied(self.arrays, states, self.state_splits, order, add_loops)
+        return self.derive(arcs, arc_map, ret_arc_map)
 
-    def derive(
-        self,
-        source: Array,
-        dest: Array,
-        labels: Array,
-        arc_map: Array,
-        state_splits: Array | None = None,
-    ) -> tuple[Fsa, torch.Tensor]:
-        """The Fsa with these arcs, in any order of their sources, and its arc map."""
-        splits = self.state_splits if state_splits is None else state_splits
-        arcs, order = assemble(source, dest, labels, splits)
-        ordered = arc_map[order].astype(np.int32)
-        result = derive(self.fsa, arcs, torch.from_numpy(ordered), self.single)
-        return result, torch.from_numpy(ordered.copy()).to(self.fsa.device)
+    def without(self, is_dropped: Array) -> Fsa:
+        """The Fsa that lacks the arcs of a mask."""
+        order = self.arcs
+        order[is_dropped] = -1
+        return cast(Fsa, self.copy(order))
 
-    def select(self, arcs: Array, states: Array | None = None) -> tuple[Fsa, torch.Tensor]:
-        """The Fsa with some of these arcs and, if a mask is given, only those states."""
-        source, dest, splits = self.source[arcs], self.dest[arcs], None
-        if states is not None:
-            numbers, splits = self.renumbering(states)
-            source, dest = numbers[source], numbers[dest]
-        return self.derive(source, dest, self.labels[arcs], arcs, splits)
+    def renumber(self, states: Array, state_splits: Array) -> Fsa:
+        """The Fsa with these states in this order, and the arcs between them."""
+        return cast(Fsa, self.derive(*copied(self.arrays, states, state_splits, self.arcs, False)))
 
 
-def label_order(source: Array, dest: Array, labels: Array) -> Array:
-    """The order of arcs by source, label with -1 last, and destination."""
-    keys = source.astype(np.int64) << 32 | labels.astype(np.int64) & 0xFFFFFFFF
-    order = keys.argsort(kind="stable")
-    by_key, dests = keys[order], dest[order]
-    if ((by_key[1:] == by_key[:-1]) & (dests[1:] < dests[:-1])).any():
-        return np.lexsort((dest, keys))
-    return order
+class Columns(Wiring):
+    """Also the arcs' ends, with states numbered across graphs, and each graph's own two."""
+
+    def __init__(self, fsa: Fsa, name: str = "fsa", label_limit: int = ANY_LABELS) -> None:
+        super().__init__(fsa, name, label_limit)
+        self.source, self.dest, _ = global_ends(*self.arrays)
+        firsts, ends = self.state_splits[:-1], self.state_splits[1:]
+        self.sizes = ends - firsts
+        has_states = self.sizes.nonzero()
+        self.starts, self.finals = firsts[has_states], ends[has_states] - 1
+
+    def rebuild(
+        self, source: Array, dest: Array, labels: Array, arc_map: Array, state_splits: Array
+    ) -> Fsa:
+        """The Fsa with these arcs, in any order of their sources."""
+        arcs, order = assemble(source, dest, labels, state_splits)
+        return derive(self.fsa, as_arcs(*arcs), torch.from_numpy(arc_map[order]), self.single)

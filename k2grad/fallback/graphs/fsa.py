@@ -1,20 +1,22 @@
 """k2.Fsa. It keeps no results, so none goes stale."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from k2grad.autograd import scores as scoring
 from k2grad.autograd.attributes import copyable_state, join
 from k2grad.backend.arcs import MAX_INT32, score_column, stateless_graphs
 from k2grad.backend.checks import check_arcs, checked_arrays
-from k2grad.fallback.graphs import drawing, read_text, write_text
-from k2grad.fallback.graphs.fsa_base import FsaBase
+from k2grad.backend.interface import Arcs
+from k2grad.fallback.graphs import drawing, fsa_properties, read_text, write_text
 from k2grad.fallback.kernels.arcs import fit_labels
 from k2grad.fallback.tensors import ragged_arc
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import RaggedArc
+from k2grad.ops.dag.sweep import best_arcs, make_dag
 from k2grad.runtime.checks import as_int, check_same_device
 
 _RESERVED = ("_arcs", "_tensor_attr", "_non_tensor_attr")
@@ -36,7 +38,7 @@ def get_aux_label_info(
     return count, [f"aux_labels{i + 1}" if i else "aux_labels" for i in range(count)]
 
 
-class Fsa(FsaBase):
+class Fsa:
     """A weighted graph, or a vector of graphs, whose scores can have gradients.
 
     A single Fsa has axes `[state][arc]`, and an FsaVec has axes `[fsa][state][arc]`. In each graph,
@@ -83,6 +85,12 @@ class Fsa(FsaBase):
         ([1.5], [0.0, 1.0, 1.0])
     """
 
+    _arcs: RaggedArc
+    _tensor_attr: dict[str, Any]
+    _non_tensor_attr: dict[str, Any]
+    scores: Tensor
+    labels: Tensor
+
     def __init__(
         self,
         arcs: Tensor | RaggedArc,
@@ -90,20 +98,15 @@ class Fsa(FsaBase):
         properties: int | None = None,
     ) -> None:
         own = arcs.clone() if isinstance(arcs, RaggedArc) else ragged_arc.from_tensor(arcs)
-        check_arcs(ragged_arc.flatten(own), MAX_INT32)
-        self._adopt(own)
+        check_arcs(own._flat, MAX_INT32)
+        vars(self).update(vars(adopt(own._flat, own._is_single)))
         if aux_labels is not None:
             self.aux_labels = aux_labels.int() if isinstance(aux_labels, Tensor) else aux_labels
-
-    def _adopt(self, arcs: RaggedArc) -> "Fsa":
-        scores = score_column(arcs._values).clone(memory_format=torch.contiguous_format)
-        vars(self).update(_arcs=arcs, _tensor_attr={"scores": scores}, _non_tensor_attr={})
-        return self
 
     def __getattr__(self, name: str) -> Any:
         if name not in _RESERVED:  # which are absent while a copy is being made
             if name == "labels":
-                return self._arcs._values[:, 2]
+                return self._arcs._flat.values.select(1, 2)
             if name == _LABELS_VERSION:
                 return 0
             if name in self._tensor_attr:
@@ -138,7 +141,7 @@ class Fsa(FsaBase):
         if size[:1] != (self.num_arcs,):
             raise ValueError(f"{name} has shape {size}, but the Fsa has {self.num_arcs} arcs")
         data = value.values if isinstance(value, RaggedTensor) else value
-        check_same_device(name, data, "the Fsa", self._arcs._values)
+        check_same_device(name, data, "the Fsa", self._arcs._flat.values)
         if name == "labels":
             self._set_labels(data)
         else:
@@ -147,7 +150,7 @@ class Fsa(FsaBase):
 
     def _set_labels(self, labels: Tensor) -> None:
         """As in k2, final arcs keep label -1, and a -1 on any other arc becomes 0."""
-        arcs = ragged_arc.flatten(self._arcs)
+        arcs = self._arcs._flat
         fitted = labels.cpu().numpy().copy()
         if (least := fit_labels(*checked_arrays(arcs), fitted)) < -1:
             raise ValueError(f"a label cannot be below -1, but one is {least}")
@@ -160,6 +163,258 @@ class Fsa(FsaBase):
             raise AttributeError(f"the Fsa has no attribute {name} that can be deleted")
         self._tensor_attr.pop(name, None)
         self._non_tensor_attr.pop(name, None)
+
+    @property
+    def arcs(self) -> RaggedArc:
+        """The arcs as a `RaggedArc`, with the present scores written into them."""
+        self._arcs._scores = self._tensor_attr["scores"]
+        return self._arcs
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """`(num_states, None)` for a single Fsa, and `(num_fsas, None, None)` for an FsaVec."""
+        return (
+            (self._arcs.dim0(), None) if self._arcs._is_single else (self._arcs.dim0(), None, None)
+        )
+
+    @property
+    def num_arcs(self) -> int:
+        """The number of arcs, over all graphs."""
+        return self._arcs._flat.values.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the arcs and the tensor attributes."""
+        return self._arcs._flat.values.device
+
+    @property
+    def properties(self) -> int:
+        """The bits of `fsa_properties` that hold for every graph, computed at each access."""
+        return fsa_properties._compute(self._arcs._flat)
+
+    @property
+    def properties_str(self) -> str:
+        """The names of the bits in `properties`, joined by `|`."""
+        return fsa_properties.to_str(self.properties)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `scores` requires a gradient. It can be assigned."""
+        return bool(self.scores.requires_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient of `scores`, (num_arcs,), or None if there is none."""
+        return self.scores.grad
+
+    def requires_grad_(self, requires_grad: bool) -> "Fsa":
+        """Set whether `scores` requires a gradient.
+
+        Args:
+            requires_grad: The new setting.
+
+        Returns:
+            This Fsa.
+        """
+        self.scores.requires_grad_(requires_grad)
+        return self
+
+    def is_cpu(self) -> bool:
+        """Return whether the Fsa is on the CPU."""
+        return self.device.type == "cpu"
+
+    def is_cuda(self) -> bool:
+        """Return whether the Fsa is on a CUDA device."""
+        return self.device.type == "cuda"
+
+    def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
+        """List the attributes that have an entry for each arc. `labels` is not among them.
+
+        Args:
+            include_scores: Whether to list `scores` too.
+
+        Returns:
+            An iterator of pairs of a name and a tensor or ragged tensor.
+        """
+        return iter(
+            [item for item in self._tensor_attr.items() if include_scores or item[0] != "scores"]
+        )
+
+    def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
+        """Iterate over the names and values of the other attributes, such as symbol tables."""
+        return iter(list(self._non_tensor_attr.items()))
+
+    def get_filler(self, attribute_name: str) -> float:
+        """Return the value that an attribute gets on an arc that an algorithm adds.
+
+        Args:
+            attribute_name: The name of a tensor attribute.
+
+        Returns:
+            The value of `<attribute_name>_filler` if the Fsa has that attribute, and otherwise 0.
+
+        Raises:
+            ValueError: If the name is "aux_labels" and its filler is not 0.
+        """
+        filler: float = self._non_tensor_attr.get(f"{attribute_name}_filler", 0)
+        if attribute_name == "aux_labels" and filler != 0:
+            raise ValueError("the filler of aux_labels must be 0")
+        return filler
+
+    def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> "Fsa":
+        """Rename a tensor attribute in place.
+
+        Non-tensor attributes whose names start with `src_name`, such as its symbol table and its
+        filler, are renamed with it. Those that started with `dest_name` are deleted.
+
+        Args:
+            src_name: The attribute to rename. `labels` and `scores` are copied, and so stay.
+            dest_name: The new name. An attribute of that name is replaced.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If there is no such tensor attribute, or the two names are the same.
+        """
+        if src_name == dest_name or (src_name not in self._tensor_attr and src_name != "labels"):
+            raise ValueError(
+                f"cannot rename {src_name!r} to {dest_name!r}: no such other attribute"
+            )
+        value = getattr(self, src_name)
+        setattr(self, dest_name, value.clone() if src_name == "labels" else value)
+        if src_name not in ("labels", "scores"):
+            del self._tensor_attr[src_name]
+        return self._rename_others(src_name, dest_name)
+
+    def _rename_others(self, src_name: str, dest_name: str) -> "Fsa":
+        plain, moved = self._non_tensor_attr, {}
+        for name in list(plain):
+            if name.startswith(src_name):
+                moved[dest_name + name.removeprefix(src_name)] = plain.pop(name)
+            elif name.startswith(dest_name):
+                del plain[name]
+        plain.update(moved)
+        return self
+
+    def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> "Fsa":
+        """Turn an int32 attribute into a ragged one, with a list for each arc, in place.
+
+        Args:
+            name: The name of an int32 attribute of shape (num_arcs,).
+            remove_eps: Whether a 0 becomes an empty list. Every other value becomes a list of one.
+
+        Returns:
+            This Fsa.
+
+        Raises:
+            ValueError: If there is no 1-D int32 attribute of that name.
+        """
+        value = self._tensor_attr.get(name)
+        if not isinstance(value, Tensor) or value.dtype != torch.int32 or value.dim() != 1:
+            raise ValueError(f"{name!r} is not a 1-D int32 attribute")
+        lists = RaggedTensor(value[:, None])
+        setattr(self, name, lists.remove_values_eq(0) if remove_eps else lists)
+        return self
+
+    def set_scores_stochastic_(self, scores: Tensor) -> None:
+        """Assign scores, normalised so that each state's arcs have a total probability of 1.
+
+        Args:
+            scores: Unnormalised log-probabilities, float32 (num_arcs,). Gradients reach them.
+        """
+        self.scores = (
+            RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
+        )
+
+    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the total score of each graph's paths, differentiably.
+
+        The graphs must be acyclic, but their states can be in any order.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_fsas,), or (1,) for a single Fsa. A graph with no path gets -inf.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
+        return scoring.get_tot_scores(self, use_double_scores, log_semiring)
+
+    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths from the start to each state, differentiably.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_states,) over all graphs, with -inf for a state that no path reaches.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
+        return scoring.get_forward_scores(self, use_double_scores, log_semiring)
+
+    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths from each state to the final one, differentiably.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_states,) over all graphs, with -inf for a state with no such path.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
+        return scoring.get_backward_scores(self, use_double_scores, log_semiring)
+
+    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
+        """Compute the score of the paths through each arc, less its graph's total, differentiably.
+
+        In the log semiring, this is the log of the arc's posterior probability.
+
+        Args:
+            use_double_scores: Whether to add up and return scores in float64 rather than float32.
+            log_semiring: True sums over paths, with log-sum-exp. False takes the best path.
+
+        Returns:
+            A tensor (num_arcs,), with -inf for an arc that is on no path.
+
+        Raises:
+            ValueError: If a graph has a cycle or a self-loop.
+        """
+        return scoring.get_arc_post(self, use_double_scores, log_semiring)
+
+    def _get_entering_arcs(self, use_double_scores: bool) -> Tensor:
+        """int32 (num_states,): each state's best entering arc, or -1. ESPnet calls it."""
+        graphs = make_dag(*checked_arrays(self._arcs._flat))
+        dtype = torch.float64 if use_double_scores else torch.float32
+        return torch.from_numpy(best_arcs(graphs, self.scores, dtype)[1]).to(self.device)
+
+    def arcs_as_tensor(self) -> Tensor:
+        """Copy the arcs and their scores into one tensor, which `Fsa` takes back.
+
+        Returns:
+            An int32 tensor. For a single Fsa it is (num_arcs, 4), as `RaggedArc.values` is. For an
+                FsaVec it is 1-D, and a header with the graphs' sizes comes before the arcs.
+        """
+        return ragged_arc.to_tensor(self.arcs)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Put the graph into a dict for `torch.save`, in k2's format.
+
+        Returns:
+            The result of `arcs_as_tensor` under "arcs", which holds the scores without their
+                gradient, and every other attribute under its name. `Fsa.from_dict` reads it.
+        """
+        attributes = dict(self.named_tensor_attr(include_scores=False))
+        return {"arcs": self.arcs_as_tensor(), **attributes, **self._non_tensor_attr}
 
     def invert_(self) -> "Fsa":
         """Swap `labels` and `aux_labels`, and their symbol tables, in place.
@@ -202,15 +457,16 @@ class Fsa(FsaBase):
         """
         return drawing.draw(self, filename, title)
 
-    def _rebuild(self, arcs: RaggedArc, convert: Callable[[Any], object]) -> "Fsa":
-        other, others = object.__new__(Fsa), dict(self._non_tensor_attr)
+    def _rebuild(self, arcs: Arcs, convert: Callable[[Any], Any], single: bool = False) -> "Fsa":
+        """An Fsa that takes over these arcs, with each tensor attribute converted."""
         tensors = {name: convert(value) for name, value in self._tensor_attr.items()}
-        vars(other).update(_arcs=arcs, _tensor_attr=tensors, _non_tensor_attr=others)
+        other = adopt(arcs, single or self._arcs._is_single, tensors["scores"])
+        vars(other).update(_tensor_attr=tensors, _non_tensor_attr=dict(self._non_tensor_attr))
         return other
 
     def clone(self) -> "Fsa":
         """Return a copy with its own arcs and tensor attributes. Gradients flow back through it."""
-        return self._rebuild(self._arcs.clone(), lambda value: value.clone())
+        return self._rebuild(self._arcs._flat.clone(), lambda value: value.clone())
 
     def detach(self) -> "Fsa":
         """Return an Fsa with its own arcs, whose scores and tensor attributes are detached.
@@ -219,7 +475,7 @@ class Fsa(FsaBase):
         passed along as they are.
         """
         return self._rebuild(
-            self._arcs.clone(), lambda v: v.detach() if isinstance(v, Tensor) else v
+            self._arcs._flat.clone(), lambda v: v.detach() if isinstance(v, Tensor) else v
         )
 
     def to(self, device: torch.device | str) -> "Fsa":
@@ -231,13 +487,13 @@ class Fsa(FsaBase):
         Returns:
             This Fsa if it is already there, and otherwise a copy.
         """
-        arcs = self._arcs.to(device)
-        if arcs._values is self._arcs._values:
+        arcs = self._arcs._flat.to(device)
+        if arcs is self._arcs._flat:
             return self
         return self._rebuild(arcs, lambda value: value.to(device))
 
     def __copy__(self) -> "Fsa":
-        return self._rebuild(self._arcs.clone(), lambda value: value)
+        return self._rebuild(self._arcs._flat.clone(), lambda value: value)
 
     def __getitem__(self, i: int) -> "Fsa":
         """Copy one graph out of an FsaVec, with its attributes, differentiably.
@@ -254,7 +510,7 @@ class Fsa(FsaBase):
         """
         arcs, begin = self._arcs.index(0, as_int("the index", i))
         span = slice(begin, begin + arcs.num_elements())
-        return self._rebuild(arcs.clone(), lambda value: value[span].clone())
+        return self._rebuild(arcs._flat.clone(), lambda value: value[span].clone(), single=True)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Fsa.from_dict, (copyable_state(self),)
@@ -327,7 +583,7 @@ class Fsa(FsaBase):
         """
         count, names = get_aux_label_info(acceptor, num_aux_labels, aux_label_names)
         parsed = read_text.parse(s, count, len(ragged_label_names), openfst)
-        fsa = adopt(ragged_arc.unflatten(parsed.arcs, single=True))
+        fsa = adopt(parsed.arcs, single=True)
         values = [*parsed.aux_labels, *parsed.ragged_labels]
         for name, value in zip([*names, *ragged_label_names], values, strict=True):
             setattr(fsa, name, value)
@@ -402,9 +658,13 @@ def check_fsa(name: str, fsa: object) -> None:
         raise TypeError(f"{name} must be an Fsa of k2grad's fallback, not {kind}")
 
 
-def adopt(arcs: RaggedArc) -> Fsa:
-    """An Fsa that takes over arcs that are known to be valid."""
-    return object.__new__(Fsa)._adopt(arcs)
+def adopt(arcs: Arcs, single: bool, scores: Tensor | None = None) -> Fsa:
+    """An Fsa that takes over arcs that are known to be valid. Its scores are theirs by default."""
+    if scores is None:
+        scores = score_column(arcs.values).clone(memory_format=torch.contiguous_format)
+    fsa, ragged = object.__new__(Fsa), ragged_arc.unflatten(arcs, single)
+    vars(fsa).update(_arcs=ragged, _tensor_attr={"scores": scores}, _non_tensor_attr={})
+    return fsa
 
 
 def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
@@ -432,9 +692,6 @@ def create_fsa_vec(fsas: Sequence[Fsa]) -> Fsa:
     """
     graphs = list(fsas)
     for i, fsa in enumerate(graphs):
-        if not isinstance(fsa, Fsa) or len(fsa.shape) != 2:
+        if not isinstance(fsa, Fsa) or not fsa._arcs._is_single:
             raise TypeError(f"graph {i} must be a single Fsa of the fallback")
-    vector: Fsa = (
-        join(graphs) if graphs else adopt(ragged_arc.unflatten(stateless_graphs(0), False))
-    )
-    return vector
+    return join(graphs) if graphs else adopt(stateless_graphs(0), single=False)

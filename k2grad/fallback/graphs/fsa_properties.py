@@ -1,7 +1,5 @@
 """k2.fsa_properties: the bits of `Fsa.properties`."""
 
-import numpy as np
-
 from k2grad.backend.arcs import MAX_INT32
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
@@ -50,5 +48,4 @@ def to_str(p: int) -> str:
 @eager
 def _compute(arcs: Arcs) -> int:
     """The properties that all of some graphs have."""
-    arrays = checked_arrays(arcs, MAX_INT32)
-    return int(_kernels.properties(*arrays, np.zeros(len(arrays[2]), bool)))
+    return _kernels.properties_of(*checked_arrays(arcs, MAX_INT32))

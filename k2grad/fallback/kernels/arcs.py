@@ -2,37 +2,54 @@
 
 import numpy as np
 
+from k2grad.backend.interface import HostArcs
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import borrowing_kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined
+
+
+@inlined
+def _order_bits(flat: Array) -> int:
+    """The properties that one graph's flattened arcs show in pairs. It runs on vectors."""
+    no_lower = higher = ordered = distinct = no_epsilon = True
+    last_source, last_dest, last_label = np.int32(-1), np.int32(0), np.uint32(0)
+    for arc in range(len(flat) // 4):
+        source, dest, label = flat[4 * arc], flat[4 * arc + 1], np.uint32(flat[4 * arc + 2])
+        rises = (source != last_source) | (label > last_label)
+        no_lower &= dest >= source
+        higher &= dest > source
+        ordered &= rises | ((label == last_label) & (dest >= last_dest))
+        distinct &= rises
+        no_epsilon &= label != np.uint32(0)
+        last_source, last_dest, last_label = source, dest, label
+    return 4 * no_lower + 8 * higher + 16 * ordered + 32 * distinct + 64 * no_epsilon
 
 
 @borrowing_kernel
-def properties(arcs: Array, state_splits: Array, arc_splits: Array, entered: Array) -> int:
-    """The bits of `fsa_properties`. `entered` is False for each state, and is used up."""
-    nonempty = no_lower = higher = ordered = distinct = no_epsilon = accessible = all_left = True
+def _properties(flat: Array, state_splits: Array, arc_splits: Array, marks: Array) -> int:
+    bits = 511
     for graph in range(len(state_splits) - 1):
         first, end = state_splits[graph], state_splits[graph + 1]
-        splits, is_entered = arc_splits[first : end + 1], entered[first:end]
-        has_arcs = splits[0] < splits[-1]
-        nonempty &= has_arcs
+        arcs = flat[4 * arc_splits[first] : 4 * arc_splits[end]]
+        is_entered, is_left = marks[0][first:end], marks[1][first:end]
+        # As in k2, a state counts as accessible if any other state has an arc to it.
+        for arc in range(len(arcs) // 4):
+            source, dest = np.uint32(arcs[4 * arc]), np.uint32(arcs[4 * arc + 1])
+            if source != dest:
+                is_entered[dest] = is_left[source] = True
+        if len(arcs):
+            is_entered[0] = is_left[-1] = True
+        accessible = coaccessible = True
         for state in range(end - first):
-            is_left, last_label, last_dest = has_arcs and state == end - first - 1, -1, 0
-            for arc in range(np.uint64(splits[state]), np.uint64(splits[state + 1])):
-                dest, label = arcs[arc, 1], int(arcs[arc, 2]) & 0xFFFFFFFF
-                no_lower &= dest >= state
-                higher &= dest > state
-                ordered &= (label > last_label) | ((label == last_label) & (dest >= last_dest))
-                distinct &= label > last_label
-                no_epsilon &= label != 0
-                # As in k2, a state counts as accessible if any other state has an arc to it.
-                is_entered[np.uint64(dest)] |= dest != state
-                is_left |= dest != state
-                last_label, last_dest = label, dest
-            all_left &= is_left
-        for state in range(1 if has_arcs else 0, end - first):
             accessible &= is_entered[state]
-    bits = 1 + 2 * nonempty + 4 * no_lower + 8 * higher + 16 * ordered + 32 * distinct
-    return bits + 64 * no_epsilon + 128 * accessible + 256 * all_left
+            coaccessible &= is_left[state]
+        bits &= 1 + 2 * (len(arcs) > 0) + _order_bits(arcs) + 128 * accessible + 256 * coaccessible
+    return bits
+
+
+def properties_of(values: Array, state_splits: Array, arc_splits: Array) -> int:
+    """The bits of `fsa_properties`."""
+    marks = np.zeros((2, len(arc_splits)), bool)
+    return int(_properties(values.ravel(), state_splits, arc_splits, marks))
 
 
 @borrowing_kernel
@@ -45,6 +62,42 @@ def fit_labels(arcs: Array, state_splits: Array, arc_splits: Array, labels: Arra
             least = min(least, labels[arc])
             labels[arc] = -1 if arcs[arc, 1] == end - first - 1 else max(labels[arc], 0)
     return least
+
+
+@borrowing_kernel
+def copy_arcs(
+    old: HostArcs,
+    states: Array,
+    order: Array,
+    add_loops: bool,
+    numbers: Array,
+    new: HostArcs,
+    arc_map: Array,
+) -> int:
+    """Copy the arcs of `states`, which the new state splits group. Returns how many.
+
+    Old arc `order[i]` takes the position of arc i, unless it is -1 or its destination is left out.
+    `numbers` has a -1 for each old state, and is used up.
+    """
+    (arcs, old_states, old_splits), (out, state_splits, arc_splits) = old, new
+    count = arc_splits[0] = 0
+    for graph in range(len(state_splits) - 1):
+        own = states[state_splits[graph] : state_splits[graph + 1]]
+        first, renumbered = old_states[graph], numbers[old_states[graph] :]
+        for state in range(len(own)):
+            renumbered[own[state] - first] = state
+        for state in range(len(own)):
+            if add_loops and state < len(own) - 1:
+                out[count, 0] = out[count, 1] = state
+                out[count, 2], out[count, 3], arc_map[count], count = 0, 0, -1, count + 1
+            for arc in order[old_splits[own[state]] : old_splits[own[state] + 1]]:
+                dest = renumbered[np.uint32(arcs[np.uint32(arc), 1])] if arc >= 0 else -1
+                if dest >= 0:
+                    at, label = np.uint64(count), arcs[np.uint32(arc), 2]
+                    out[at, 0], out[at, 1], out[at, 2], out[at, 3] = state, dest, label, 0
+                    arc_map[at], count = arc, count + 1
+            arc_splits[state_splits[graph] + state + 1] = count
+    return count
 
 
 @borrowing_kernel

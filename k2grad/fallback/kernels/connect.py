@@ -31,20 +31,3 @@ def reachable(tail: Array, head: Array, seeds: Array, num_states: int) -> Array:
     seen = np.zeros(num_states, np.bool_)
     _mark(tail, head, seeds, seen)
     return seen
-
-
-@kernel
-def reaches_all_finals(arcs: Array, state_splits: Array, arc_splits: Array) -> bool:
-    """Whether each of some top-sorted graphs, none of them empty, has a complete path.
-
-    Every exact search asks this. Sorted arcs need one pass, which is quicker than `reachable`.
-    """
-    for graph in range(len(state_splits) - 1):
-        first, end = state_splits[graph], state_splits[graph + 1]
-        is_reached = np.zeros(end - first, np.bool_)
-        is_reached[0] = True
-        for arc in range(arc_splits[first], arc_splits[end]):
-            is_reached[arcs[arc, 1]] |= is_reached[arcs[arc, 0]]
-        if not is_reached[-1]:
-            return False
-    return True

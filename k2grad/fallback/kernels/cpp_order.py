@@ -6,7 +6,7 @@ k2 numbers a determinized graph by them, so giving k2's numbers means following 
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import helper, inlined
+from k2grad.runtime.numba.jit import borrowing, inlined
 
 # The bucket counts that a hash map grows through.
 _BUCKETS = np.array(
@@ -16,7 +16,7 @@ _BUCKETS = np.array(
 )
 
 
-@helper
+@borrowing
 def hash_map_order(keys: Array, order: Array, scratch: Array) -> None:
     """Fill `order` with the positions of distinct integer keys, as a map that got them yields them.
 
@@ -34,7 +34,7 @@ def hash_map_order(keys: Array, order: Array, scratch: Array) -> None:
         newest, older, filled = scratch, scratch[size:], scratch[size + done :]
         newest[:size], buckets = -1, 0
         for item in order[:done]:
-            bucket = (int(keys[item]) & 0xFFFFFFFF) % size
+            bucket = np.uint32(keys[item]) % np.uint32(size)
             if newest[bucket] < 0:
                 filled[buckets], buckets = bucket, buckets + 1
             older[item], newest[bucket] = newest[bucket], item

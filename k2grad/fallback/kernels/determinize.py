@@ -6,52 +6,68 @@ states are the same if they have the same base state and the same labels after i
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from k2grad.fallback.kernels.cpp_order import hash_map_order, pop_tied_heap
+from k2grad.fallback.kernels.growing import FIRST_ROWS, STEPS_AT_ONCE
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import helper, inlined, int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 
 TROPICAL_PUSHING, LOG_PUSHING, NO_PUSHING = range(3)
 # The columns of a node, and of a new state. A state's nodes are consecutive.
 _STATE, _ARC, _PARENT = range(3)
-_FIRST, _END, _BASE, _BASE_STATE, _HASH = range(5)
+_FIRST, _END, _BASE, _DEPTH, _BASE_STATE, _HASH = range(6)
+# The counters.
+NODES, STATES, WAITING, ARCS, SOURCES, STEPS, _TABLE_SIZE = range(7)
+# The arcs, the ranks of their labels, one graph's arc splits, and a -1 for each rank.
+Graph = tuple[Array, Array, Array, Array]
 
 
-class Determinized(NamedTuple):
-    arcs: Array  # rows of (source, destination, label, how many source arcs it sums)
-    scores: Array
-    sources: Array
-    num_states: int  # -1 if the budget ran out
+def first_buffers() -> tuple[list[Array], Array]:
+    """The buffers and the counters of a search that is at its start state.
+
+    The first three buffers get the result: rows of (source, destination, label, how many old arcs
+    it sums), their scores, and those old arcs.
+    """
+    rows = (4,), (), (), (3,), (), (6,), (), (), ()
+    dtypes = "i4 f4 i4 i4 f8 i8 i4 i4 i4".split()
+    buffers = [np.empty((FIRST_ROWS, *x), y) for x, y in zip(rows, dtypes, strict=True)]
+    nodes, forward, states, heap = buffers[3:7]
+    nodes[0] = forward[0] = states[0] = heap[0] = 0
+    states[0, _END] = 1
+    return buffers, np.array([1, 1, 1, 0, 0, 0, 0])
 
 
-@helper
+@inlined
 def _group_by_label(
-    arcs: Array, splits: Array, nodes: Array, first: int, end: int, group_of: Array, count: int
-) -> tuple[Array, Array, Array]:
+    graph: Graph,
+    nodes: Array,
+    first: int,
+    end: int,
+    labels: Array,
+    starts: Array,
+    pairs: Array,
+) -> int:
     """The labels that leave some nodes, and each one's (node, arc) pairs, as they are met."""
-    labels, starts = np.empty(count, np.int64), np.zeros(count + 2, np.int64)
-    groups = 0
+    (arcs, ranks, splits, group_of), groups = graph, 0
+    starts[0] = starts[1] = 0
     for node in range(first, end):
         for arc in range(splits[nodes[node, _STATE]], splits[nodes[node, _STATE] + 1]):
-            rank = arcs[arc, 3]
-            if group_of[rank] < 0:
-                group_of[rank], labels[groups], groups = groups, arcs[arc, 2], groups + 1
-            starts[group_of[rank] + 2] += 1
+            if group_of[ranks[arc]] < 0:
+                group_of[ranks[arc]], labels[groups], starts[groups + 2] = groups, arcs[arc, 2], 0
+                groups += 1
+            starts[group_of[ranks[arc]] + 2] += 1
     for group in range(groups):
         starts[group + 2] += starts[group + 1]
-    pairs = np.empty((count, 2), np.int64)
     for node in range(first, end):
         for arc in range(splits[nodes[node, _STATE]], splits[nodes[node, _STATE] + 1]):
-            slot = group_of[arcs[arc, 3]] + 1
-            pairs[starts[slot], 0], pairs[starts[slot], 1] = node, arc
+            slot = group_of[ranks[arc]] + 1
+            pairs[2 * starts[slot]], pairs[2 * starts[slot] + 1] = node, arc
             starts[slot] += 1
-    for i in range(count):
-        group_of[arcs[pairs[i, 1], 3]] = -1
-    return labels[:groups], starts, pairs
+    for group in range(groups):
+        group_of[ranks[pairs[2 * starts[group] + 1]]] = -1
+    return groups
 
 
 @inlined
@@ -60,15 +76,17 @@ def _best_arrivals(
 ) -> int:
     """Keep, at the front of `pairs`, the best one into each state. Returns how many."""
     count = 0
-    for i in range(len(pairs)):
-        node, arc = pairs[i, 0], pairs[i, 1]
+    for i in range(0, len(pairs), 2):
+        node, arc = pairs[i], pairs[i + 1]
         index = folder_of[arcs[arc, 1]]
         if index < 0:
             index = folder_of[arcs[arc, 1]] = count
             dests[count], count = arcs[arc, 1], count + 1
-        elif not forward[node] + scores[arc] > forward[pairs[index, 0]] + scores[pairs[index, 1]]:
-            continue
-        pairs[index, 0], pairs[index, 1] = node, arc
+        else:
+            best = forward[pairs[2 * index]] + scores[pairs[2 * index + 1]]
+            if not forward[node] + scores[arc] > best:
+                continue
+        pairs[2 * index], pairs[2 * index + 1] = node, arc
     for index in range(count):
         folder_of[dests[index]] = -1
     return count
@@ -77,21 +95,21 @@ def _best_arrivals(
 @inlined
 def _find_base(
     arcs: Array, nodes: Array, first: int, end: int, ends: Array
-) -> tuple[int, int, int]:
-    """The last node that the paths share, a hash of the labels after it, and the steps taken."""
-    count, digest, steps = end - first, 0, 0
+) -> tuple[int, int, int, int]:
+    """The paths' last shared node, the hash and count of the labels after it, and the work."""
+    count, digest, depth, steps = end - first, 0, 0, end - first
     for i in range(count):
         ends[i] = first + i
     while count > 1:
         label = int(arcs[nodes[ends[0], _ARC], 2])
         digest = ((digest ^ (digest >> 29)) * 0x2545F4914F6CDD1D + label + 2) & 0x7FFFFFFFFFFFFFFF
-        kept, steps = 0, steps + count
+        kept, depth, steps = 0, depth + 1, steps + count
         for i in range(count):
             parent = nodes[ends[i], _PARENT]
             if kept == 0 or parent != ends[kept - 1]:
                 ends[kept], kept = parent, kept + 1
         count = kept
-    return ends[0], digest, steps
+    return ends[0], digest, depth, steps
 
 
 @inlined
@@ -119,87 +137,79 @@ def _level(forward: Array, first: int, end: int, base: int, pushing: int) -> flo
     return top + math.log(mass)
 
 
-@kernel
+@borrowing_kernel
 def determinize(
-    stop: Array,
-    arcs: Array,
+    graph: Graph,
     scores: Array,
-    splits: Array,
-    num_labels: int,
+    folder_of: Array,
     pushing: int,
-    budget: int,
-) -> Determinized:
-    """One graph, whose arcs' last column holds the rank of their label."""
-    nodes, forward = np.zeros((64, 3), np.int32), np.zeros(64)
-    states, heap, table = np.zeros((64, 5), np.int64), np.zeros(64, np.int64), np.full(128, -1)
-    out, out_scores, sources = np.empty((64, 4), np.int32), np.empty(64), np.empty(64, np.int32)
-    group_of, folder_of = np.full(num_labels, -1), np.full(len(splits), -1)
-    work = np.empty(0, np.int64)
-    states[0, _END], table[0] = 1, 0
-    num_nodes = num_states = waiting = 1
-    num_arcs = num_sources = steps = 0
-    while waiting:
-        state = pop_tied_heap(heap, waiting)
+    counters: Array,
+    buffers: tuple[Array, ...],
+    wanted: Array,
+) -> bool:
+    """For `run_growing`. `folder_of` has a -1 for each state."""
+    arcs, _, splits, group_of = graph
+    out, out_scores, sources, nodes, forward, states, heap, whole_table, work = buffers
+    pause = counters[STEPS] + STEPS_AT_ONCE
+    while counters[WAITING]:
+        state, count = heap[0], int64(0)
         first, end, old_base = states[state, _FIRST], states[state, _END], states[state, _BASE]
-        waiting, count = waiting - 1, 0
         for node in range(first, end):
             count += splits[nodes[node, _STATE] + 1] - splits[nodes[node, _STATE]]
-        if num_nodes + num_arcs + num_sources + count + steps // 8 > budget or is_set(stop):
-            return Determinized(out[:0], out_scores[:0], sources[:0], int64(-1))
-        labels, starts, pairs = _group_by_label(arcs, splits, nodes, first, end, group_of, count)
-        nodes, forward = with_room(nodes, num_nodes + count), with_room(forward, num_nodes + count)
-        states, heap = with_room(states, num_states + count), with_room(heap, waiting + count)
-        out, out_scores = with_room(out, num_arcs + count), with_room(out_scores, num_arcs + count)
-        while 2 * (num_states + len(labels)) > len(table):
-            table = np.full(4 * len(table), -1)
-            for known in range(num_states):
-                table[_slot(table, states, states[known, _BASE_STATE], states[known, _HASH])] = (
-                    known
-                )
-        work = with_room(work, 8 * count + 32)
-        label_order, order, dests, scratch = (
-            work,
-            work[count:],
-            work[2 * count :],
-            work[3 * count :],
-        )
-        hash_map_order(labels, label_order, scratch)
+        most_groups, size = min(count, len(group_of)), max(counters[_TABLE_SIZE], 64)
+        while size < 2 * (counters[STATES] + most_groups):
+            size *= 4
+        wanted[0] = wanted[1] = counters[ARCS] + most_groups
+        wanted[2] = counters[SOURCES] + most_groups * (states[state, _DEPTH] + 1)
+        wanted[3] = wanted[4] = counters[NODES] + count
+        wanted[5], wanted[6] = counters[STATES] + most_groups, counters[WAITING] + most_groups
+        wanted[7], wanted[8] = size, 12 * count + 34
+        is_full = wanted[0] > len(out) or wanted[2] > len(sources) or wanted[3] > len(nodes)
+        is_full |= wanted[5] > len(states) or wanted[6] > len(heap) or size > len(whole_table)
+        if is_full or wanted[8] > len(work) or counters[STEPS] > pause:
+            return False
+        table = whole_table[:size]
+        if size > counters[_TABLE_SIZE]:
+            table[:], counters[_TABLE_SIZE] = -1, size
+            for known in range(counters[STATES]):
+                base_state, digest = states[known, _BASE_STATE], states[known, _HASH]
+                table[_slot(table, states, base_state, digest)] = known
+        pop_tied_heap(heap, counters[WAITING])
+        counters[WAITING] -= 1
+        labels, label_order, order, dests = work, work[count:], work[2 * count :], work[3 * count :]
+        pairs, starts, scratch = work[4 * count :], work[6 * count :], work[7 * count + 2 :]
+        groups = _group_by_label(graph, nodes, first, end, labels, starts, pairs)
+        hash_map_order(labels[:groups], label_order, scratch)
         paid = _level(forward, first, end, old_base, pushing)
 
-        for group in label_order[: len(labels)]:
-            arrivals = pairs[starts[group] : starts[group + 1]]
+        for group in label_order[:groups]:
+            arrivals, begin = pairs[2 * starts[group] : 2 * starts[group + 1]], counters[NODES]
             size = _best_arrivals(arcs, scores, arrivals, forward, folder_of, dests)
             hash_map_order(dests[:size], order, scratch)
             for i in range(size):
-                parent, arc, node = arrivals[order[i], 0], arrivals[order[i], 1], num_nodes + i
-                nodes[node, _STATE], nodes[node, _ARC], nodes[node, _PARENT] = (
-                    arcs[arc, 1],
-                    arc,
-                    parent,
-                )
-                forward[node] = forward[parent] + scores[arc]
-            base, digest, taken = _find_base(arcs, nodes, num_nodes, num_nodes + size, scratch)
-            steps += taken + size
-            length, node = 0, base
-            while node != old_base:
-                length, node = length + 1, nodes[node, _PARENT]
-            if num_sources + length > len(sources):
-                sources = with_room(sources, num_sources + length)
-            node = base
+                parent, arc = arrivals[2 * order[i]], arrivals[2 * order[i] + 1]
+                new = nodes[begin + i]
+                new[_STATE], new[_ARC], new[_PARENT] = arcs[arc, 1], arc, parent
+                forward[begin + i] = forward[parent] + scores[arc]
+            base, digest, depth, steps = _find_base(arcs, nodes, begin, begin + size, scratch)
+            counters[STEPS] += steps
+            length, node = states[state, _DEPTH] + 1 - depth, base
             for i in range(length - 1, -1, -1):
-                sources[num_sources + i], node = nodes[node, _ARC], nodes[node, _PARENT]
-            out_scores[num_arcs] = (
-                _level(forward, num_nodes, num_nodes + size, base, pushing) - paid
-            )
+                sources[counters[SOURCES] + i], node = nodes[node, _ARC], nodes[node, _PARENT]
 
             slot = _slot(table, states, nodes[base, _STATE], digest)
             if table[slot] < 0:
-                new = states[num_states]
-                new[_FIRST], new[_END], new[_BASE] = num_nodes, num_nodes + size, base
-                new[_BASE_STATE], new[_HASH] = nodes[base, _STATE], digest
-                table[slot] = heap[waiting] = num_states
-                num_nodes, num_states, waiting = num_nodes + size, num_states + 1, waiting + 1
-            out[num_arcs, 0], out[num_arcs, 1] = state, table[slot]
-            out[num_arcs, 2], out[num_arcs, 3] = labels[group], length
-            num_arcs, num_sources = num_arcs + 1, num_sources + length
-    return Determinized(out[:num_arcs], out_scores[:num_arcs], sources[:num_sources], num_states)
+                row = states[counters[STATES]]
+                row[_FIRST], row[_END], row[_BASE], row[_DEPTH] = begin, begin + size, base, depth
+                row[_BASE_STATE], row[_HASH] = nodes[base, _STATE], digest
+                table[slot] = heap[counters[WAITING]] = counters[STATES]
+                counters[NODES] += size
+                counters[STATES] += 1
+                counters[WAITING] += 1
+            arc = counters[ARCS]
+            out[arc, 0], out[arc, 1] = state, table[slot]
+            out[arc, 2], out[arc, 3] = labels[group], length
+            out_scores[arc] = _level(forward, begin, begin + size, base, pushing) - paid
+            counters[ARCS] += 1
+            counters[SOURCES] += length
+    return True

@@ -30,9 +30,11 @@ def best_epsilon_paths(
     seen_from, is_queued = np.full(num_states, -1), np.zeros(num_states, np.bool_)
     rows, arcs = np.empty((64, 3), np.int32), np.empty(64, np.int32)
     num_rows = num_arcs = 0
+    queue, reached = [int64(0)][:0], [int64(0)][:0]
     for start in starts:
         seen_from[start], best[start], length[start] = start, 0.0, 0
-        queue, reached = [int64(start)], [int64(start)]
+        queue.append(int64(start))
+        reached.append(int64(start))
         while queue:
             if is_set(stop):
                 return rows[:0], arcs[:0], -2
@@ -62,7 +64,8 @@ def best_epsilon_paths(
                 state, steps = before[state], steps + 1
             if num_arcs + steps > limit or is_set(stop):
                 return rows[:0], arcs[:0], -2
-            rows, arcs = with_room(rows, num_rows + 1), with_room(arcs, num_arcs + steps)
+            if num_rows == len(rows) or num_arcs + steps > len(arcs):
+                rows, arcs = with_room(rows, num_rows + 1), with_room(arcs, num_arcs + steps)
             rows[num_rows, 0], rows[num_rows, 1], rows[num_rows, 2] = start, end, steps
             for step in range(steps - 1, -1, -1):
                 arcs[num_arcs + step], end = entering[end], before[end]

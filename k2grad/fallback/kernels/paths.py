@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from k2grad.fallback.kernels.growing import STEPS_AT_ONCE
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import inlined, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, kernel
 
 
 @kernel
@@ -43,60 +43,73 @@ def _log_add(x: float, y: float, least: float) -> float:
     return high + np.log1p(np.exp(gap)) if gap >= least else high
 
 
-@kernel
+@borrowing_kernel
 def share_states(
-    order: Array, dest: Array, arc_splits: Array, scores: Array, ends: Array, least: float
-) -> tuple[Array, Array, Array]:
-    """Each arc's share of its source's paths, the shares before it, and the backward scores.
+    order: Array,
+    source: Array,
+    dest: Array,
+    state_splits: Array,
+    arc_splits: Array,
+    scores: Array,
+    least: float,
+    sweeps: Array,
+    out: Array,
+    has_path: Array,
+) -> None:
+    """Write each arc's share of its source's paths, and the sum of the shares before it.
 
     A draw at a tie turns on the last bit, so each step is rounded as k2 rounds it, in the dtype of
-    `scores`. `order` has the states with arcs in topological order, `ends` the start and the final
-    state of each state's graph, and `least` the log of the dtype's precision.
+    `scores`. `order` has the arcs in topological order, and `least` is the log of the precision.
     """
+    forward, backward, shares, below = sweeps[0], sweeps[1], out[0], out[1]
     number = scores.dtype.type
-    forward = np.full(len(ends), -np.inf, scores.dtype)
-    backward = forward.copy()
-    for state in range(len(ends)):
-        forward[ends[state, 0]] = backward[ends[state, 1]] = 0
-    for state in order:
-        for arc in range(arc_splits[state], arc_splits[state + 1]):
-            forward[dest[arc]] = _log_add(forward[dest[arc]], forward[state] + scores[arc], least)
-    for state in order[::-1]:
-        for arc in range(arc_splits[state], arc_splits[state + 1]):
-            backward[state] = _log_add(backward[state], backward[dest[arc]] + scores[arc], least)
-    shares, below = np.empty_like(scores), np.empty_like(scores)
-    for state in order:
-        total = number(0.5) * (forward[ends[state, 1]] + backward[ends[state, 0]])
-        leaving = range(arc_splits[state], arc_splits[state + 1])
-        whole, passed = number(-np.inf), number(0)
-        for arc in leaving:
-            shares[arc] = scores[arc] + forward[state] + backward[dest[arc]] - total
-            whole = _log_add(whole, shares[arc], least)
-        for arc in leaving:
-            shares[arc], below[arc] = np.exp(shares[arc] - whole), passed
-            passed += shares[arc]
-        for arc in leaving:
-            below[arc] *= number(1) / passed
-    return shares, below, backward
+    forward[:] = backward[:] = -np.inf
+    for graph in range(len(has_path)):
+        if state_splits[graph] < state_splits[graph + 1]:
+            forward[state_splits[graph]] = backward[state_splits[graph + 1] - 1] = 0
+    for arc in order:
+        forward[dest[arc]] = _log_add(forward[dest[arc]], forward[source[arc]] + scores[arc], least)
+    for i in range(len(order) - 1, -1, -1):
+        state = source[order[i]]
+        if order[i] == arc_splits[state]:  # a state's own arcs are added from the first
+            for arc in range(order[i], arc_splits[state + 1]):
+                onward = backward[dest[arc]] + scores[arc]
+                backward[state] = _log_add(backward[state], onward, least)
+    for graph in range(len(has_path)):
+        first, final = state_splits[graph], state_splits[graph + 1] - 1
+        has_path[graph] = first < final and np.isfinite(backward[first])
+        for state in range(first, final + 1):
+            total = number(0.5) * (forward[final] + backward[first])
+            leaving = range(arc_splits[state], arc_splits[state + 1])
+            whole, passed = number(-np.inf), number(0)
+            for arc in leaving:
+                shares[arc] = scores[arc] + forward[state] + backward[dest[arc]] - total
+                whole = _log_add(whole, shares[arc], least)
+            for arc in leaving:
+                shares[arc], below[arc] = np.exp(shares[arc] - whole), passed
+                passed += shares[arc]
+            for arc in leaving:
+                below[arc] *= number(1) / passed
 
 
-@kernel
+@borrowing_kernel
 def sample_paths(
-    stop: Array,
     dest: Array,
     arc_splits: Array,
-    shares: Array,
-    below: Array,
+    shared: Array,
     starts: Array,
     num_paths: int,
-) -> tuple[Array, Array]:
-    """The paths at evenly spaced points of each graph's distribution, and their lengths."""
-    lengths, paths, count = np.zeros(len(starts) * num_paths, np.int64), np.empty(64, np.int32), 0
-    number = shares.dtype.type
-    for path in range(len(lengths)):
-        if is_set(stop):
-            break
+    splits: Array,
+    counters: Array,
+    buffers: tuple[Array],
+    wanted: Array,
+) -> bool:
+    """For `run_growing`: the paths at evenly spaced points of each graph's distribution."""
+    number, shares, below, paths = shared.dtype.type, shared[0], shared[1], buffers[0]
+    steps = 0
+    for path in range(counters[0], len(splits) - 1):
         state, point = starts[path // num_paths], number(path % num_paths + 0.5) / number(num_paths)
+        count = int64(splits[path])
         while True:
             chosen, above = -1, number(1)
             for arc in range(arc_splits[state], arc_splits[state + 1]):
@@ -107,10 +120,12 @@ def sample_paths(
                     chosen = arc
             if chosen < 0:
                 break
-            if count == len(paths):
-                paths = with_room(paths, count + 1)
-            paths[count], count, state = chosen, count + 1, dest[chosen]
-            width = above - below[chosen]
+            if count < len(paths):
+                paths[count] = chosen
+            count, state, width = count + 1, dest[chosen], above - below[chosen]
             point = (point - below[chosen]) / width if width > 0 else number(0.5)
-            lengths[path] += 1
-    return paths[:count].copy(), lengths
+        if count > len(paths) or steps > STEPS_AT_ONCE:
+            counters[0], wanted[0] = path, count
+            return False
+        splits[path + 1], steps = count, steps + count - splits[path]
+    return True

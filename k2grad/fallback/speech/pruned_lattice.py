@@ -6,7 +6,7 @@ from torch import Tensor
 
 from k2grad.backend.arcs import arcs_from_sizes
 from k2grad.fallback.graphs.fsa import adopt
-from k2grad.fallback.tensors.ragged_arc import RaggedArc, unflatten
+from k2grad.fallback.tensors.ragged_arc import RaggedArc
 from k2grad.ops.transducer import checks
 from k2grad.runtime.checks import check_floats
 
@@ -68,5 +68,5 @@ def pruned_ranges_to_lattice(
     values = np.stack([source, dest, label, scores.view(np.int32)], 1).astype(np.int32)
     states = counts * width + (counts > 0)
     arcs = arcs_from_sizes(values, states, np.bincount(row, minlength=rows))
-    lattice = adopt(unflatten(arcs, single=False)).to(logits.device)
+    lattice = adopt(arcs, single=False).to(logits.device)
     return lattice.arcs, torch.from_numpy(indices.astype(np.int32)).to(logits.device)

@@ -13,7 +13,6 @@ from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.speech import rnnt_lattice
 from k2grad.fallback.speech.streams import check_one_graph, loaded_graph
-from k2grad.fallback.tensors.ragged_arc import flatten
 from k2grad.fallback.tensors.shape import RaggedShape, shape_from_splits
 from k2grad.ops.search import transducer
 from k2grad.ops.search.numba_transducer import Limits
@@ -78,7 +77,7 @@ class _Graph:
     """A graph as the search reads it: its own memory on the CPU, and otherwise a copy."""
 
     def __init__(self, fsa: Fsa, num_classes: int) -> None:
-        self._fsa, self._arcs, self.scores = fsa, flatten(fsa._arcs), fsa.scores
+        self._fsa, self._arcs, self.scores = fsa, fsa._arcs._flat, fsa.scores
         check_score_count(self.scores, fsa.num_arcs)
         self.host = loaded_graph(read_graphs(self._arcs, self.scores, num_classes))
         self._address = self.scores.data_ptr()

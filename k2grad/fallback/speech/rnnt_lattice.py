@@ -16,7 +16,6 @@ from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.speech.streams import graph_sources
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.ragged_arc import unflatten
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.ops.index.functions import gather
 from k2grad.ops.search.numba_transducer import (
@@ -147,7 +146,7 @@ def write_lattices(graphs: list[Fsa], streams: list[Ended], emitted: Source | No
     device, counts = graphs[0].device, [len(stream.arcs) for stream in streams]
     values = np.concatenate([stream.arcs[:, :4] for stream in streams])
     arcs = arcs_from_sizes(values, [stream.num_states for stream in streams], counts)
-    lattices = adopt(unflatten(arcs.to(device), False))
+    lattices = adopt(arcs.to(device), False)
     arc_map = torch.from_numpy(np.concatenate([x.arcs[:, GRAPH_ARC] for x in streams])).to(device)
     firsts = [
         next(run) for _, run in itertools.groupby(range(len(graphs)), lambda i: id(graphs[i]))

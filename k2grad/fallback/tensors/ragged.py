@@ -1,6 +1,8 @@
 """k2.ragged: tensors whose rows differ in length."""
 
 import contextlib
+import math
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,14 +12,14 @@ import torch
 from torch import Tensor
 
 from k2grad.backend import arcs as flat
-from k2grad.fallback.missing import refuse
+from k2grad.fallback.missing import PartOfK2, refuse
 from k2grad.fallback.tensors import shape as shapes
-from k2grad.fallback.tensors.ragged_base import RaggedBase
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
+from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device
-from k2grad.runtime.devices import on_host, upload
+from k2grad.runtime.devices import upload
 
 __all__ = [
     "RaggedShape",
@@ -52,7 +54,7 @@ def _from_lists(data: Any, dtype: torch.dtype | None) -> tuple[RaggedShape, Tens
         raise ValueError(f"the values do not fit {dtype}: {error}") from None
 
 
-class RaggedTensor(RaggedBase):
+class RaggedTensor(PartOfK2):
     """Nested lists of numbers whose lengths differ, stored as a shape and a flat tensor.
 
     There are at least two axes, as in `[utterance][word]`. Reductions such as `sum` and `max` work
@@ -125,6 +127,188 @@ class RaggedTensor(RaggedBase):
             raise TypeError(f"a RaggedTensor cannot be made from {type(data).__name__}")
         self._shape, self._values = shape, value
 
+    @property
+    def shape(self) -> RaggedShape:
+        """The structure of the lists, without their values."""
+        return self._shape
+
+    @property
+    def values(self) -> Tensor:
+        """All values in order, as the ragged tensor's own 1-D tensor."""
+        return self._values
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the values and the shape."""
+        return self._values.device
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the values are on a CUDA device."""
+        return self._values.is_cuda
+
+    @property
+    def num_axes(self) -> int:
+        """The number of axes, which is 2 for a list of lists."""
+        return self._shape.num_axes
+
+    @property
+    def dim0(self) -> int:
+        """The number of rows on the first axis."""
+        return self._shape.dim0
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the values require a gradient. It can be assigned."""
+        return self._values.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self._values.requires_grad_(requires_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient of `values`, as a 1-D tensor, or None if there is none."""
+        return self._values.grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> "RaggedTensor":
+        """Set whether the values require a gradient.
+
+        Args:
+            requires_grad: The new setting.
+
+        Returns:
+            This ragged tensor.
+        """
+        self._values.requires_grad_(requires_grad)
+        return self
+
+    def numel(self) -> int:
+        """Return the number of values."""
+        return self._values.numel()
+
+    def tot_size(self, axis: int) -> int:
+        """Count the items of an axis.
+
+        Args:
+            axis: From 0 to `num_axes - 1`.
+
+        Returns:
+            The number of items, over all rows.
+        """
+        return self._shape.tot_size(axis)
+
+    def tolist(self) -> list[Any]:
+        """Return the values as nested Python lists."""
+        return shapes.nest(self._shape, self._values.tolist())
+
+    def _rows(self) -> Rows:
+        return Rows(self._shape, self._values)
+
+    def sum(self, initial_value: float = 0) -> Tensor:
+        """Add up each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that is added to every sum.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
+        sums = self._rows().sum()
+        return sums + initial_value if initial_value else sums
+
+    def logsumexp(self, initial_value: float = -math.inf) -> Tensor:
+        """Take the log-sum-exp of each innermost list of floats, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
+        return self._rows().logsumexp(initial_value)
+
+    def max(self, initial_value: float | None = None) -> Tensor:
+        """Find the maximum of each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list, so that an empty
+                list gives it. None stands for the dtype's lowest finite value.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
+        return self._rows().best(True, initial_value)
+
+    def min(self, initial_value: float | None = None) -> Tensor:
+        """Find the minimum of each innermost list, differentiably.
+
+        Args:
+            initial_value: A number that counts as one more value of every list, so that an empty
+                list gives it. None stands for the dtype's highest finite value.
+
+        Returns:
+            A 1-D tensor with an entry for each innermost list.
+        """
+        return self._rows().best(False, initial_value)
+
+    def argmax(self, initial_value: float | None = None) -> Tensor:
+        """Find where in `values` the maximum of each innermost list is. The last of a tie wins.
+
+        Args:
+            initial_value: The least that a maximum must be. None stands for the dtype's lowest
+                finite value.
+
+        Returns:
+            A 1-D int32 tensor with an entry for each innermost list. It is -1 where the list is
+                empty, or its maximum is below `initial_value`.
+        """
+        return self._rows().best_index(True, initial_value)
+
+    def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
+        """Sort each innermost list in place. Equal values keep their order.
+
+        If the values require a gradient, a sorted copy replaces them, so that gradients follow.
+
+        Args:
+            descending: Whether the largest value comes first.
+            need_new2old_indexes: Whether to say where the values come from.
+
+        Returns:
+            An int32 tensor with each value's old index in `values` if asked, and otherwise None.
+        """
+        order = self._rows().order(descending)
+        if self.requires_grad:  # a copy, so that gradients follow the values
+            self._values = index_select(self._values, order)
+        else:
+            self._values.copy_(gather(self._values, order))
+        return order if need_new2old_indexes else None
+
+    def pad(self, mode: str, padding_value: float, pad_left: bool = False) -> Tensor:
+        """Pad the rows into an ordinary 2-D tensor, differentiably.
+
+        Args:
+            mode: "constant" pads with `padding_value`, and "replicate" repeats a row's last value.
+            padding_value: The value to pad with. With "replicate", only empty rows get it.
+            pad_left: Whether to pad before the values. "replicate" then repeats the first one.
+
+        Returns:
+            A tensor with `dim0` rows, as wide as the longest row.
+
+        Raises:
+            ValueError: If there are more than 2 axes, or the mode is unknown.
+        """
+        if mode not in ("constant", "replicate") or self.num_axes != 2:
+            raise ValueError(
+                "pad needs a ragged tensor of 2 axes, and mode 'constant' or 'replicate'"
+            )
+        return self._rows().padded(mode == "replicate", padding_value, pad_left)
+
     def clone(self) -> "RaggedTensor":
         """Return a copy with its own values. Gradients flow back through it."""
         return _paired(self._shape, self._values.clone())
@@ -182,14 +366,8 @@ class RaggedTensor(RaggedBase):
         return self._without(self._values <= cutoff)
 
     def _without(self, mask: Tensor) -> "RaggedTensor":
-        *outer, last = self._shape._splits
-        if on_host(mask):
-            kept = (~mask.numpy()).nonzero()[0]
-            last = torch.from_numpy(kept.searchsorted(last.numpy()).astype(np.int32))
-            values = gather(self._values, torch.from_numpy(kept))
-        else:
-            last, values = flat.splits_from_sizes(~mask)[last.long()], self._values[~mask]
-        return _paired(shapes.shape_from_splits([*outer, last]), values)
+        last, values = self._rows().without(mask)
+        return _paired(shapes.shape_from_splits([*self._shape._splits[:-1], last]), values)
 
     def normalize(self, use_log: bool) -> "RaggedTensor":
         """Make each innermost list of floats sum to 1, differentiably.
@@ -266,19 +444,32 @@ class RaggedTensor(RaggedBase):
 
     @staticmethod
     def cat(srcs: Sequence["RaggedTensor"], axis: int) -> "RaggedTensor":
-        """Join ragged tensors, as `ragged.cat` does.
+        """Join ragged tensors, differentiably.
 
         Args:
             srcs: One or more ragged tensors with the same number of axes and dtype.
-            axis: 0 or 1.
+            axis: 0 puts all their rows one after another. 1 joins the rows of the same number.
 
         Returns:
-            The joined ragged tensor.
+            A ragged tensor with the same number of axes.
 
         Raises:
-            ValueError: If there is no tensor, or the tensors do not fit each other or the axis.
+            ValueError: If there are none, or they differ in axes, dtype or, on axis 1, `dim0`.
         """
-        return cat(srcs, axis)
+        shapes.check_axis(axis, 0, 2)
+        if len({(src.num_axes, src.dtype) for src in srcs}) != 1:
+            raise ValueError("cat needs one or more ragged tensors, with the same axes and dtype")
+        if axis and len({src.dim0 for src in srcs}) != 1:
+            raise ValueError("on axis 1, cat needs ragged tensors with equally many rows")
+        splits = [*map(flat.join_splits, zip(*(src._shape._splits for src in srcs), strict=True))]
+        joined = _paired(shapes.shape_from_splits(splits), torch.cat([src._values for src in srcs]))
+        if axis == 0:
+            return joined
+        by_row = np.arange(joined.dim0).reshape(len(srcs), srcs[0].dim0).T.ravel()
+        side_by_side: RaggedTensor = joined.index(upload(by_row, joined.device))[0]
+        first, *rest = side_by_side._shape._splits
+        shape = shapes.shape_from_splits([first[:: len(srcs)].contiguous(), *rest])
+        return _paired(shape, side_by_side._values)
 
     def arange(self, axis: int, begin: int, end: int) -> "RaggedTensor":
         """Take a range of an axis, which becomes the first axis.
@@ -353,6 +544,26 @@ class RaggedTensor(RaggedBase):
         begin, end = self._shape._splits[0][row : row + 2].tolist()
         return self._values[begin:end]
 
+    def __getstate__(self) -> tuple[object, ...]:
+        return shapes.pickled_state(self._shape, self._values)
+
+    def __setstate__(self, state: tuple[object, ...]) -> None:
+        self._shape, self._values = shapes.read_pickled_state(state)
+
+    def to_str_simple(self) -> str:
+        """Return the printed form on one line."""
+        return re.sub(r"\s+", " ", repr(self))
+
+    def __repr__(self) -> str:
+        def show(item: object, indent: int) -> str:
+            if not isinstance(item, list):
+                return f"{item:g}" if isinstance(item, float) else str(item)
+            gap = ",\n" + " " * indent if item and isinstance(item[0], list) else ", "
+            return "[" + gap.join(show(part, indent + 1) for part in item) + "]"
+
+        device = "" if self._values.is_cpu else f"device='{self.device}', "
+        return f"RaggedTensor({show(self.tolist(), 14)}, {device}dtype={self.dtype})"
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, RaggedTensor)
@@ -375,8 +586,8 @@ def _check_rows(begin: int, end: int, count: int) -> None:
 
 create_ragged_tensor = RaggedTensor
 """Another name for `RaggedTensor`."""
-
-
+cat = RaggedTensor.cat
+"""Another name for `RaggedTensor.cat`."""
 regular_ragged_shape = RaggedShape.regular_ragged_shape
 """Another name for `RaggedShape.regular_ragged_shape`."""
 
@@ -386,7 +597,7 @@ def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None
 
     Args:
         src: A 1-D tensor.
-        indexes: Places in `src`, or -1.
+        indexes: Indexes into `src`, or -1.
         default_value: The result for index -1. None stands for 0.
 
     Returns:
@@ -395,7 +606,7 @@ def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None
     Raises:
         IndexError: If an index is out of range.
     """
-    return RaggedTensor(indexes.shape, index_select(src, indexes.values, default_value or 0))
+    return _paired(indexes.shape, index_select(src, indexes.values, default_value or 0))
 
 
 def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
@@ -403,7 +614,7 @@ def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
 
     Args:
         src: A 1-D tensor.
-        indexes: Places in `src`, with 2 axes.
+        indexes: Indexes into `src`, with 2 axes.
 
     Returns:
         A 1-D tensor with an entry for each row. It is 0 where the row picks no nonzero entry.
@@ -415,34 +626,6 @@ def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:
     if picked.shape.max_size(1) > 1:
         raise ValueError("a row of indexes picks more than one nonzero entry")
     return picked.sum()
-
-
-def cat(srcs: Sequence[RaggedTensor], axis: int) -> RaggedTensor:
-    """Join ragged tensors, differentiably.
-
-    Args:
-        srcs: One or more ragged tensors with the same number of axes and dtype.
-        axis: 0 puts all their rows one after another. 1 joins the rows that have the same number.
-
-    Returns:
-        A ragged tensor with the same number of axes.
-
-    Raises:
-        ValueError: If there are none, their axes or dtypes differ, or on axis 1 their `dim0` does.
-    """
-    shapes.check_axis(axis, 0, 2)
-    if len({(src.num_axes, src.dtype) for src in srcs}) != 1:
-        raise ValueError("cat needs one or more ragged tensors, with the same axes and dtype")
-    layers = zip(*(src.shape._splits for src in srcs), strict=True)
-    shape = shapes.shape_from_splits([flat.join_splits(layer) for layer in layers])
-    joined = RaggedTensor(shape, torch.cat([src.values for src in srcs]))
-    if axis == 0:
-        return joined
-    if len({src.dim0 for src in srcs}) != 1:
-        raise ValueError("on axis 1, cat needs ragged tensors with equally many rows")
-    by_row = torch.arange(joined.dim0, device=joined.device).view(len(srcs), -1).T
-    side_by_side: RaggedTensor = joined.index(RaggedTensor(by_row))
-    return side_by_side.remove_axis(1)
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -31,16 +31,21 @@ class RaggedArc(PartOfK2):
         ValueError: If the shape has more axes, or the values do not fit it or are not int32.
     """
 
+    _scores: Tensor | None = None  # an Fsa's, which `values` has yet to write into the arcs
+
     def __init__(self, shape: RaggedShape, values: Tensor) -> None:
         if values.dtype != torch.int32 or values.shape != (shape.numel(), 4) or shape.num_axes > 3:
             raise ValueError(
                 f"arcs need a shape of 2 or 3 axes, and int32 values ({shape.numel()}, 4)"
             )
-        self._shape, self._values = shape, values.contiguous()
+        self._is_single = shape.num_axes == 2
+        self._flat = (flat.one_graph if self._is_single else Arcs)(
+            values.contiguous(), *shape._splits
+        )
 
     def shape(self) -> RaggedShape:
         """Return the shape that groups the arcs by state, and the states by graph."""
-        return self._shape
+        return shapes.shape_from_splits(self._flat[2 if self._is_single else 1 :])
 
     def values(self) -> Tensor:
         """Return the arcs' own int32 tensor (num_arcs, 4).
@@ -48,19 +53,22 @@ class RaggedArc(PartOfK2):
         A row holds the source, the destination, the label, and the bits of the float32 score. Each
         graph numbers its states from 0.
         """
-        return self._values
+        if (scores := self._scores) is not None:
+            flat.score_column(self._flat.values.data).copy_(scores.detach())
+            self._scores = None
+        return self._flat.values
 
     def num_axes(self) -> int:
         """Return 2 for a single Fsa, and 3 for an FsaVec."""
-        return self._shape.num_axes
+        return 2 if self._is_single else 3
 
     def dim0(self) -> int:
         """Return the number of states of a single Fsa, or of graphs of an FsaVec."""
-        return self._shape.dim0
+        return self._flat[2 if self._is_single else 1].numel() - 1
 
     def num_elements(self) -> int:
         """Return the number of arcs."""
-        return self._values.shape[0]
+        return self._flat.values.shape[0]
 
     def tot_size(self, axis: int) -> int:
         """Count the items of an axis.
@@ -72,7 +80,7 @@ class RaggedArc(PartOfK2):
         Returns:
             The number of items, over all graphs.
         """
-        return self._shape.tot_size(axis)
+        return self.shape().tot_size(axis)
 
     def row_splits(self, axis: int) -> Tensor:
         """Return where each graph's states, or each state's arcs, start.
@@ -83,7 +91,7 @@ class RaggedArc(PartOfK2):
         Returns:
             An int32 tensor of length `tot_size(axis - 1) + 1`. Do not edit it.
         """
-        return self._shape.row_splits(axis)
+        return self.shape().row_splits(axis)
 
     def row_ids(self, axis: int) -> Tensor:
         """Return the graph of each state, or the state of each arc.
@@ -94,48 +102,48 @@ class RaggedArc(PartOfK2):
         Returns:
             An int32 tensor of length `tot_size(axis)`. States are numbered across all graphs.
         """
-        return self._shape.row_ids(axis)
+        return self.shape().row_ids(axis)
 
     def tot_sizes(self) -> list[int]:
         """Return the number of items on each axis."""
-        return list(self._shape.tot_sizes())
+        return list(self.shape().tot_sizes())
 
     def is_cpu(self) -> bool:
         """Return whether the arcs are on the CPU."""
-        return self._values.is_cpu
+        return self._flat.values.is_cpu
 
     def is_cuda(self) -> bool:
         """Return whether the arcs are on a CUDA device."""
-        return self._values.is_cuda
+        return self._flat.values.is_cuda
 
     def cpu(self) -> "RaggedArc":
         """Return the arcs on the CPU."""
         return self.to("cpu")
 
     def __getstate__(self) -> tuple[object, ...]:
-        return shapes.pickled_state(self._shape, self._values)
+        return shapes.pickled_state(self.shape(), self.values())
 
     def __setstate__(self, state: tuple[object, ...]) -> None:
         RaggedArc.__init__(self, *shapes.read_pickled_state(state))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, RaggedArc) or self._shape != other._shape:
+        if not isinstance(other, RaggedArc) or self.shape() != other.shape():
             return False
-        ours, theirs = self._values, other._values
+        ours, theirs = self.values(), other.values()
         scores = flat.score_column(ours), flat.score_column(theirs)
         return torch.equal(ours[:, :3], theirs[:, :3]) and torch.equal(*scores)
 
     def __hash__(self) -> int:
-        return hash(self._shape.tot_sizes())  # which no edit changes
+        return hash(self.shape().tot_sizes())  # which no edit changes
 
     def __repr__(self) -> str:
-        rows = zip(self._values.tolist(), flat.score_column(self._values).tolist(), strict=True)
+        rows = zip(self.values().tolist(), flat.score_column(self.values()).tolist(), strict=True)
         arcs = [f"{source} {dest} {label} {score:g}" for (source, dest, label, _), score in rows]
-        return shapes.bracketed(shapes.nest(self._shape, arcs))
+        return shapes.bracketed(shapes.nest(self.shape(), arcs))
 
     def clone(self) -> "RaggedArc":
         """Return a copy with its own values."""
-        return _paired(self._shape, self._values.clone())
+        return unflatten(Arcs(self.values().clone(), *self._flat[1:]), self._is_single)
 
     def to(self, device: torch.device | str) -> "RaggedArc":
         """Move the arcs to a device.
@@ -146,8 +154,7 @@ class RaggedArc(PartOfK2):
         Returns:
             The arcs on that device. They share memory with these if they were already there.
         """
-        values = self._values.to(device)
-        return _paired(self._shape if values is self._values else self._shape.to(device), values)
+        return unflatten(Arcs(self.values(), *self._flat[1:]).to(device), self._is_single)
 
     def index(self, axis: int, i: int) -> tuple["RaggedArc", int]:
         """Take the arcs of one graph of an FsaVec.
@@ -167,26 +174,15 @@ class RaggedArc(PartOfK2):
             raise ValueError("only an FsaVec can be indexed, on axis 0; see create_fsa_vec")
         if not 0 <= i < self.dim0():
             raise IndexError(f"graph {i} is not among {self.dim0()}")
-        shape, span = shapes.narrow(self._shape, i, i + 1)
-        return RaggedArc(shape.remove_axis(0), self._values[span]), span.start
-
-
-def _paired(shape: RaggedShape, values: Tensor) -> RaggedArc:
-    """Of a shape and values that are known to fit."""
-    arcs = object.__new__(RaggedArc)
-    arcs._shape, arcs._values = shape, values.contiguous()
-    return arcs
-
-
-def flatten(arcs: RaggedArc) -> Arcs:
-    splits = arcs._shape._splits
-    return (
-        Arcs(arcs._values, *splits) if len(splits) == 2 else flat.one_graph(arcs._values, *splits)
-    )
+        shape, span = shapes.narrow(self.shape(), i, i + 1)
+        return unflatten(Arcs(self.values()[span], *shape._splits), True), span.start
 
 
 def unflatten(arcs: Arcs, single: bool) -> RaggedArc:
-    return _paired(shapes.shape_from_splits(arcs[2:] if single else arcs[1:]), arcs.values)
+    """Of contiguous arcs that are known to fit their splits."""
+    ragged = object.__new__(RaggedArc)
+    ragged._flat, ragged._is_single = arcs, single
+    return ragged
 
 
 def _checked(values: Array, state_counts: Array, arc_counts: Array) -> Arcs:

@@ -45,6 +45,7 @@ class RaggedShape(PartOfK2):
     """
 
     _splits: tuple[Tensor, ...]
+    _numel = -1  # kept once it is read, which on a device is a wait
 
     def __init__(self, s: str) -> None:
         shape, leaves = shape_of_lists(parse_lists(s))
@@ -107,7 +108,8 @@ class RaggedShape(PartOfK2):
         Returns:
             The number of items, over all rows.
         """
-        return int(self.row_splits(axis)[-1]) if axis else self.dim0
+        check_axis(axis, 0, len(self._splits) + 1)
+        return self._splits[axis].numel() - 1 if axis < len(self._splits) else self.numel()
 
     def tot_sizes(self) -> tuple[int, ...]:
         """Return the number of items on each axis."""
@@ -115,7 +117,9 @@ class RaggedShape(PartOfK2):
 
     def numel(self) -> int:
         """Return the number of elements, which are the items of the last axis."""
-        return int(self._splits[-1][-1])
+        if self._numel < 0:
+            self._numel = int(self._splits[-1][-1])
+        return self._numel
 
     def max_size(self, axis: int) -> int:
         """Find the length of the longest row.
@@ -212,10 +216,8 @@ class RaggedShape(PartOfK2):
         """
         check_axis(axis, 0, self.num_axes)
         check_index("indexes", indexes, "the shape", self._splits[0])
-        sources, splits = (
-            checked_copy("indexes", indexes, self.tot_size(axis)).int(),
-            list(self._splits),
-        )
+        sources = checked_copy("indexes", indexes, self.tot_size(axis)).int()
+        splits = list(self._splits)
         if axis:
             rows = gather(self.row_ids(axis), sources, -1).cpu().numpy()
             if (rows[:1] < 0).any() or (rows[1:] < rows[:-1]).any():
@@ -262,7 +264,8 @@ class RaggedShape(PartOfK2):
         if dim0 < 0 or dim1 < 0:
             raise ValueError(f"sizes cannot be negative, but are {dim0} and {dim1}")
         flat.check_total(max(dim0, dim0 * dim1))
-        return shape_from_sizes(np.full(dim0, dim1))
+        splits = np.arange(dim0 + 1, dtype=np.int32) * np.int32(dim1 if dim0 else 0)
+        return shape_from_splits([torch.from_numpy(splits)])
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -7,7 +7,9 @@ from torch import Tensor
 from k2grad.backend import arcs as flat
 from k2grad.fallback.tensors import shape as shapes
 from k2grad.fallback.tensors.shape import RaggedShape
+from k2grad.runtime.arrays import splits_of
 from k2grad.runtime.checks import as_integers, check_tensor
+from k2grad.runtime.devices import upload
 
 
 def random_ragged_shape(
@@ -67,15 +69,13 @@ def create_ragged_shape2(
     check_tensor(name, given, 1)
     given = as_integers(name, given)
     array = given.cpu().numpy()
-    if (array[:1] < 0).any() or (array[1:] < array[:-1]).any():
+    if (len(array) and array[0] < 0) or np.count_nonzero(array[1:] < array[:-1]):
         raise ValueError(f"{name} must not be negative or decrease")
-    if row_splits is not None and array[:1].tolist() != [0]:
+    if row_splits is None:
+        array = splits_of(np.bincount(array))
+    elif not len(array) or array[0]:
         raise ValueError("row_splits must start with 0")
-    shape = shapes.shape_from_sizes(
-        np.bincount(array) if row_splits is None else array[1:] - array[:-1]
-    )
-    if cached_tot_size not in (-1, shape.numel()):
-        raise ValueError(
-            f"cached_tot_size is {cached_tot_size}, but there are {shape.numel()} elements"
-        )
-    return shape.to(given.device)
+    flat.check_total(total := array.item(-1))
+    if cached_tot_size not in (-1, total):
+        raise ValueError(f"cached_tot_size is {cached_tot_size}, but there are {total} elements")
+    return shapes.shape_from_splits([upload(array.astype(np.int32), given.device)])

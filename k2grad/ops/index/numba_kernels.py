@@ -79,8 +79,19 @@ def add(index: Tensor, value: Tensor, out: Tensor) -> None:
     _add_rows(_flat(index), _flat(value), math.prod(out.shape[1:]), _flat(out))
 
 
+def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
+    """`add` of 1-D values into zeros, which NumPy makes for less than torch does."""
+    values = _flat(value)
+    _add_rows(_flat(index), values, 1, out := np.zeros(size, values.dtype))
+    return torch.from_numpy(out) if size else value.new_empty(0)
+
+
 def select(src: Tensor, index: Tensor, default: float) -> Tensor:
-    values, features = _flat(src), src.shape[1:]
-    rows = np.empty((*index.shape, *features), values.dtype)
-    _select_rows(_flat(index), values, features.numel(), rows.dtype.type(default), rows.ravel())
+    values, entries = _flat(src), index.numpy()
+    if src.ndim == entries.ndim == 1:
+        rows = np.empty(len(entries), values.dtype)
+        _select_rows(entries, values, 1, values.dtype.type(default), rows)
+    else:
+        rows, width = np.empty(index.shape + src.shape[1:], values.dtype), src.shape[1:].numel()
+        _select_rows(entries.ravel(), values, width, values.dtype.type(default), rows.ravel())
     return torch.from_numpy(rows)

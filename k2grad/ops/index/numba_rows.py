@@ -7,7 +7,9 @@ checks those that it reads.
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import borrowing_kernel, int64
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
+
+SHORT_ROW = 96  # the longest that an insertion sort is quick on
 
 
 @borrowing_kernel
@@ -52,20 +54,73 @@ def selected_entries(splits: Array, rows: Array, selected: Array, out: Array) ->
 
 
 @borrowing_kernel
+def kept_entries(splits: Array, is_dropped: Array, new_splits: Array, out: Array) -> int:
+    """The entries that stay, and their splits. Returns how many."""
+    count, new_splits[0] = np.uint64(0), 0
+    for row in range(len(splits) - 1):
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            out[count] = i
+            count += np.uint64(not is_dropped[i])
+        new_splits[row + 1] = count
+    return int(count)
+
+
+@borrowing_kernel
+def sums(splits: Array, values: Array, out: Array) -> None:
+    for row in range(len(out)):
+        total = out.dtype.type(0)
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            total += values[i]
+        out[row] = total
+
+
+@borrowing_kernel
 def last_best(splits: Array, values: Array, largest: bool, initial: float, out: Array) -> None:
     """Where each row's extreme is, or -1 if `initial` is better. A NaN beats any number."""
     for row in range(len(out)):
-        best, place = initial, int64(-1)
+        best, out[row] = initial, -1
         for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
             value = values[i]
-            wins = ((value >= best) if largest else (value <= best)) | (value != value)
-            best, place = value if wins else best, int64(i) if wins else place
-        out[row] = place
+            if not (value < best if largest else value > best) and (best == best or value != value):
+                best, out[row] = value, i
+
+
+@inlined
+def _is_lower(x: float, y: float) -> bool:
+    return not x >= y and x == x  # as in torch, a NaN is highest
+
+
+@borrowing_kernel
+def sort_short_rows(splits: Array, keys: Array, descending: bool, order: Array) -> int:
+    """Write each short row's entries in a stable order of their keys. Returns the longest row."""
+    longest, one = int64(0), np.uint64(1)
+    for row in range(len(splits) - 1):
+        begin, end = np.uint64(splits[row]), np.uint64(splits[row + 1])
+        longest = max(longest, int64(end - begin))
+        for i in range(begin, end if end - begin <= SHORT_ROW else begin):
+            key, hole = keys[i], np.uint64(i)
+            while hole > begin:
+                other = keys[np.uint32(order[hole - one])]
+                if not (_is_lower(other, key) if descending else _is_lower(key, other)):
+                    break
+                order[hole], hole = order[hole - one], hole - one
+            order[hole] = i
+    return int(longest)
+
+
+@borrowing_kernel
+def hashes(splits: Array, values: Array, out: Array) -> None:
+    """k2's 64-bit hash of each row, by which its `unique` orders them."""
+    for row in range(len(out)):
+        first, second = int64(13), int64(787)
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            first, second = 31 * first + values[i], 167 * second + values[i]
+        out[row] = first + 104729 * second
 
 
 @borrowing_kernel
 def padded_entries(splits: Array, replicate: bool, pad_left: bool, out: Array) -> None:
-    """(rows, longest): the entry that each place shows, or -1."""
+    """(rows, longest): the entry that each position shows, or -1."""
     for row in range(len(out)):
         begin, end, places = splits[row], splits[row + 1], out[row]
         first = end - len(places) if pad_left else begin

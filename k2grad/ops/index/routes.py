@@ -7,7 +7,6 @@ import functools
 import importlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from k2grad.runtime.devices import has_numba, on_host
 from k2grad.runtime.versions import is_transformed
 from k2grad.runtime.waits import Question, ask, is_trusted
 
-_NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+NUMBA_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @functools.cache
@@ -27,13 +26,13 @@ def _numba(module: str = "numba_kernels") -> Any:
 
 def row_kernels(data: Tensor) -> Any:
     """`numba_rows`, or None where torch must do their work. torch.func hides a tensor's memory."""
-    is_plain = on_host(data) and data.dtype in _NUMBA_TYPES and not is_transformed()
+    is_plain = on_host(data) and data.dtype in NUMBA_TYPES and not is_transformed()
     return _numba("numba_rows") if is_plain else None
 
 
 def _kernels(data: Tensor, index: Tensor) -> Any:
     if on_host(data):
-        return (data.dtype in _NUMBA_TYPES and _numba()) or torch_kernels
+        return (data.dtype in NUMBA_TYPES and _numba()) or torch_kernels
     return k2_kernels if k2_kernels.can_take(data, index) else torch_kernels
 
 
@@ -73,11 +72,10 @@ def checked_copy(name: str, index: Tensor, size: int) -> Tensor:
 
 def sum_rows(index: Tensor, value: Tensor, size: int) -> Tensor:
     """`add`, into `size` rows of zeros."""
-    shape = (size, *value.shape[1:])
-    if on_host(value) and value.dim() == 1 and value.dtype in _NUMBA_TYPES:  # NumPy's cost less
-        out = torch.from_numpy(np.zeros(shape, value.numpy(force=True).dtype))
-    else:
-        out = value.new_zeros(shape)
+    if on_host(value) and value.ndim == 1 and value.dtype in NUMBA_TYPES and _numba():
+        sums: Tensor = _numba().sum_rows(index, value, size)
+        return sums
+    out = value.new_zeros((size, *value.shape[1:]))
     add(index, value, out)
     return out
 
