@@ -9,9 +9,9 @@ from torch import Tensor
 
 from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs, unused_classes
+from k2grad.ops.ctc import loss as ctc
 from k2grad.ops.ctc.compact import compact_targets
 from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
-from k2grad.ops.ctc.totals import loss_for
 from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
 from k2grad.ops.transducer.picked import picked_scores
@@ -118,8 +118,7 @@ def ctc_loss(
     arguments = ctc_arguments(log_probs.shape[1], targets, *lengths, blank)
     if fused_log_softmax:
         log_probs, arguments = _own_log_probs(log_probs, arguments)
-    values = ctc_input(log_probs, 0, arguments)
-    loss = loss_for(values.device)(values, arguments, reduction, bool(zero_infinity))
+    loss = ctc.loss(ctc_input(log_probs, 0, arguments), arguments, reduction, bool(zero_infinity))
     # A certain model's probabilities can round to a sum above 1.
     return loss - loss.detach().clamp(max=0.0) if fused_log_softmax else loss
 

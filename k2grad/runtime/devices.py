@@ -22,6 +22,9 @@ _MAX_UNPINNED_BYTES = 1 << 16
 _OLDEST_TRITON = 3  # which torch 2.4 brings
 # For tests: CPU tensors take the routes of CUDA ones. K2GRAD_KERNELS still chooses fused kernels.
 _as_device = os.environ.get("_K2GRAD_AS_DEVICE") == "1"
+# Each call looks, and os.environ takes twenty times as long as its table to miss a name.
+_environment = getattr(os.environ, "_data", os.environ)
+_KERNELS_KEY = getattr(os.environ, "encodekey", str)("K2GRAD_KERNELS")
 
 
 class _Thread(threading.local):
@@ -109,7 +112,7 @@ class KernelChoice(Generic[_Kernels]):
     """
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._asked = folder, "auto"  # as at the last choice, since a look is slow
+        self._folder, self._asked = folder, "auto"  # as at the last choice
         self._chosen: dict[tuple[str, torch.device], tuple[_Kernels, str, str]] = {}
         self._verdicts: dict[tuple[Hashable, ...], tuple[str, str]] = {}
 
@@ -136,7 +139,8 @@ class KernelChoice(Generic[_Kernels]):
         return (self._verdicts.get((device, *form)) or self._verdict(device, *form))[0] == "triton"
 
     def _choice(self, device: torch.device) -> tuple[_Kernels, str, str]:
-        self._asked = asked = os.environ.get("K2GRAD_KERNELS") or "auto"
+        asked = _environment.get(_KERNELS_KEY)
+        self._asked = asked = os.fsdecode(asked) if asked else "auto"
         return self._chosen.get((asked, device)) or self._choose(asked, device)
 
     def _load(self, name: str) -> Any:

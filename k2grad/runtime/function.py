@@ -34,12 +34,13 @@ def needs_autograd(tensor: Tensor) -> bool:
     )
 
 
-def as_function(spec: type) -> Callable[..., Any]:
+def as_function(spec: type, only_eager: bool = False) -> Callable[..., Any]:
     """Turn a class of static forward, setup_context and backward methods into a callable.
 
     All of k2grad's own Functions are made here. vmap runs one once an item, unless it has a rule of
     its own. With no setup_context, forward takes the context, and torch.func refuses the Function.
-    None has a forward-mode rule, so torch refuses that mode.
+    None has a forward-mode rule, so torch refuses that mode. `only_eager` skips torch's look for
+    torch.func, for a caller that has looked already.
     """
     members: Any = spec
 
@@ -47,7 +48,8 @@ def as_function(spec: type) -> Callable[..., Any]:
         namespace: dict[str, object] = {name: staticmethod(each) for name, each in methods.items()}
         namespace["backward"] = EagerBackward(members.backward)
         function: Any = type(spec.__name__.lstrip("_"), (torch.autograd.Function,), namespace)
-        return cast(Callable[..., Any], function.apply)
+        owner: Any = super(torch.autograd.Function, function) if only_eager else function
+        return cast(Callable[..., Any], owner.apply)
 
     def forward(*args: object) -> object:
         return members.forward(*args)

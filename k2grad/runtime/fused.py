@@ -309,9 +309,8 @@ class _HessianProduct:
         return None, None, *products, *[None] * len(ctx.kept)
 
 
-_eager, _traceable, _linked, _hessian_product = map(
-    as_function, (_FusedTotals, _TraceableTotals, _LinkedGradients, _HessianProduct)
-)
+_eager, _traceable = as_function(_FusedTotals, only_eager=True), as_function(_TraceableTotals)
+_linked, _hessian_product = as_function(_LinkedGradients), as_function(_HessianProduct)
 
 
 def _differentiable(call: _Call, found: Tensors, arguments: Sequence[object]) -> Tensors:

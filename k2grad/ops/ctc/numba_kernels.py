@@ -3,12 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from k2grad.ops.ctc import numba_stencil as stencil
 from k2grad.ops.ctc.numba_align import RING, Chain
 from k2grad.ops.ctc.numba_stencil import Room, Target
-from k2grad.ops.ctc.targets import CtcSums, Targets
+from k2grad.ops.ctc.targets import Call, CtcSums, Targets, targets_from
 from k2grad.runtime.arrays import Array
+from k2grad.runtime.checks import segments_from
 from k2grad.runtime.frames import Request
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import packs
@@ -16,9 +19,11 @@ from k2grad.runtime.numba.frames import (
     Frames,
     array_of,
     block_length,
+    flat_memory,
     frame_start,
     frames_of,
     spread,
+    spread_arrays,
     tensors_like,
 )
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
@@ -26,7 +31,7 @@ from k2grad.runtime.numba.rings import Compensated, Ring, Wide
 from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME, LARGE
 
-__all__ = ["align", "spread", "sums"]
+__all__ = ["Loss", "align", "spread", "sums"]
 
 _RINGS = {dual: Wide(8, dual) for dual in (False, True)}
 _LARGE_RINGS = {dual: Compensated(8, dual) for dual in (False, True)}
@@ -227,10 +232,12 @@ def align(request: Request, targets: Targets) -> Tensors:
     return tensors_like(log_probs, labels, scores)
 
 
-def sums(request: Request, targets: Targets) -> CtcSums:
-    log_probs, segments, num_frames, slots, wants_gradient, direction = request
-    is_dual, frames, rows = direction is not None, frames_of(log_probs, segments), len(segments)
-    posteriors = np.zeros((rows * wants_gradient, num_frames, slots), frames.values.dtype)
+def _sums(
+    frames: Frames, targets: Targets, shape: tuple[int, ...], classes: int, direction: Tensor | None
+) -> tuple[Array, Array, Array]:
+    """The totals, the posteriors and their columns. Posteriors of this `shape` may have no rows."""
+    (wants_gradient, num_frames, slots), rows = shape, len(targets.lengths)
+    is_dual, posteriors = direction is not None, np.zeros(shape, frames.values.dtype)
     totals, columns = np.empty(rows), np.zeros((rows, slots), np.int64)
     tangents = posteriors if direction is None else array_of(direction, posteriors.dtype)
     length = min(max(targets.lengths.tolist(), default=0), num_frames)
@@ -243,7 +250,7 @@ def sums(request: Request, targets: Targets) -> CtcSums:
             block = block_length(num_frames, frame * ring.size)
             checkpoints = num_frames // block
         memory = scratch((3 * count + (block + 1) * frame + 2 * count * checkpoints) * ring.size)
-        arguments = ring, frames, targets, job, _room_for(length, log_probs.shape[2], ring.width)
+        arguments = ring, frames, targets, job, _room_for(length, classes, ring.width)
         return stoppably(
             _sweep, *arguments, block, tangents, memory, totals, posteriors, columns, limit
         )
@@ -254,5 +261,48 @@ def sums(request: Request, targets: Targets) -> CtcSums:
             sweep(_LARGE_RINGS[is_dual], job[:num_large], np.empty(rows), np.inf)
 
     work = rows * num_frames * (length + 8)
-    run_jobs(run, dealt_rows(segments[:, 2], targets.lengths, work), work)
-    return CtcSums(*tensors_like(log_probs, totals, posteriors, columns, segments))
+    run_jobs(run, dealt_rows(frames.segments[:, 2], targets.lengths, work), work)
+    return totals, posteriors, columns
+
+
+def sums(request: Request, targets: Targets) -> CtcSums:
+    log_probs, segments, num_frames, slots, wants_gradient, direction = request
+    shape = len(segments) * wants_gradient, num_frames, slots
+    found = _sums(frames_of(log_probs, segments), targets, shape, log_probs.shape[2], direction)
+    return CtcSums(*tensors_like(log_probs, *found, segments))
+
+
+class Loss(Call):
+    """NumPy reduces the totals, since each of its calls costs a third of torch's."""
+
+    def can_take(self, log_probs: Tensor) -> bool:
+        return log_probs.is_cpu
+
+    def forward(self, log_probs: Tensor, wants_gradient: bool) -> Tensors:
+        tokens, durations, sizes, steps, longest, blank, kind, zero_infinity = self
+        (_, rows, classes), (frame, row, column) = log_probs.shape, log_probs.stride()
+        frames = Frames(flat_memory(log_probs), row, frame, column, segments_from(durations))
+        targets, slots = targets_from(tokens, sizes, blank), min(classes, longest + 1)
+        totals, posteriors, columns = _sums(
+            frames, targets, (rows * wants_gradient, steps, slots), classes, None
+        )
+        self.kept = totals, columns, frames.segments, targets.lengths
+        is_mean = kind == "mean"
+        self.divisors = np.array(
+            [-rows * float(n or 1) if is_mean else -1.0 for n in sizes.tolist()]
+        )
+        losses = (
+            np.where(totals == -np.inf, 0.0, totals) if zero_infinity else totals
+        ) / self.divisors
+        loss = losses if kind == "none" else np.array(np.add.reduce(losses))
+        return torch.from_numpy(loss).type(log_probs.dtype), torch.from_numpy(posteriors)
+
+    def backward(self, to_loss: Tensor, log_probs: Tensor, *saved: Tensor) -> Tensor:
+        (frames, rows, classes), (frame, row, _) = log_probs.shape, log_probs.stride()
+        given = saved[0].numpy(), to_loss.numpy(force=True) / self.divisors, *self.kept[1:3]
+        grad = spread_arrays((rows, frames, classes), row < frame, *given)
+        return torch.from_numpy(grad.transpose(1, 0, 2))
+
+    def sums(self, *saved: Tensor) -> tuple[CtcSums, Tensor]:
+        totals, columns, segments, lengths = map(torch.from_numpy, self.kept)
+        return CtcSums(totals, saved[0], columns, segments), lengths

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from k2grad.ops.ctc import torch_kernels, triton_kernels
+from k2grad.ops.ctc.loss import loss as ctc_loss
 from k2grad.ops.ctc.targets import targets_from
 from k2grad.runtime.checks import segments_from
 from k2grad.runtime.frames import Request
@@ -47,7 +48,7 @@ def check_form(device: torch.device, dtype: torch.dtype, span: int, log_semiring
     spread = spread_atomically(posteriors, -torch.ones_like(totals), columns, indices, log_probs)
     _compare([-totals, spread], [losses, grad])
     padded = torch.nn.utils.rnn.pad_sequence(list(given[0].split([longest, 2, 4])), True)
-    loss = triton_kernels.loss(log_probs.transpose(0, 1), (padded, *given[1:]), "none", False)
+    loss = ctc_loss(log_probs.transpose(0, 1), (padded, *given[1:]), "none", False)
     _compare([loss, *torch.autograd.grad(loss.sum(), log_probs)], [losses.to(dtype), grad])
 
 

@@ -40,6 +40,19 @@ class CtcSums(NamedTuple):
     segments: Tensor
 
 
+class Call(NamedTuple):
+    """A loss's checked arguments. The first five are from `fetch_ctc`, and may be the caller's."""
+
+    tokens: Array
+    durations: Array
+    sizes: Array
+    steps: int
+    longest: int
+    blank: int
+    kind: str
+    zero_infinity: bool
+
+
 def checked_targets(targets: Integers, rows: int) -> Tensor:
     tokens = as_integers("targets", targets)
     if len(shape := tokens.shape) != 1 and (len(shape) != 2 or shape[0] != rows):

@@ -12,13 +12,12 @@ from k2grad.runtime.devices import KernelChoice, move, widest_float
 from k2grad.runtime.frames import Request, spread_by_torch
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.fused import FusedOperation, Reduction, Wanted
-from k2grad.runtime.versions import is_compiling, is_transformed
 
 
 class Kernels(Protocol):
     """Each module of kernels. Results are on the device of the log-probs.
 
-    One may also have a `loss`, which is a quicker `loss_by_totals` for eager calls.
+    One may also have a `Loss`, for `loss.py`.
     """
 
     spread: Callable[..., Tensor]
@@ -107,9 +106,3 @@ def loss_by_totals(
     """(T, N, C) log-probs, and what `ctc_arguments` returns -> the loss."""
     reduction = ctc_reduction(kind, arguments[2], zero_infinity, log_probs)
     return ctc_totals(log_probs, *arguments, reduction=reduction)
-
-
-def loss_for(device: torch.device) -> Callable[[Tensor, tuple[Any, ...], str, bool], Tensor]:
-    if is_compiling() or is_transformed():
-        return loss_by_totals
-    return getattr(kernels(device), "loss", loss_by_totals)

@@ -1,10 +1,4 @@
-"""Gives the CTC stencil its plan, and launches it.
-
-A loss on a GPU waits for the host more than for the device. So it has a Function of its own, with
-three launches and no torch operation but the allocations.
-"""
-
-from typing import Any
+"""Gives the CTC stencil its plan, and launches it."""
 
 import numpy as np
 import torch
@@ -13,8 +7,7 @@ from torch import Tensor
 from k2grad.ops.ctc import torch_kernels, triton_sweeps
 from k2grad.ops.ctc import triton_posteriors as kernels
 from k2grad.ops.ctc.graphs import as_graphs, without_counts
-from k2grad.ops.ctc.targets import CtcSums, Targets, fetch_ctc, targets_from
-from k2grad.ops.ctc.totals import ctc_reduction, ctc_totals, loss_by_totals
+from k2grad.ops.ctc.targets import Call, CtcSums, Targets, targets_from
 from k2grad.ops.ctc.totals import kernels as choice
 from k2grad.ops.ctc.triton_tables import sums_in, table_size
 from k2grad.ops.graph import totals as any_graph
@@ -23,12 +16,11 @@ from k2grad.runtime.blocks import sweep_in_blocks
 from k2grad.runtime.checks import segments_from
 from k2grad.runtime.devices import upload
 from k2grad.runtime.frames import Request
-from k2grad.runtime.function import Context, Grads, Tensors, needs_autograd
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.triton.launch import HAS_GATHER
 from k2grad.runtime.triton.spread import spread
-from k2grad.runtime.versions import EagerBackward
 
-__all__ = ["align", "loss", "spread", "sums"]
+__all__ = ["Loss", "align", "spread", "sums"]
 
 CAVEAT = None if HAS_GATHER else "in a slower form, since tl.gather needs Triton 3.3"
 
@@ -162,72 +154,42 @@ def align(request: Request, targets: Targets) -> Tensors:
     return paths.labels, paths.tables[: paths.count].view(torch.float64)
 
 
-def _backward(ctx: Context, to_loss: Tensor | None, to_alias: Tensor | None) -> Grads:
-    """As in `runtime.fused`, second derivatives come back through an alias of the input."""
-    if to_loss is None:
-        return None, to_alias
-    log_probs, posteriors, tables, plan = ctx.saved_tensors
-    room, reduction, zero_infinity, arguments = ctx.options
-    count, steps, slots = posteriors.shape
-    if torch.is_grad_enabled():
-        head = 4 * count * (room < 0)
-        durations, lengths = plan[head : head + 2 * count].view(2, count)
-        rows = torch.arange(count, device=plan.device)
-        found = sums_in(
-            posteriors, tables, torch.stack([rows, torch.zeros_like(rows), durations], 1)
-        )
-        reducer = ctc_reduction(kernels.REDUCTIONS[reduction], lengths, zero_infinity, log_probs)
-        weights = reducer.weights(to_loss, found.totals)
-        grad: Any = ctc_totals.gradients_from(found, weights, log_probs, *arguments)[0]
-    else:
-        # In the input's own order, or torch would copy it.
-        grad = torch.empty_like(log_probs)
+class Loss(Call):
+    """Three launches, and no torch operation but the allocations."""
+
+    def can_take(self, log_probs: Tensor) -> bool:
+        return _can_sum(log_probs, len(self.sizes), self.longest)
+
+    def forward(self, log_probs: Tensor, wants_gradient: bool) -> Tensors:
+        tokens, durations, sizes, steps, longest, blank, kind, zero_infinity = self
+        plan: tuple[Array, ...] = durations, sizes, tokens
+        if tokens.ndim == 1:
+            plan = _full_plan(segments_from(durations), targets_from(tokens, sizes, blank))
+        frame_stride, row_stride, class_stride = log_probs.stride()
+        layout = self._room(), row_stride, frame_stride, class_stride, blank
+        slots = min(log_probs.shape[2], longest + 1)
+        found = _Sums(log_probs, plan, layout, len(sizes), longest, slots)
+        found.compute(steps, wants_gradient, kernels.REDUCTIONS.index(kind), zero_infinity)
+        return found.loss, found.posteriors, found.tables, found.plan
+
+    def _room(self) -> int:
+        return self.tokens.shape[1] if self.tokens.ndim == 2 else -1
+
+    def backward(self, to_loss: Tensor, log_probs: Tensor, *saved: Tensor) -> Tensor:
+        grad = torch.empty_like(log_probs)  # in the input's own order, or torch would copy it
         if (strides := grad.stride())[2] != 1:
             strides = (grad := grad.new_empty(grad.shape)).stride()
-        frames, _, classes = grad.shape
+        (frames, count, classes), reduction = grad.shape, kernels.REDUCTIONS.index(self.kind)
         kernels.loss_gradient(
-            count * -(-frames // _FRAME_TILE), grad, to_loss.resolve_neg(), posteriors, tables,
-            plan, room, strides[0], strides[1], frames, classes, count, steps, slots,
+            count * -(-frames // _FRAME_TILE), grad, to_loss.resolve_neg(), *saved, self._room(),
+            strides[0], strides[1], frames, classes, *saved[0].shape,
             to_loss.stride(0) if reduction == kernels.NONE else 0, reduction,
         )  # fmt: skip
-    return None, grad if to_alias is None else grad + to_alias
+        return grad
 
-
-class _CtcLoss(torch.autograd.Function):
-    """Gives a loss that is already computed its gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Context, hidden: tuple[_Sums, object], log_probs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        (found, ctx.options), alias = hidden, log_probs.data
-        ctx.save_for_backward(alias, found.posteriors, found.tables, found.plan)
-        ctx.set_materialize_grads(False)
-        return found.loss, alias
-
-    backward: Any = EagerBackward(_backward)
-
-
-# Function.apply only sees to torch.func, which never comes here.
-_attach: Any = super(torch.autograd.Function, _CtcLoss).apply
-
-
-def loss(log_probs: Tensor, arguments: tuple[Any, ...], kind: str, zero_infinity: bool) -> Tensor:
-    """As `loss_by_totals`, for an eager call."""
-    (frames, rows, classes), blank = log_probs.shape, arguments[3]
-    tokens, durations, sizes, steps, longest = fetch_ctc((rows, frames, classes), arguments)
-    if not _can_sum(log_probs, rows, longest):  # with the fetched integers, to wait only once
-        on_host = *map(torch.from_numpy, (tokens, durations, sizes)), blank
-        return loss_by_totals(log_probs, on_host, kind, zero_infinity)
-    plan: tuple[Array, ...] = durations, sizes, tokens
-    if (room := tokens.shape[1] if tokens.ndim == 2 else -1) < 0:
-        plan = _full_plan(segments_from(durations), targets_from(tokens, sizes, blank))
-    frame_stride, row_stride, class_stride = log_probs.stride()
-    layout = room, row_stride, frame_stride, class_stride, blank
-    found = _Sums(log_probs, plan, layout, rows, longest, min(classes, longest + 1))
-    reduction, gathers = kernels.REDUCTIONS.index(kind), needs_autograd(log_probs)
-    found.compute(steps, gathers, reduction, zero_infinity)
-    if not gathers:
-        return found.loss
-    result: Tensor = _attach((found, (room, reduction, zero_infinity, arguments)), log_probs)[0]
-    return result
+    def sums(self, *saved: Tensor) -> tuple[CtcSums, Tensor]:
+        (posteriors, tables, plan), count = saved, len(self.sizes)
+        durations, lengths = plan[4 * count * (self._room() < 0) :][: 2 * count].view(2, count)
+        rows = torch.arange(count, device=plan.device)
+        segments = torch.stack([rows, torch.zeros_like(rows), durations], 1)
+        return sums_in(posteriors, tables, segments), lengths

@@ -1,6 +1,8 @@
 """How the fused sweeps read log-probabilities, and how their gradient is written back."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from k2grad.runtime.devices import widest_float
 from k2grad.runtime.frames import spread_by_torch
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.packs import admit, prefetch
-from k2grad.runtime.numba.threads import SCRATCH_BUDGET, run_jobs, thread_count
+from k2grad.runtime.numba.threads import SCRATCH_BUDGET, run_in_parts
 from k2grad.runtime.scores import EXTREME
 
 _TILE = 1 << 15
@@ -32,18 +34,23 @@ class Frames(NamedTuple):
     segments: Array
 
 
+def flat_memory(tensor: Tensor) -> Array:
+    """All that lies between the first entry and the last of a tensor on the CPU."""
+    if tensor.is_contiguous():
+        return tensor.numpy(force=True).ravel()
+    span = 1 + sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+    return tensor.as_strided((span,), (1,)).numpy(force=True)
+
+
 def frames_of(log_probs: Tensor, segments: Array) -> Frames:
     """Another device's tensor is copied to the CPU."""
     values = log_probs.cpu()
-    rows, frames, classes = values.shape
     row, frame, column = values.stride()
-    span = (rows - 1) * row + (frames - 1) * frame + (classes - 1) * column + 1
-    flat = values.as_strided((span if values.numel() else 0,), (1,))
-    return Frames(flat.numpy(force=True), row, frame, column, segments)
+    return Frames(flat_memory(values), row, frame, column, segments)
 
 
 def array_of(tensor: Tensor, dtype: DTypeLike) -> Array:
-    return np.ascontiguousarray(tensor.detach().cpu().numpy(), dtype)
+    return np.ascontiguousarray(tensor.numpy(force=True), dtype)
 
 
 def tensors_like(like: Tensor, *arrays: Array) -> list[Tensor]:
@@ -127,19 +134,20 @@ def spread(
     """As `spread_by_torch`, for a plain backward pass."""
     if not like.is_cpu:
         return spread_by_torch(posteriors, weights, columns, segments, like)
-    rows, num_frames, classes = like.shape
-    arrays = posteriors.numpy(), columns.numpy(), weights.contiguous().numpy(force=True)
-    # In the input's own order, or torch would copy it.
+    arrays = (x.contiguous().numpy(force=True) for x in (posteriors, weights, columns, segments))
     row_stride, frame_stride, _ = like.stride()
-    time_first = row_stride < frame_stride
-    shape = (num_frames, rows, classes) if time_first else (rows, num_frames, classes)
-    grad = np.empty(shape, arrays[0].dtype)
-    strides = (classes, rows * classes) if time_first else (num_frames * classes, classes)
-    out, work = Frames(grad.ravel(), *strides, 1, segments.numpy()), grad.size // 4
-    step = max(-(-num_frames // thread_count(work)), 1)  # by time, since segments may overlap
+    return torch.from_numpy(spread_arrays(like.shape, row_stride < frame_stride, *arrays))
 
-    def run(begin: int) -> None:
-        _spread(out, (rows, num_frames, classes), begin, min(begin + step, num_frames), *arrays)
 
-    run_jobs(run, range(0, num_frames, step), work)
-    return torch.from_numpy(grad.transpose(1, 0, 2) if time_first else grad)
+def spread_arrays(sizes: Sequence[int], time_first: bool, *arrays: Array) -> Array:
+    """The (N, T, C) gradient. It lies in the input's own order, or torch would copy it."""
+    (rows, frames, classes), (posteriors, weights, columns, segments) = sizes, arrays
+    grad = np.empty((frames, rows, classes) if time_first else sizes, posteriors.dtype)
+    strides = (classes, rows * classes) if time_first else (frames * classes, classes)
+    out, work = Frames(grad.ravel(), *strides, 1, segments), grad.size // 4
+
+    def run(begin: int, end: int) -> None:  # by time, since segments may overlap
+        _spread(out, (rows, frames, classes), begin, end, posteriors, columns, weights)
+
+    run_in_parts(run, frames, work)
+    return grad.transpose(1, 0, 2) if time_first else grad

@@ -147,8 +147,7 @@ def thread_count(work: int) -> int:
 
 def dealt_rows(frames: Array, symbols: Array, work: int) -> list[Array]:
     """The rows' numbers in a few jobs for each thread, with about as many cells in each."""
-    threads = min(thread_count(work), len(frames))
-    if threads <= 1:
+    if work < _MIN_PARALLEL_WORK or (threads := min(thread_count(work), len(frames))) <= 1:
         return [np.arange(len(frames))]
     largest_first, count = np.argsort(-frames * (symbols + 1)), min(4 * threads, len(frames))
     return [largest_first[job::count].copy() for job in range(count)]
@@ -178,6 +177,14 @@ def run_jobs(
 
     if queue:
         _share(drain, min(thread_count(work), len(queue)), spare_main or work >= _LONG_WORK)
+
+
+def run_in_parts(run: Callable[[int, int], None], count: int, work: int, most: int = 0) -> None:
+    """Call `run(begin, end)` on `count` items: a part for each thread, or parts of `most` items."""
+    if work < _MIN_PARALLEL_WORK:
+        return run(0, count)
+    size = min(-(-count // thread_count(work)), most or count)
+    run_jobs(lambda begin: run(begin, min(begin + size, count)), range(0, count, size), work)
 
 
 def scratch(size: int) -> Array:
