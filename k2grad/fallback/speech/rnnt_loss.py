@@ -70,11 +70,15 @@ def _px_and_py(
     )
     labels = torch.where((padded >= 0) & (padded < classes), padded, labels).contiguous()
     whole = checks.checked_boundary(None, rows, labels.shape[1] - 1, frames, labels.device)
-    if ranges is not None:
+    if ranges is None:
+        cells = labels[:, None, : cells.shape[2]].expand_as(cells)
+    else:
         ranges = move(as_integers("ranges", ranges), labels.device, torch.int64)
-        starts = ranges[:, :, 0]
-    cells = checks.cell_labels(labels, whole, frames, cells.shape[2], ranges)
-    computed = Targets(labels, whole, cells, starts)
+        starts, indices = ranges[:, :, 0], ranges.clamp(0, labels.shape[1] - 1)
+        cells = (
+            labels.gather(1, indices.flatten(1)).view_as(ranges).masked_fill(indices != ranges, -1)
+        )
+    computed = Targets(labels, whole, cells.contiguous(), starts)
     emit, blank, _, boundary, count, dtype, _ = (
         bands.of_logits(given, computed)
         if isinstance(given, inputs.Logits)

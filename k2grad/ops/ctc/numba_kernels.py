@@ -294,8 +294,8 @@ class Loss(Call):
         losses = (
             np.where(totals == -np.inf, 0.0, totals) if zero_infinity else totals
         ) / self.divisors
-        loss = losses if kind == "none" else np.array(np.add.reduce(losses))
-        return torch.from_numpy(loss).type(log_probs.dtype), torch.from_numpy(posteriors)
+        loss = torch.from_numpy(losses if kind == "none" else np.array(sum(losses.tolist())))
+        return loss if posteriors.itemsize == 8 else loss.float(), torch.from_numpy(posteriors)
 
     def backward(self, to_loss: Tensor, log_probs: Tensor, *saved: Tensor) -> Tensor:
         (frames, rows, classes), (frame, row, _) = log_probs.shape, log_probs.stride()

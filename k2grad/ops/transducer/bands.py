@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from k2grad.ops.transducer import checks
 from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
 from k2grad.ops.transducer.lattice import Targets
 from k2grad.ops.transducer.operations import pair_scores, softmax_scores
@@ -58,7 +57,7 @@ def _by_hat(share: Tensor, logit: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
 def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
     (am, lm), targets, blank, lm_only_scale, am_only_scale = given
     labels, filled, _, _ = targets if computed is None else computed
-    frames, width, edges, dtype = am.shape[1], lm.shape[1], targets.boundary, result_dtype(am, lm)
+    width, edges, dtype = lm.shape[1], targets.boundary, result_dtype(am, lm)
     am, lm, terms = am.to(dtype), lm.to(dtype), []
     if lm_only_scale:
         cells = torch.where(_has_position(filled, width), labels, -1)[:, None]
@@ -67,9 +66,9 @@ def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
     if am_only_scale:
         unigram = log_unigram(given._replace(scores=(am, lm)))
         # A NaN row's gradient must not pass through the unigram to the other rows.
-        is_nan = stay.isnan() & checks.is_inside(
-            edges, torch.arange(width, device=am.device), frames
-        )
+        times = torch.arange(am.shape[1], device=am.device)
+        has_frame = (edges[:, 1:2] <= times) & (times < edges[:, 3:])
+        is_nan = stay.isnan() & has_frame[:, :, None] & _has_position(edges, width)[:, None]
         unigram = torch.where(is_nan.flatten(1).any(1)[:, None], unigram.detach(), unigram)
         unigram = unigram[:, None].expand_as(lm)
         terms.append((am_only_scale, pair_scores(am, unigram, labels, filled, blank)))

@@ -112,7 +112,7 @@ def boundary_from_lengths(
 
 def fetched(*tensors: Tensor | None) -> list[Any]:
     """Int64 arrays that nobody else holds, after one wait. None stays None."""
-    copies = iter(to_host(*(x for x in tensors if x is not None)))
+    copies = iter(to_host(*[x for x in tensors if x is not None]))
     return [x if x is None else next(copies).numpy().astype(np.int64, order="C") for x in tensors]
 
 
@@ -121,19 +121,17 @@ def host_boundary(
 ) -> Array:
     if boundary is None:
         return np.tile(np.array([0, 0, symbols, frames], np.int64), (rows, 1))
-    begins, ends = boundary[:, :2], boundary[:, 2:]
-    is_bad = (begins < 0) | (begins > ends) | (ends > np.array([symbols, frames]))
-    if is_bad.any():
-        row, axis = np.argwhere(is_bad)[0]
-        name, limit, unit = (
-            (names.frame_counts, frames, "frames")
-            if axis
-            else (names.symbol_counts, symbols, "symbols")
-        )
-        raise ValueError(
-            f"{name} gives row {row} the {unit} from {begins[row, axis]} to {ends[row, axis]}, "
-            f"but they must run upward, within 0 to {limit}"
-        )
+    for row, (first, begin, last, end) in enumerate(boundary.tolist()):
+        if not (0 <= first <= last <= symbols and 0 <= begin <= end <= frames):
+            name, unit, low, high, limit = (
+                (names.frame_counts, "frames", begin, end, frames)
+                if 0 <= first <= last <= symbols
+                else (names.symbol_counts, "symbols", first, last, symbols)
+            )
+            raise ValueError(
+                f"{name} gives row {row} the {unit} from {low} to {high}, "
+                f"but they must run upward, within 0 to {limit}"
+            )
     return boundary
 
 
@@ -148,14 +146,14 @@ def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, name:
     rows, count = symbols.shape
     labels = np.full((rows, count + 1), blank, np.int64)
     np.copyto(labels[:, :count], symbols, where=(is_symbol := _within(boundary, 0, count)))
-    if (is_bad := (labels < 0) | (labels >= classes)).any():
+    if np.count_nonzero(is_bad := labels.view(np.uint64) >= classes):
         row, index = np.argwhere(is_bad)[0]
         raise ValueError(
             f"{name}[{row}, {index}] is {labels[row, index]} in row {row}, but there "
             f"are {classes} classes (0 to {classes - 1}); is that row's length right?"
         )
     # k2's losses take the blank as a symbol. With lengths, it is the sign of a wrong `blank`.
-    if name != K2_NAMES.symbols and (is_bad := (symbols == blank) & is_symbol).any():
+    if name != K2_NAMES.symbols and np.count_nonzero(is_bad := (symbols == blank) & is_symbol):
         row, index = np.argwhere(is_bad)[0]
         raise ValueError(
             f"{name}[{row}, {index}] is {blank} in row {row}, which is the blank; targets must not "
@@ -166,8 +164,8 @@ def host_labels(symbols: Array, boundary: Array, classes: int, blank: int, name:
 
 def check_ranges(ranges: Array, boundary: Array, symbols: int) -> None:
     starts = ranges[:, :, :1]
-    is_bad = (ranges != starts + np.arange(ranges.shape[2])) | (starts < 0) | (starts > symbols)
-    if is_bad.any():
+    is_bad = (ranges != starts + np.arange(ranges.shape[2])) | (starts.view(np.uint64) > symbols)
+    if np.count_nonzero(is_bad):
         for row, frame, _ in np.argwhere(is_bad & _within(boundary, 1, starts.shape[1])[..., None]):
             raise ValueError(
                 f"ranges[{row}, {frame}] is {ranges[row, frame].tolist()} in row {row}, but it "
@@ -176,7 +174,7 @@ def check_ranges(ranges: Array, boundary: Array, symbols: int) -> None:
 
 
 def check_positions(ranges: Array, positions: int) -> None:
-    if (is_bad := (ranges < 0) | (ranges >= positions)).any():
+    if np.count_nonzero(is_bad := (ranges < 0) | (ranges >= positions)):
         row, frame, _ = np.argwhere(is_bad)[0]
         raise ValueError(
             f"ranges[{row}, {frame}] is {ranges[row, frame].tolist()} in row {row}, "
@@ -208,22 +206,15 @@ def _positions_due(ranges: Tensor) -> int:
 
 
 def cell_labels(
-    labels: Tensor, boundary: Tensor, frames: int, width: int, ranges: Tensor | None
-) -> Tensor:
+    labels: Array, boundary: Array, frames: int, width: int, ranges: Array | None
+) -> Array:
     """(B, T, R): the label of each cell that lies within its row, and -1 for the others."""
-    if ranges is None:
-        positions, labels = torch.arange(width, device=labels.device), labels[:, None, :width]
-    else:
-        positions, indices = ranges, ranges.clamp(0, labels.shape[1] - 1).flatten(1)
-        labels = labels.gather(1, indices).view(ranges.shape)
-    return torch.where(is_inside(boundary, positions, frames), labels, -1).contiguous()
-
-
-def is_inside(boundary: Tensor, positions: Tensor, frames: int) -> Tensor:
-    """Which cells of a band lie within their row, given their positions."""
-    first, begin, last, end = boundary[:, :, None, None].unbind(1)
-    times = torch.arange(frames, device=boundary.device)[:, None]
-    return ((begin <= times) & (times < end)) & ((first <= positions) & (positions <= last))
+    cells = np.empty((len(labels), frames, width), np.int64)
+    for row, (first, begin, last, end) in enumerate(boundary.tolist() if width else ()):
+        own = np.full(labels.shape[1] + width, -1, np.int64)
+        own[first : last + 1], cells[row] = labels[row, first : last + 1], -1
+        cells[row, begin:end] = own[:width] if ranges is None else own[ranges[row, begin:end]]
+    return cells
 
 
 def _targets(
@@ -256,12 +247,11 @@ def _targets(
             check_on_host()
         return tuple(found)
     labels, edges, kept = check_on_host()
-    starts = (
-        np.empty((rows, 0), np.int64) if kept is None else kept[..., 0] * _within(edges, 1, frames)
-    )
-    copies = [upload(x, device) for x in (labels, edges, starts)]
-    windows = None if ranges is None else move(ranges, device, torch.int64)
-    return *copies[:2], cell_labels(copies[0], copies[1], frames, width, windows), copies[2]
+    starts = np.empty((rows, 0), np.int64)
+    if kept is not None:
+        starts = kept[..., 0] * _within(edges, 1, frames)
+    cells = cell_labels(labels, edges, frames, width, kept)
+    return tuple([upload(x, device) for x in (labels, edges, cells, starts)])
 
 
 def _fake_targets(

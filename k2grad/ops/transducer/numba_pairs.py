@@ -11,6 +11,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from k2grad.ops.transducer.lattice import Pairs, Weighted
 from k2grad.ops.transducer.numba_product import TILE, multiply
@@ -281,11 +282,11 @@ def _gradients(
 def _for_each_row(pairs: Pairs, work: Any) -> None:
     """Call work(index, row, memory), the largest rows first."""
     am, lm, labels, boundary = (x.numpy(force=True) for x in pairs[:4])
-    positions, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    cells, eps = (positions + 1) * frames, float(np.finfo(am.dtype).eps)
+    edges, eps = boundary.tolist(), torch.finfo(pairs.am.dtype).eps
+    cells = [(last + 1 - first) * (end - begin) for first, begin, last, end in edges]
 
     def run(index: int) -> None:
-        first, begin, last, end = boundary[index].tolist()
+        first, begin, last, end = edges[index]
         own = slice(first, last + 1)
         vectors = am[index, begin:end], lm[index, own], labels[index, own]
         row = _Row(*vectors, pairs.blank, first, begin, eps)
@@ -293,7 +294,8 @@ def _for_each_row(pairs: Pairs, work: Any) -> None:
         size = (length + count) * classes + length * count
         work(index, row, scratch(size * am.itemsize // 8 + 8 * (length + count)))
 
-    run_jobs(run, np.argsort(-cells).tolist(), int(cells.sum()) * (am.shape[2] // 16 + 4))
+    order = sorted(range(len(cells)), key=cells.__getitem__, reverse=True)
+    run_jobs(run, order, sum(cells) * (am.shape[2] // 16 + 4))
 
 
 def pair_scores(pairs: Pairs) -> Tensors:

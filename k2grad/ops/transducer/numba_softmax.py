@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 from k2grad.runtime.numba.packs import prefetch
-from k2grad.runtime.numba.threads import run_jobs, thread_count
+from k2grad.runtime.numba.threads import run_in_parts
 from k2grad.runtime.scores import LOWEST
 
 # A term this far below the largest counts as 0. Its exp is still a normal float32.
@@ -23,6 +24,8 @@ NEGLIGIBLE = -80.0
 # Sums move to float64 after this many terms, so that the number of classes costs no precision.
 BLOCK = 512
 _JOB = 1 << 20  # the most logits in one, which is also how soon Ctrl-C works
+_TINY = {size: 4 * float(np.finfo(f"f{size}").tiny) for size in (4, 8)}
+_UNBOUNDED = np.array([np.inf])  # as one row
 
 
 @inlined
@@ -64,10 +67,10 @@ def _scores(
     blank: int,
     first: int,
     durations: int,
-    begin: int,
-    end: int,
     bands: tuple[Array, Array],
     normalizers: Array,
+    begin: int,
+    end: int,
 ) -> None:
     size, classes = logits.shape[1], logits.shape[1] - durations
     for cell in range(begin, end):
@@ -92,14 +95,14 @@ def _gradient(
     blank: int,
     first: int,
     durations: int,
-    begin: int,
-    end: int,
     given: tuple[Array, Array],
     normalizers: Array,
     emit_scale: float,
     tiny: float,
     bounds: Array,
     out: Array,
+    begin: int,
+    end: int,
 ) -> None:
     size, width = logits.shape[1], lanes.width(logits)
     cells_in_row, classes = len(labels) // len(bounds), size - durations
@@ -148,15 +151,9 @@ def _gradient(
 
 def _run(work: Callable[..., None], softmax: Softmax, *rest: object) -> None:
     logits, labels, *numbers = softmax
-    cells = logits.numpy(force=True).reshape(-1, logits.shape[3])
-    arguments = cells, labels.numpy(force=True).ravel(), *numbers
-    count, steps = len(cells), cells.size // 4
-    size = max(min(_JOB // cells.shape[1], -(-count // thread_count(steps))), 1)
-
-    def run(begin: int) -> None:
-        work(*arguments, begin, min(begin + size, count), *rest)
-
-    run_jobs(run, range(0, count, size), steps)
+    cells = logits.numpy(force=True).reshape(-1, classes := logits.shape[3])
+    run = partial(work, cells, labels.numpy(force=True).ravel(), *numbers, *rest)
+    run_in_parts(run, len(cells), cells.size // 4, _JOB // classes + 1)
 
 
 def _is_readable(logits: Tensor) -> bool:
@@ -164,11 +161,11 @@ def _is_readable(logits: Tensor) -> bool:
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    shape, durations = softmax.labels.shape, softmax.durations
-    emit, blank = np.empty((2, *shape, durations) if durations else (2, *shape))
-    normalizers = np.empty(shape)
+    shape, durations = tuple(softmax.labels.shape), softmax.durations
+    arcs, columns = (*shape, durations) if durations else shape, durations or 1
+    emit, blank, normalizers = np.empty(arcs), np.empty(arcs), np.empty(shape)
     if _is_readable(softmax.logits):
-        bands = tuple(band.reshape(-1, max(durations, 1)) for band in (emit, blank))
+        bands = emit.reshape(-1, columns), blank.reshape(-1, columns)
         _run(_scores, softmax, bands, normalizers.ravel())
     else:
         for at, piece in pieces(softmax):
@@ -178,20 +175,18 @@ def softmax_scores(softmax: Softmax) -> Tensors:
 
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
-    logits = softmax.logits
     # NumPy asks for huge pages, which cost a fraction of torch's to fault in.
-    grad = torch.from_numpy(np.empty(logits.shape, f"i{logits.element_size()}")).view(logits.dtype)
+    logits, shape, size = softmax.logits, softmax.logits.shape, softmax.logits.element_size()
     if _is_readable(logits):
-        columns = max(softmax.durations, 1)
-        bands = tuple(array_of(band, np.float64).reshape(-1, columns) for band in given[:2])
-        notes = array_of(given.normalizers, np.float64).ravel(), 1.0 + given.fastemit_lambda
-        out = grad.numpy().reshape(-1, logits.shape[3])
-        limits = np.full(len(logits), np.inf) if bounds is None else array_of(bounds, np.float64)
-        _run(_gradient, softmax, bands, *notes, 4 * torch.finfo(logits.dtype).tiny, limits, out)
-    else:
-        for at, piece in pieces(softmax):
-            part = given._replace(
-                emit=given.emit[at], blank=given.blank[at], normalizers=given.normalizers[at]
-            )
-            grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
+        out, columns = np.empty(shape, f"f{size}"), softmax.durations or 1
+        emit, blank, normalizers = [array_of(band, np.float64).ravel() for band in given[:3]]
+        bands = emit.reshape(-1, columns), blank.reshape(-1, columns)
+        limits = _UNBOUNDED if bounds is None else array_of(bounds, np.float64)
+        options = 1.0 + given.fastemit_lambda, _TINY[size], limits
+        _run(_gradient, softmax, bands, normalizers, *options, out.reshape(-1, shape[3]))
+        return tensors_like(logits, out)[0]
+    grad = torch.from_numpy(np.empty(shape, f"i{size}")).view(logits.dtype)
+    for at, piece in pieces(softmax):
+        part = Weighted(*(band[at] for band in given[:3]), *given[3:])
+        grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
     return grad.to(logits.device)

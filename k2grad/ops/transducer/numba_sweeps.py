@@ -11,6 +11,7 @@ needs only plain numbers, and leaves each arc's occupancy.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,11 @@ from k2grad.ops.transducer.lattice import Kind, Lattice
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import packs
-from k2grad.runtime.numba.frames import frames_of
+from k2grad.runtime.numba.frames import array_of, flat_memory, tensors_like
 from k2grad.runtime.numba.intrinsics import take
 from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, is_set
 from k2grad.runtime.numba.rings import Ring, Scaled, Wide
-from k2grad.runtime.numba.threads import dealt_rows, run_jobs, scratch, stoppably, thread_count
+from k2grad.runtime.numba.threads import dealt_rows, run_in_parts, run_jobs, scratch, stoppably
 from k2grad.runtime.scores import EXTREME
 
 _WIDTH = 4
@@ -285,29 +286,26 @@ def _sweep_rows(
     return 0
 
 
-def _in_memory_order(band: Tensor) -> tuple[int, ...]:
-    """The axes, with frames and positions swapped if that is how they lie. Its own inverse."""
-    return (
-        (0, 2, 1)
-        if band.dim() == 3 and band.stride(1) < band.stride(2)
-        else (0, 1, 2, 3)[: band.dim()]
-    )
-
-
-def _band(kind: Kind, scores: Tensors, directions: Tensors, occupancies: Tensors) -> _Band:
-    """The last two lie alike in memory."""
-    arrays = [frames_of(kind.among(x), np.empty(0)) for x in (scores, directions, occupancies)]
-    return _Band(
-        arrays[0].values, arrays[0][1:4], arrays[1].values, arrays[2].values, arrays[2][1:4],
-        kind.among(scores).shape[2], kind.rise, kind.steps - 1, kind.room,
-    )  # fmt: skip
+def _bands(kinds: list[Kind], *sets: Tensors) -> _Bands:
+    """From the scores, directions and occupancies. The last two lie alike in memory."""
+    memories, found = [[flat_memory(x) for x in bands] for bands in zip(*sets, strict=True)], []
+    for rise, column, steps, room in kinds:
+        (scores, direction, out), own = memories[1 - rise], sets[0][1 - rise]
+        strides, others = own.stride(), sets[2][1 - rise].stride()
+        if column:
+            scores = scores[column * strides[3] :]
+            direction, out = direction[column * others[3] :], out[column * others[3] :]
+        sizes = own.shape[2], rise, steps - 1, room
+        found.append(_Band(scores, strides[:3], direction, out, others[:3], *sizes))
+    return tuple(found)
 
 
 def _zeros_like(band: Tensor, rows: int) -> Tensor:
     """NumPy's, whose pages are made only as the threads write them."""
-    axes = _in_memory_order(band)
-    shape = rows, *(band.shape[axis] for axis in axes[1:])
-    return torch.from_numpy(np.zeros(shape, f"f{band.element_size()}").transpose(axes))
+    (_, frames, width, *rest), dtype = band.shape, f"f{band.element_size()}"
+    if not rest and band.stride(1) < band.stride(2):
+        return torch.from_numpy(np.zeros((rows, width, frames), dtype).transpose(0, 2, 1))
+    return torch.from_numpy(np.zeros((rows, frames, width, *rest), dtype))
 
 
 def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) -> Tensors:
@@ -315,45 +313,40 @@ def sums(lattice: Lattice, with_occupancies: bool, direction: Tensors | None) ->
     starts = (
         np.zeros(lattice.emit.shape[:2], np.int64) if windows is None else windows.numpy(force=True)
     )
-    scores, kinds = [band.detach().cpu() for band in lattice[:2]], lattice.kinds()
-    gains = out = [_zeros_like(band, len(band) * with_occupancies) for band in scores]
+    scores, kinds, rows = (lattice.emit.cpu(), lattice.blank.cpu()), lattice.kinds(), len(boundary)
+    gains = out = [_zeros_like(band, rows * with_occupancies) for band in scores]
     if direction is not None:
-        gains = [_zeros_like(x, len(x)).copy_(y) for x, y in zip(scores, direction, strict=True)]
-    bands, width = tuple(_band(kind, scores, gains, out) for kind in kinds), lattice.blank.shape[2]
-    depth = 1 << max(kind.steps for kind in kinds).bit_length()
-    rings, totals = _RINGS[direction is not None], np.empty(len(boundary))
-    symbols, frames = (boundary[:, 2:] - boundary[:, :2]).T
-    symbols, skew = np.minimum(symbols, width - 1), int(lattice.is_regular)
+        gains = [_zeros_like(x, rows).copy_(y) for x, y in zip(scores, direction, strict=True)]
+    (_, frames, width, *_), skew = lattice.blank.shape, int(lattice.is_regular)
+    depth, totals = 1 << max([kind.steps for kind in kinds]).bit_length(), np.empty(rows)
+    rings, shared = _RINGS[direction is not None], (_bands(kinds, scores, gains, out), width, depth)
 
-    def run(rows: Array) -> None:
-        given, size = (*rings, rows, starts, boundary, skew, bands, width, depth), 1 << 14
+    def run(job: Array) -> None:
+        given, size = (*rings, job, starts, boundary, skew, *shared), 1 << 14
         while size:
             size = stoppably(_sweep_rows, *given, scratch(size), totals)
 
-    work = 2 * len(kinds) * int(frames @ (symbols + 1))
-    run_jobs(run, dealt_rows(frames, symbols, work), work)
-    if (np.isfinite(totals) & (np.abs(totals) > _EXACT)).any():
+    work = 2 * len(kinds) * rows * frames * width
+    run_jobs(run, dealt_rows(boundary[:, 3], boundary[:, 2], work), work)
+    if any(_EXACT < abs(total) < math.inf for total in totals.tolist()):
         return torch_sweeps.sums(lattice, with_occupancies, direction)
-    return [x.to(lattice.blank.device) for x in (torch.from_numpy(totals), *out)]
+    found = torch.from_numpy(totals), *out
+    return found if lattice.blank.is_cpu else [x.to(lattice.blank.device) for x in found]
 
 
 @borrowing_kernel
-def _weigh(occupancies: Array, weights: Array, begin: int, end: int, out: Array) -> None:
+def _weigh(occupancies: Array, weights: Array, out: Array, begin: int, end: int) -> None:
+    size = len(out) // len(weights)
     for row in range(begin, end):
-        weight, shares, grads = weights[row], occupancies[row], out[row]
-        for i in range(len(shares)):
-            grads[i] = 0.0 if weight == 0.0 or shares[i] == 0.0 else weight * shares[i]
+        weight = weights[row]
+        for i in range(np.uint64(row * size), np.uint64((row + 1) * size)):
+            out[i] = 0.0 if weight == 0.0 or occupancies[i] == 0.0 else weight * occupancies[i]
 
 
 def weigh(occupancies: Tensor, weights: Tensor) -> Tensor:
-    axes = _in_memory_order(occupancies)
-    shares = occupancies.permute(axes).contiguous().numpy(force=True)
-    factors = weights.to(occupancies.dtype).contiguous().numpy(force=True)
-    out, rows, work = np.empty_like(shares), len(shares), shares.size // 4
-    flat, step = (rows, math.prod(occupancies.shape[1:])), -(-rows // thread_count(work))
-
-    def run(begin: int) -> None:
-        _weigh(shares.reshape(flat), factors, begin, min(begin + step, rows), out.reshape(flat))
-
-    run_jobs(run, range(0, rows, max(step, 1)), work)
-    return torch.from_numpy(out.transpose(axes)).to(occupancies.device)
+    """Its rows must lie one after another, as `sums` leaves them."""
+    shares = occupancies.numpy(force=True)
+    out, factors = np.empty_like(shares), array_of(weights, shares.dtype)
+    work = partial(_weigh, shares.ravel("K"), factors, out.ravel("K"))
+    run_in_parts(work, len(shares), shares.size // 4)
+    return tensors_like(occupancies, out)[0]

@@ -65,7 +65,7 @@ class _SoftmaxScores(PairedOperation):
         return Softmax(*arguments[:5]).empty_bands()
 
     def backward(self, *given: Any) -> Tensors:
-        to_emit, to_blank, normalizers = (band.contiguous() for band in given[:3])
+        to_emit, to_blank, normalizers = map(Tensor.contiguous, given[:3])
         softmax, (clamp, fastemit_lambda) = Softmax(*given[3:8]), given[8:]
         # Every path has one blank in the first frame, so these add up to the row's weight.
         bounds = to_blank[:, :1].sum((1, 2)).abs() * clamp if clamp > 0 else None

@@ -122,7 +122,10 @@ def _loss(
     if is_pairs:
         bands = _smoothed(Pairs(exact[0], exact[1], labels, boundary, 0), *scales)
     else:
-        cells = checks.cell_labels(labels, boundary, frames, exact[0].shape[2], ranges)
+        kept, width = None if ranges is None else ranges.numpy(), exact[0].shape[2]
+        cells = torch.from_numpy(
+            checks.cell_labels(labels.numpy(), boundary.numpy(), frames, width, kept)
+        )
         bands = torch_kernels.softmax_formula(Softmax(exact[0], cells, 0, 0, durations))
     starts = None if ranges is None else ranges[:, :, 0]
     lattice = Lattice(
