@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -167,7 +166,7 @@ def _checked_lengths(batch: Batch, output_lengths: Integers, rows: Tensor) -> Te
     return lengths
 
 
-def _places_in_cuts(batch: Batch) -> list[int]:
+def _indexes_in_cuts(batch: Batch) -> list[int]:
     """Which of its cut's supervisions each of the batch's is."""
     rows = as_integers("sequence_idx", _supervisions(batch)["sequence_idx"]).tolist()
     firsts: dict[int, int] = {}
@@ -178,28 +177,22 @@ def _describe(batch: Batch, i: int) -> str:
     supervisions = _supervisions(batch)
     if "cut" in supervisions:
         cut = supervisions["cut"][i]
-        own = cut.supervisions[_places_in_cuts(batch)[i]]
+        own = cut.supervisions[_indexes_in_cuts(batch)[i]]
         return f"supervision {i} ({own.id!r}, of cut {cut.id!r})"
     if "text" in supervisions:
         return f"supervision {i} ({str(supervisions['text'][i])[:60]!r})"
     return f"supervision {i}"
 
 
-def _likely_factor(num_inputs: int, num_outputs: int) -> float:
-    ratio = num_inputs / num_outputs
-    if ratio.is_integer():
-        return ratio
-    # Convolutions lose up to three frames at the edges, so take the roundest factor that fits.
-    lowest = math.ceil(num_inputs / (num_outputs + 3))
-    if fitting := range(lowest, num_inputs // max(num_outputs - 1, 1) + 1):
-        return max(fitting, key=lambda n: n & -n)
-    return round(ratio) if math.isclose(ratio, round(ratio), rel_tol=0.1) else round(ratio, 1)
-
-
 def _advice(factor: float, num_inputs: int, num_outputs: int) -> str:
     if not num_outputs:
         return "output_lengths must be the number of frames that the model gave for each row"
-    likely = max(_likely_factor(num_inputs, num_outputs), 1)
+    if not (likely := num_inputs / num_outputs).is_integer():
+        # Convolutions lose up to three frames at the edges, so take the roundest factor that fits.
+        lowest, highest = num_inputs / (num_outputs + 3), num_inputs // max(num_outputs - 1, 1)
+        rounded = round(likely, 0 if math.isclose(likely, round(likely), rel_tol=0.1) else 1)
+        likely = max(range(math.ceil(lowest), highest + 1), key=lambda n: n & -n, default=rounded)
+    likely = max(likely, 1)
     evidence = f"an input of length {num_inputs} gave {num_outputs} output frames"
     if likely == factor:
         return (
@@ -209,15 +202,14 @@ def _advice(factor: float, num_inputs: int, num_outputs: int) -> str:
     return f"{evidence}: should subsampling_factor be {likely:g}, not {factor:g}?"
 
 
-def _lhotse_supervision() -> ModuleType:
+def _lhotse_supervision() -> Any:
     try:
         from lhotse import supervision
     except ImportError as error:
         raise ImportError(
             f"this needs lhotse ({error}); in k2grad's clone, run: pip install '.[lhotse]'"
         ) from error
-    module: ModuleType = supervision
-    return module
+    return supervision
 
 
 def _symbol(name: str, table: Symbols, label: int) -> str:
@@ -398,13 +390,13 @@ def with_alignments(
             f"and items has {len(items)} lists"
         )
     result = []
-    for cut, place, first, own in zip(
-        cuts, _places_in_cuts(batch), spans[:, 1].tolist(), items, strict=True
+    for cut, index, first, own in zip(
+        cuts, _indexes_in_cuts(batch), spans[:, 1].tolist(), items, strict=True
     ):
-        if place == 0:
+        if index == 0:
             in_cut, in_recording = cut.supervisions, recording_supervisions(cut)
-        supervision = in_recording[place]
-        origin = first * frame_shift + supervision.start - in_cut[place].start
+        supervision = in_recording[index]
+        origin = first * frame_shift + supervision.start - in_cut[index].start
         bounds, moved = (max(supervision.start, 0.0), supervision.end), []
         for item in own:
             start, end = np.clip([origin + item.start, origin + item.end], *bounds)

@@ -68,17 +68,14 @@ def _count_own_words(words: Sequence[str]) -> int:
     return len(words)
 
 
-def _run_speech_command(name: str, arguments: list[str]) -> int:
-    from k2grad.cli.speech.command import status_of
-
-    return status_of(lambda: importlib.import_module(f"k2grad.cli.{name}").main(arguments))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words and words[0] in _SPEECH_COMMANDS:
-            return _run_speech_command(words[0], words[1:])
+            from k2grad.cli.speech.command import status_of
+
+            module = f"k2grad.cli.{words[0]}"
+            return status_of(lambda: importlib.import_module(module).main(words[1:]))
         own = _count_own_words(words)
         options = _parser().parse_args(words[:own])
         if options.command == "doctor":

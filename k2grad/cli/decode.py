@@ -5,37 +5,29 @@ error rate where there are transcripts.
 """
 
 import argparse
-import functools
-import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from k2grad.cli.speech import command, files, inputs, outputs, subtitles
+from k2grad.cli.speech import command, files, inputs
 from k2grad.cli.speech.command import count, positive, say, weight
+from k2grad.cli.speech.outputs import Outputs, rescaled
 from k2grad.cli.speech.scoring import ErrorRate
 from k2grad.cli.speech.utterances import Utterance
-from k2grad.decoding import Aligner, Decoder, Tokens
-from k2grad.decoding.arpa import LanguageModel, read_arpa
-from k2grad.decoding.decoder import MOST_HYPOTHESES, refund_of, spelling_score
-from k2grad.decoding.results import Hypothesis, Word
+from k2grad.decoding import Aligner, Decoder
+from k2grad.decoding.arpa import read_arpa
+from k2grad.decoding.decoder import MOST_HYPOTHESES, rescore
+from k2grad.decoding.results import Alignment, Hypothesis
 from k2grad.decoding.saved import default_table, own_table
 
 RESCORED = 50
 
 
-class Search(NamedTuple):
-    nbest: Callable[[Tensor, int], list[Hypothesis]]  # timed in frames
-    spelling_score: Callable[[str], float]  # what a word paid for being spelled out
-    refund: float = 0.0  # the part of that which goes with its model's <unk>
-
-
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("k2grad decode", description=__doc__)
-    inputs.add_arguments(parser)
+    parser, add = inputs.parser_of("decode", __doc__)
+    add("-o", "--output", type=Path, default="-", help="write here and not to stdout")
+    add("--ctm", type=Path, help="write the words' times and confidences here too")
+    parser.set_defaults(manifest=None, plot=None, textgrid=None)
     add = parser.add_argument_group("vocabulary").add_argument
     add("--words", type=Path, help="a list of words, one a line; with --hlg, its words.txt")
     add("--arpa", type=Path, help="an n-gram model, compressed or not")
@@ -54,11 +46,6 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--lm-scale", type=weight, default=0.5, help="the language models' weight (default: 0.5)")
     add("--nbest", type=count, metavar="N", help="print up to N lines of `id rank score words`")
     add("--rescore", type=Path, metavar="ARPA", help=f"rerank the best {RESCORED}, or N if more")
-    group = parser.add_argument_group("output")
-    subtitles.add_flag(group)
-    add = group.add_argument
-    add("-o", "--output", type=Path, help="write here and not to stdout")
-    add("--ctm", type=Path, help="write the words' times and confidences here too")
     args = parser.parse_args(argv)
     has_graph = args.words or args.arpa or args.hlg or args.lexicon
     if args.arpa and (args.words or args.hlg):
@@ -67,143 +54,81 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         parser.error("a saved graph has no hotwords, so --hotwords cannot go with one")
     if (args.nbest or args.rescore or args.save_hlg) and not (has_graph or args.hotwords):
         parser.error("--nbest, --rescore and --save-hlg need a graph: --words, --arpa or --hlg")
+    if args.hlg and not args.words:
+        args.words = default_table(args.hlg)
     return args
 
 
-def direct_search(args: argparse.Namespace, tokens: Tokens) -> Search:
-    decoder = Decoder(
-        tokens,
-        arpa=args.arpa,
-        words=args.words,
-        lexicon=args.lexicon,
-        hotwords=args.hotwords or (),
-        hotword_weight=args.hotword_weight,
-        open_vocabulary=not args.closed_vocabulary,
-        lm_scale=args.lm_scale,
-        beam=args.beam,
-        frame_shift=1.0,
-    )
-    if (args.nbest or 0) > MOST_HYPOTHESES:
-        say(f"warning: --nbest gives at most {MOST_HYPOTHESES} lines for an utterance")
-    return Search(
-        lambda log_probs, n: decoder.nbest([log_probs], min(n, MOST_HYPOTHESES))[0],
-        functools.partial(spelling_score, decoder),
-        refund_of(decoder),
-    )
-
-
-def graph_search(args: argparse.Namespace, tokens: Tokens) -> Search:
-    from k2grad.decoding.graph import Graph  # which loads the backend
-
-    if args.hlg:
-        graph = Graph.load(tokens, args.hlg, args.words)
-    else:
-        graph = Graph.build(tokens, args.arpa, args.words, args.lexicon, not args.closed_vocabulary)
-    if args.save_hlg:
-        graph.save(args.save_hlg)
-    return Search(
-        functools.partial(graph.nbest, lm_scale=args.lm_scale, beam=args.beam), lambda _: 0.0
-    )
-
-
-def rescore(
-    first: list[Hypothesis], search: Search, model: LanguageModel, lm_scale: float
-) -> list[Hypothesis]:
-    """Puts the second language model's scores in the place of the first's, where it has any.
-
-    A word that the second knows no longer pays for its letters.
-    """
-    sentences, second = [[word.text for word in old.words] for old in first], []
-    for old, words, new in zip(first, sentences, model.log_probs(sentences).tolist(), strict=True):
-        if new > -math.inf:
-            is_known = model.ids_of(words, model.unknown) != model.unknown
-            paid = np.array([*map(search.spelling_score, words)])
-            refunds = (lm_scale * model.refund - search.refund) * np.count_nonzero(paid[~is_known])
-            score = old.score - float(paid[is_known].sum()) + refunds
-            second.append(Hypothesis(old.words, score + lm_scale * (new - old.lm_score), new))
-    return sorted(second, key=lambda hypothesis: -hypothesis.score)
-
-
-def format_lines(
-    name: str, found: list[Hypothesis], nbest: int | None, is_unspaced: bool
-) -> list[str]:
-    texts = [outputs.joined(hypothesis.words, is_unspaced) for hypothesis in found]
-    if nbest is None:
-        return [f"{name} {texts[0]}".rstrip(" ") + "\n"]
-    return [f"{name}\t{i + 1}\t{x.score:.3f}\t{texts[i]}\n" for i, x in enumerate(found)]
-
-
-def report_errors(
-    heard: list[tuple[str, list[Hypothesis]]], args: argparse.Namespace, tokens: Tokens
-) -> None:
-    errors, oracle = (ErrorRate(tokens, bool(args.lexicon), args.language) for _ in range(2))
-    for said, found in heard:
-        errors.add(said, found[0].text)
-        if args.nbest:
-            oracle.add(said, *(hypothesis.text for hypothesis in found))
-    if heard:
-        say(f"{errors.unit} error rate: {errors}")
-    if heard and args.nbest:
-        say(f"oracle error rate of the {args.nbest} best: {oracle}")
-
-
-def in_seconds(words: list[Word], shift: float) -> list[Word]:
-    return [word._replace(start=word.start * shift, end=word.end * shift) for word in words]
-
-
 def main(argv: list[str]) -> int:
-    args, problems = parse_arguments(argv), command.Problems()
-    has_graph = bool(args.hlg or args.save_hlg)
-    if args.hlg and not args.words:
-        args.words = default_table(args.hlg)
+    args = parse_arguments(argv)
     command.require(pysubs2=args.srt)
     written = [args.output, args.srt, *(args.srt.glob("*.srt") if args.srt else ())]
-    source = inputs.Inputs(args, written, False, problems)
-    srts = subtitles.paths_of(args.srt, [utterance.id for utterance in source.utterances])
-    is_unspaced = source.tokens.is_unspaced and not args.lexicon
-    read = [*source.files, args.words, args.arpa, args.hlg, args.rescore, args.hotwords]
+    source = inputs.Inputs(args, written, aligns=False)
+    source.files += [args.words, args.arpa, args.hlg, args.rescore, args.hotwords]
     saved_words = args.save_hlg and own_table(args.save_hlg)
-    files.check_outputs(
-        [args.output, args.ctm, args.save_hlg, saved_words, *source.outputs, *srts.values()], read
-    )
-    wanted = max(args.nbest or 1, RESCORED if args.rescore else 1)
-    lines, heard, times = [], [], []
-
+    outputs = Outputs(args, source, args.output, args.save_hlg, saved_words)
+    tokens, wanted = source.tokens, max(args.nbest or 1, RESCORED if args.rescore else 1)
     reranker = read_arpa(args.rescore) if args.rescore else None
-    search = (graph_search if has_graph else direct_search)(args, source.tokens)
-    aligner = None
-    if has_graph and (args.ctm or srts):
-        aligner = Aligner(
-            source.tokens, lexicon=args.lexicon, skip_untranscribed=False, frame_shift=1.0
+
+    # Times are in frames until the end, since the inputs' frames may differ in length.
+    graph = decoder = aligner = None
+    vocabulary = {"arpa": args.arpa, "words": args.words, "lexicon": args.lexicon}
+    vocabulary["open_vocabulary"] = not args.closed_vocabulary
+    search = {"lm_scale": args.lm_scale, "beam": args.beam}
+    if args.hlg or args.save_hlg:
+        from k2grad.decoding.graph import Graph  # which loads the backend
+
+        graph = (
+            Graph.load(tokens, args.hlg, args.words)
+            if args.hlg
+            else Graph.build(tokens, **vocabulary)
         )
+        if args.save_hlg:
+            graph.save(args.save_hlg)
+        if args.ctm or args.srt:
+            aligner = Aligner(tokens, lexicon=args.lexicon, skip_untranscribed=False, frame_shift=1)
+    else:
+        hot = {"hotwords": args.hotwords or (), "hotword_weight": args.hotword_weight}
+        decoder = Decoder(tokens, frame_shift=1, **vocabulary, **hot, **search)
+        if wanted > MOST_HYPOTHESES:
+            say(f"warning: --nbest gives at most {MOST_HYPOTHESES} lines for an utterance")
 
     def decode(utterance: Utterance, log_probs: Tensor) -> list[Hypothesis]:
-        found = search.nbest(log_probs, wanted)
-        reranked = rescore(found, search, reranker, args.lm_scale) if reranker else found
+        if graph:
+            found = graph.nbest(log_probs, wanted, **search)
+        elif decoder:
+            (found,) = decoder.nbest([log_probs], min(wanted, MOST_HYPOTHESES))
+        reranked = rescore(found, reranker, args.lm_scale, decoder) if reranker else found
         if not reranked:
             say(f"warning: {utterance.id}: not rescored; {args.rescore} lacks its words")
         return (reranked or found)[: args.nbest or 1]
 
-    results = source.results(decode, source.utterances, "decoding", threaded=not has_graph)
-    for utterance, log_probs, found in results:
-        lines += format_lines(utterance.id, found, args.nbest, is_unspaced)
+    lines, heard = [], []
+    for utterance, log_probs, found in source.results(
+        decode, source.utterances, "decoding", not graph
+    ):
+        for rank, each in enumerate(found, 1):
+            name, text = utterance.id, source.space.join(word.text for word in each.words)
+            ranked = f"{name}\t{rank}\t{each.score:.3f}\t{text}"
+            lines.append((ranked if args.nbest else f"{name} {text}".rstrip(" ")) + "\n")
         if utterance.text is not None:
-            heard.append((utterance.text, found))
-        if args.ctm or srts:
-            with problems.of(utterance.id):
+            heard.append([utterance.text, *(each.text for each in found)])
+        if args.ctm or args.srt:
+            with source.problems.of(utterance.id):
                 best = aligner.align([log_probs], [found[0].text])[0] if aligner else found[0]
-                shift = source.frame_shift(utterance)
-                words = in_seconds(best.words, shift)
-                times.append(outputs.Timed(utterance, len(log_probs) * shift, words, []))
-                if srts:
-                    files.write_text(
-                        srts[utterance.id], subtitles.as_srt(times[-1], None, is_unspaced)
-                    )
-
+                timed = rescaled(Alignment(best.words, []), source.frame_shift(utterance))
+                outputs.add(utterance, log_probs, timed, None)
     if lines:
         files.write_text(args.output, "".join(lines))
-    if times and args.ctm:
-        with problems.of(args.ctm):
-            files.write_text(args.ctm, outputs.as_ctm(times))
-    report_errors(heard, args, source.tokens)
-    return problems.exit_status()
+    outputs.finish()
+
+    errors, oracle = (ErrorRate(tokens, bool(args.lexicon), args.language) for _ in range(2))
+    for texts in heard:
+        errors.add(*texts[:2])
+        if args.nbest:
+            oracle.add(*texts)
+    if heard:
+        say(f"{errors.unit} error rate: {errors}")
+    if heard and args.nbest:
+        say(f"oracle error rate of the {args.nbest} best: {oracle}")
+    return source.problems.exit_status()

@@ -1,6 +1,5 @@
 """`k2grad doctor`. Each check runs in a process of its own, which may crash."""
 
-import importlib.metadata
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from pathlib import Path
 import k2grad
 from k2grad import selection
 from k2grad.diagnosis import k2_faults, trial
-from k2grad.diagnosis.k2_build import find_build, folder_of
+from k2grad.diagnosis.k2_build import find_build, folder_of, installed_version
 
 # Each package that is tried, and a name that tells it from a stray folder.
 _REQUIRED = {"torch": "Tensor", "numpy": "ndarray", "numba": "njit"}
@@ -34,7 +33,7 @@ def doctor() -> int:
     k2_error = trials["k2"].error
     _report_k2(trials["k2"], has_torch=trials["torch"].error is None)
     for name in _OPTIONAL:
-        _show(name, _installed_version(name) or "not installed (optional)")
+        _show(name, installed_version(name) or "not installed (optional)")
 
     try:
         choice = selection.backend_choice()
@@ -58,13 +57,6 @@ def _show(key: str, text: str) -> None:
     print(line, flush=True)
 
 
-def _installed_version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _report_required(name: str, result: trial.Trial) -> None:
     if result.error is None:
         _show(name, result.facts["version"])
@@ -72,10 +64,10 @@ def _report_required(name: str, result: trial.Trial) -> None:
         _show(name, "not installed")
         _show("  mend", f"pip install {name}")
     else:
-        index = folder_of(name)
-        _show(name, f"broken, in {index}" if index else "broken")
+        folder = folder_of(name)
+        _show(name, f"broken, in {folder}" if folder else "broken")
         _show("  error", result.error)
-        version = _installed_version(name) if name == "torch" else None  # the one that k2 needs
+        version = installed_version(name) if name == "torch" else None  # the one that k2 needs
         pin = f"=={version.partition('+')[0]}" if version else ""
         _show("  mend", f"pip install --force-reinstall {name}{pin}")
 
@@ -85,14 +77,14 @@ def _report_k2(result: trial.Trial, has_torch: bool) -> None:
         _show("k2", "not installed (optional: the fallback stands in for it)")
         return
     build = find_build()
-    index = f", in {build.folder}" if build.folder else ""
+    folder = f", in {build.folder}" if build.folder else ""
     if result.error is None:
-        version = result.facts["version"] or _installed_version("k2") or "unknown version"
-        _show("k2", version + (f", built for torch {build.torch}" if build.torch else "") + index)
+        version = result.facts["version"] or installed_version("k2") or "unknown version"
+        _show("k2", version + (f", built for torch {build.torch}" if build.torch else "") + folder)
     elif not has_torch:
-        _show("k2", f"installed{index}, but it needs a working torch")
+        _show("k2", f"installed{folder}, but it needs a working torch")
     else:
-        _show("k2", f"installed but broken{index}")
+        _show("k2", f"installed but broken{folder}")
         _show("  error", result.error)
         faults = k2_faults.find_faults(result.error)
         for fault in faults:

@@ -39,7 +39,9 @@ def run(target: str, arguments: Sequence[str], fuse: bool, is_module: bool) -> i
         return _fail(str(error), _USAGE_ERROR)
 
     # Tried once here, so that a broken k2 is reported once and can crash no worker.
-    failure = None if choice == "fallback" else _k2_failure(folder)
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = str(folder.resolve())  # as the script will have it
+    failure = None if choice == "fallback" else trial.try_import("k2", "Fsa").error
     if failure and choice == "k2":
         return _fail(selection.refusal(failure), 1)
     if failure and not trial.is_absent("k2", failure):
@@ -94,13 +96,6 @@ def _become(command: list[str], environment: dict[str, str]) -> int:
 def _fail(message: str, status: int) -> int:
     print(f"k2grad run: error: {message}", file=sys.stderr)
     return status
-
-
-def _k2_failure(folder: Path) -> str | None:
-    """The error of `import k2` in a Python whose sys.path starts with `folder`."""
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        sys.path[0] = str(folder.resolve())
-    return trial.try_import("k2", "Fsa").error
 
 
 def _interpreter() -> tuple[list[str], dict[str, str]]:

@@ -46,7 +46,11 @@ def _served_devices(tell: _Tell) -> dict[str, torch.device]:
         )
         tell(f"  {operation}", " ".join("; ".join(choices).split()))
     if torch.cuda.is_available():
-        tell("  lattices", _place_of_lattices())
+        where = "by way of the CPU, as the fallback has no kernels for a GPU"
+        if (k2 := k2grad.get_backend()).__name__ == "k2":
+            where = "on the CPU alone, as this k2 has no CUDA"
+            where = "k2's own, on the GPU" if k2.with_cuda else where
+        tell("  lattices", where)
     return devices
 
 
@@ -57,13 +61,6 @@ def _kernels_on(device: torch.device) -> str:
     return " and ".join(f"{name} for {operation}" for operation, name in names.items())
 
 
-def _place_of_lattices() -> str:
-    k2 = k2grad.get_backend()
-    if k2.__name__ != "k2":
-        return "by way of the CPU, as the fallback has no kernels for a GPU"
-    return "k2's own, on the GPU" if k2.with_cuda else "on the CPU alone, as this k2 has no CUDA"
-
-
 def _gradient_error(device: torch.device) -> float:
     """The largest difference from torch's CTC, in the loss or its gradient."""
     shape = (len(_TARGETS), max(_LENGTHS), _CLASSES)
@@ -71,12 +68,9 @@ def _gradient_error(device: torch.device) -> float:
     log_probs = logits.requires_grad_().log_softmax(-1)
     graphs = k2grad.get_backend().ctc_graph(_TARGETS).to(device)
     ours = -k2grad.intersect_tot_scores(graphs, log_probs.to(device), _LENGTHS).sum().cpu()
+    targets, lengths, sizes = map(torch.tensor, (_TARGETS, _LENGTHS, [*map(len, _TARGETS)]))
     theirs = torch.nn.functional.ctc_loss(
-        log_probs.transpose(0, 1),
-        torch.tensor(_TARGETS),
-        torch.tensor(_LENGTHS),
-        torch.tensor([len(target) for target in _TARGETS]),
-        reduction="sum",
+        log_probs.transpose(0, 1), targets, lengths, sizes, 0, "sum"
     )
     (difference,) = torch.autograd.grad(ours - theirs, logits)
     return float(torch.maximum(difference.abs().max(), (ours - theirs).detach().abs()))

@@ -33,6 +33,8 @@ _LEAST_LIKENESS = 0.4
 _MOST_EXCESS = 4  # a transcript that needs so many times its audio's frames is not searched
 _NOBODY, _SKIPPED = -1, -2  # owners of nodes, besides the words
 _SCORES_AT_ONCE = 1 << 20
+_NO_PATH = "the log-probs give every alignment of the transcript a probability of 0"
+_NOT_HEARD = "the transcript is mostly not in its audio: {} of its {} words were not heard"
 
 
 class _Builder:
@@ -166,8 +168,8 @@ def _unread(sizes: dict[int, int], passed: Set[int], heard: Array, is_onset: Arr
     for is_said, group in itertools.groupby(sizes, set(owners.tolist()).__contains__):
         run = list(group)
         if not is_said and not passed.isdisjoint(run):
-            place = np.searchsorted(owners, run[0])
-            ratio = is_onset[edges[place] : edges[place + 1]].sum() / sum(sizes[i] for i in run)
+            at = np.searchsorted(owners, run[0])
+            ratio = is_onset[edges[at] : edges[at + 1]].sum() / sum(sizes[i] for i in run)
             if len(run) > _MOST_MISHEARD or not _LEAST_RATIO <= ratio <= _MOST_RATIO:
                 unread.update(run)
     return unread
@@ -206,6 +208,8 @@ class Aligner:
         >>> [(word.text, word.start, word.end) for word in alignment.words]
         [('No,', 0.02, 0.08), ('on!', 0.12, 0.16)]
     """
+
+    _language = "en"  # for a pickle that has none
 
     def __init__(
         self,
@@ -255,10 +259,16 @@ class Aligner:
         if self._speller is tokens.letters and not tokens.boundary:
             words = [unit for x in words for unit in writing.split_unspaced(x, tokens.letters)]
         is_spoken = self._is_spoken[frames.argmax(1)]
-        extras, split_cost = (
-            _any_speech(frames, is_spoken, tokens.blank),
-            _split_cost(frames, is_spoken),
-        )
+        extras = _any_speech(frames, is_spoken, tokens.blank)
+        split_cost = _split_cost(frames, is_spoken)
+
+        def failure(cause: str) -> ValueError:
+            if (needed := trellis.min_frames) > (given := len(frames)):
+                cause = (
+                    f"the transcript is too long for its audio: it needs {needed} frames "
+                    f"({needed * shift:.2f} s), but there are {given} ({given * shift:.2f} s)"
+                )
+            return ValueError(cause)
 
         # The first search finds which words were said. If not all, a second times those.
         unread: set[int] | None = None if self._skips else set()
@@ -266,11 +276,8 @@ class Aligner:
             builder = _Builder(tokens, self._speller, self._language, self._skips, split_cost)
             trellis = builder.build(words, unread)
             most = len(frames) * (_MOST_EXCESS if unread is None else 1)
-            if trellis.min_frames > most:
-                raise self._failure(trellis, len(frames), "")
-            if (found := trellis.best_path(frames, extras)) is None:
-                cause = "the log-probs give every alignment of the transcript a probability of 0"
-                raise self._failure(trellis, len(frames), cause)
+            if trellis.min_frames > most or (found := trellis.best_path(frames, extras)) is None:
+                raise failure(_NO_PATH)
             nodes, at_rest = found
             columns, owners = trellis.nodes["column"][nodes], np.array(builder.owners)[nodes]
             passed = builder.sizes.keys() - set(np.unique(owners).tolist())
@@ -282,7 +289,7 @@ class Aligner:
             if 2 * len(passed) > len(builder.sizes):
                 said = b"".join(tokens.letters.texts[x] for x in frames.argmax(1)[is_onset])
                 if unread or not _are_alike(said, "".join(words[i] for i in sorted(passed))):
-                    raise self._not_heard(trellis, len(frames), len(passed), len(builder.sizes))
+                    raise failure(_NOT_HEARD.format(len(passed), len(builder.sizes)))
 
         is_wild = columns == len(tokens)
         # What matches anything takes the speech that it covers, or with none, its first frame.
@@ -290,7 +297,7 @@ class Aligner:
         heard = set(owners[~is_wild | has_speech].tolist()) | writing.in_notes(words)
         mute = [i for i in builder.sizes.keys() - heard if words[i][0].isalnum()]
         if self._skips and 2 * len(mute) > len(builder.sizes):
-            raise self._not_heard(trellis, len(frames), len(mute), len(builder.sizes))
+            raise failure(_NOT_HEARD.format(len(mute), len(builder.sizes)))
         is_first = np.diff(nodes, prepend=-1) != 0
         counts = np.where(is_wild, np.where(has_speech, is_spoken, is_first), ~at_rest)
         own = np.flatnonzero(counts & (owners >= 0))
@@ -301,16 +308,3 @@ class Aligner:
         ends = skipped[np.diff(nodes[skipped], append=-1) != 0] + 1
         spans = zip(seconds(starts, shift), seconds(ends, shift), strict=True)
         return Alignment(timed_words(words, owners[own], own, scores, shift), list(spans))
-
-    def _not_heard(self, trellis: Trellis, num_frames: int, count: int, words: int) -> ValueError:
-        share = f"{count} of its {words} words were not heard"
-        cause = f"the transcript is mostly not in its audio: {share}"
-        return self._failure(trellis, num_frames, cause)
-
-    def _failure(self, trellis: Trellis, num_frames: int, cause: str) -> ValueError:
-        needed, shift = trellis.min_frames, self._frame_shift
-        too_long = (
-            f"the transcript is too long for its audio: it needs {needed} frames "
-            f"({needed * shift:.2f} s), but there are {num_frames} ({num_frames * shift:.2f} s)"
-        )
-        return ValueError(too_long if needed > num_frames else cause)

@@ -40,9 +40,8 @@ class LanguageModel:
         # would join words to pay for fewer. So a word that is spelled out gets this much back.
         unknown = float(self.scores_alone(np.array([self.unknown]))[0])
         floor = -2 * math.log(max(len(words) / _FEWEST_WORDS, 1))
-        self.refund = (
-            max(floor - unknown, 0.0) if self.unknown >= 0 and unknown > _NEVER / 2 else 0.0
-        )
+        is_open = self.unknown >= 0 and unknown > _NEVER / 2
+        self.refund = max(floor - unknown, 0.0) if is_open else 0.0
 
     @classmethod
     def uniform(cls, words: list[str]) -> "LanguageModel":

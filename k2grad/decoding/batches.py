@@ -64,9 +64,8 @@ def rows_of(log_probs: Scores | Sequence[Scores], lengths: Integers | None) -> l
     if lengths is None:
         return rows
     sizes = one_per_row("lengths", lengths, len(rows)).tolist()
-    for i, row in enumerate(rows):
-        if not 0 <= sizes[i] <= len(row):
-            check_lengths("lengths", [0] * i + sizes[i : i + 1], len(row), "it has {} frames")
+    for i in (i for i, row in enumerate(rows) if not 0 <= sizes[i] <= len(row)):
+        check_lengths("lengths", [0] * i + sizes[i : i + 1], len(rows[i]), "it has {} frames")
     return [row[:size] for row, size in zip(rows, sizes, strict=True)]
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from k2grad.decoding.arpa import LanguageModel, read_arpa
 from k2grad.decoding.batches import Scores, check_positive, for_each_row, normalized, rows_of
-from k2grad.decoding.lexicon import Lexicon, read_phrases, read_word_list, speller_of
+from k2grad.decoding.lexicon import Lexicon, read_hotwords, read_word_list, speller_of
 from k2grad.decoding.results import Hypothesis, Word, timed_words
 from k2grad.decoding.spelling import Speller
 from k2grad.decoding.tokens import Tokens
-from k2grad.decoding.vocabulary import Vocabulary, distinct_words
+from k2grad.decoding.vocabulary import Vocabulary
 from k2grad.ops.beam.layout import NO_WORD, STEP
 from k2grad.ops.beam.search import Path, Search, join_steps
 from k2grad.runtime.arrays import Array
@@ -36,7 +36,11 @@ def language_model(
     if words is None:
         return LanguageModel.uniform(list(speller.words) if isinstance(speller, Lexicon) else [])
     listed = read_word_list(words) if isinstance(words, str | os.PathLike) else words
-    return LanguageModel.uniform(distinct_words(listed, speller))
+    # Of words that differ only in a case that the tokens lack, the first. A lexicon tells more.
+    firsts: dict[str, str] = {}
+    for word in listed:
+        firsts.setdefault(word if isinstance(speller, Lexicon) else speller.cased(word), word)
+    return LanguageModel.uniform(list(firsts.values()))
 
 
 class Decoder:
@@ -94,14 +98,12 @@ class Decoder:
         if not 0 <= lm_scale < math.inf:
             raise ValueError(f"lm_scale must be a finite number of 0 or more, not {lm_scale}")
         speller = speller_of(tokens, lexicon)
-        phrases = read_phrases(hotwords) if isinstance(hotwords, str | os.PathLike) else [*hotwords]
+        phrases = read_hotwords(hotwords, hotword_weight)
         model = language_model(speller, arpa, words)
         is_free = arpa is None and words is None and lexicon is None
         has_unknown = arpa is not None and lexicon is None and model.unknown >= 0
         is_open = is_free or (has_unknown and bool(open_vocabulary))
-        self._vocabulary = Vocabulary(
-            model, speller, tokens, phrases, hotword_weight, lm_scale, is_open
-        )
+        self._vocabulary = Vocabulary(model, speller, tokens, phrases, lm_scale, is_open)
         self._is_greedy = is_free and not self._vocabulary.has_hotwords
         # The start of a hotword is lent its bonus, which must not push the others out of the beam.
         self._beam = beam + self._vocabulary.loan
@@ -184,14 +186,23 @@ class Decoder:
         return words
 
 
-def spelling_score(decoder: Decoder, word: str) -> float:
-    """What a word that the decoder heard paid for being spelled out, if it was."""
-    return decoder._vocabulary.spelling_score(word)
+def rescore(
+    first: list[Hypothesis], model: LanguageModel, lm_scale: float, decoder: Decoder | None
+) -> list[Hypothesis]:
+    """Puts a second language model's scores in the place of the first's, where it has any.
 
-
-def refund_of(decoder: Decoder) -> float:
-    """What each such word got back of its model's <unk>."""
-    return decoder._vocabulary.refund
+    A word that the decoder spelled out no longer pays for its letters, if the second knows it.
+    """
+    sentences, second = [[word.text for word in old.words] for old in first], []
+    for old, words, new in zip(first, sentences, model.log_probs(sentences).tolist(), strict=True):
+        score = old.score + lm_scale * (new - old.lm_score)
+        if decoder:
+            is_known = model.ids_of(words, model.unknown) != model.unknown
+            paid = np.array([*map(decoder._vocabulary.spelling_score, words)])
+            refund = lm_scale * model.refund - decoder._vocabulary.refund
+            score += float(refund * np.count_nonzero(paid[~is_known]) - paid[is_known].sum())
+        second += [Hypothesis(old.words, score, new)] * (new > -math.inf)
+    return sorted(second, key=lambda hypothesis: -hypothesis.score)
 
 
 class Stream:

@@ -128,10 +128,8 @@ class Graph:
     ) -> list[Hypothesis]:
         """(T, C) -> the n best word sequences within the beam. Their words have no times."""
         self._scale(lm_scale)
-        frames, blank = (
-            torch.from_numpy(normalized(log_probs, len(self._tokens))),
-            self._tokens.blank,
-        )
+        frames = torch.from_numpy(normalized(log_probs, len(self._tokens)))
+        blank = self._tokens.blank
         frames[:, [0, blank]] = frames[:, [blank, 0]]
         with patch():
             # Lattices grow fast with their beam, so take the narrowest that holds enough.

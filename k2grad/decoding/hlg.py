@@ -4,11 +4,8 @@ Each history has a copy of the tree above the words that it has n-grams for. As 
 backing off is one more path, which is open even to a word that has its own n-gram.
 """
 
-from __future__ import annotations
-
-import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +14,7 @@ from k2grad.decoding.results import notify
 from k2grad.decoding.spelling import Speller
 from k2grad.decoding.vocabulary import spell_words
 from k2grad.ops.beam.ngrams import follow_each, parents_of
-from k2grad.ops.beam.tree import Tree, grow_tree
+from k2grad.ops.beam.tree import grow_tree
 from k2grad.runtime.arrays import Array, ranges_of
 
 MOST_ARCS = 50_000_000
@@ -36,16 +33,11 @@ class Arcs(NamedTuple):
 
 def _joined(parts: Sequence[Sequence[Array | float]]) -> Arcs:
     columns = zip(*(np.broadcast_arrays(*part) for part in parts), strict=True)
-    kinds = [np.int32] * 4 + [np.float32]
-    return Arcs(
-        *(
-            np.concatenate(x, dtype=kind, casting="unsafe")
-            for x, kind in zip(columns, kinds, strict=True)
-        )
-    )
+    kinds = zip(columns, [np.int32] * 4 + [np.float32], strict=True)
+    return Arcs(*(np.concatenate(x, dtype=kind, casting="unsafe") for x, kind in kinds))
 
 
-def _check_size(arcs: int | np.integer[Any]) -> None:
+def _check_size(arcs: int) -> None:
     if arcs > MOST_ARCS:
         raise ValueError(
             f"the graph would have over {MOST_ARCS:,} arcs, which is the limit for saving one; "
@@ -54,7 +46,7 @@ def _check_size(arcs: int | np.integer[Any]) -> None:
 
 
 def _ranges(starts: Array, ends: Array) -> tuple[Array, Array]:
-    """For every place in each range: which range, and the place."""
+    """For every index in each range: which range, and the index."""
     sizes = ends - starts
     _check_size(int(sizes.sum(dtype=np.int64)))
     return np.repeat(np.arange(len(sizes)), sizes), ranges_of(sizes, starts)
@@ -77,31 +69,22 @@ def _warn_of_better_backoffs(grams: Array) -> None:
         )
 
 
-def _with_backoffs(grams: Array, histories: Array) -> tuple[Array, Array, Array]:
+def _with_backoffs(grams: Array, histories: Array) -> tuple[Array, ...]:
     """Each history and each that it backs off to: which was given, the history, and the weight."""
     parts: list[tuple[Array, ...]]
-    parts = [(np.arange(len(histories)), histories, np.zeros(len(histories)))]
+    parts = [(np.arange(len(histories)), histories.astype(np.int64), np.zeros(len(histories)))]
     while parts[-1][1].any():
-        places, rows, weights = (column[parts[-1][1] > 0] for column in parts[-1])
-        parts.append((places, grams["shorter"][rows], weights + grams["backoff"][rows]))
-    places, rows, weights = map(np.concatenate, zip(*parts, strict=True))
-    return places, rows.astype(np.int64), weights
-
-
-def _tree_of(model: LanguageModel, speller: Speller) -> tuple[Array, Tree]:
-    def spell(word: str) -> list[list[int]]:
-        with contextlib.suppress(ValueError):
-            return speller.spellings(word)
-        return []
-
-    if not (spelled := spell_words(model.words, spell, speller)):
-        raise ValueError("the graph would have no words")
-    return np.array([i for i, _ in spelled]), grow_tree([tokens for _, tokens in spelled])
+        given, rows, weights = (column[parts[-1][1] > 0] for column in parts[-1])
+        parts.append((given, grams["shorter"][rows], weights + grams["backoff"][rows]))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _spelled_model(model: LanguageModel, speller: Speller) -> tuple[Arcs, Array]:
     """LG, from tokens to words, and the score of ending in each state."""
-    (ids, tree), grams = _tree_of(model, speller), model.grams
+    if not (spelled := spell_words(model.words, speller.spellings, speller)):
+        raise ValueError("the graph would have no words")
+    ids, grams = np.array([i for i, _ in spelled]), model.grams
+    tree = grow_tree([tokens for _, tokens in spelled])
     # Each word's unigram score is taken early, and put right at its end, so that beams prune well.
     early = tree.best_below(np.repeat(model.scores_alone(ids), np.diff(tree.splits)))
     # A state's key is history * width + node. One more node waits for the separator.
@@ -131,14 +114,12 @@ def _spelled_model(model: LanguageModel, speller: Speller) -> tuple[Arcs, Array]
     if speller.needs_pause:
         parts.append((words[0], states(said["after"] * width + word_end), *words[1:], scores))
         i, after, weights = _with_backoffs(grams, roots // width)
-        parts.append(
-            (states(roots + word_end)[i], states(after * width), *speller.pauses, 0, weights)
-        )
+        waiting = states(roots + word_end)[i]
+        parts.append((waiting, states(after * width), *speller.pauses, 0, weights))
     else:
         i, after, weights = _with_backoffs(grams, said["after"])
-        parts.append(
-            (words[0][i], states(after * width), words[1][i], words[2][i], scores[i] + weights)
-        )
+        source, *outputs = (column[i] for column in words)
+        parts.append((source, states(after * width), *outputs, scores[i] + weights))
     parts += [(states(roots), states(roots), token, 0, 0.0) for token in speller.pauses]
 
     graph = _joined(parts)
@@ -188,25 +169,16 @@ def _with_topology(graph: Arcs, finals: Array, width: int) -> Arcs:
     ]
     sources, starts, ends = (np.concatenate(column) for column in zip(*spans, strict=True))
     owners, arcs = _ranges(starts, ends)
-    moves = _joined(
-        [
-            (sources[owners], holds[targets[arcs]], *(column[arcs] for column in graph[2:])),
-            (holds, holds, tokens, 0, 0.0),
-        ]
-    )
-    del owners, arcs
+    onward = sources[owners], holds[targets[arcs]], *(column[arcs] for column in graph[2:])
+    moves = _joined([onward, (holds, holds, tokens, 0, 0.0)])
+    del owners, arcs, onward
     twins = shared[groups][moves.dests - len(rests)]
-    _check_size(len(twins) + np.count_nonzero(twins >= 0))
+    _check_size(len(twins) + int(np.count_nonzero(twins >= 0)))
     ending = np.append(finals, finals[states])
     last, ends = max(holds[-1], shared.max()) + 1, np.flatnonzero(ending > -np.inf)
-    return _joined(
-        [
-            moves,
-            [column[twins >= 0] for column in moves._replace(dests=twins)],
-            (np.append(rests, holds), np.append(rests, states), 0, 0, 0.0),
-            (ends, last, -1, -1, ending[ends]),
-        ]
-    )
+    to_shared = [column[twins >= 0] for column in moves._replace(dests=twins)]
+    blanks = np.append(rests, holds), np.append(rests, states), 0, 0, 0.0
+    return _joined([moves, to_shared, blanks, (ends, last, -1, -1, ending[ends])])
 
 
 def compile_hlg(model: LanguageModel, speller: Speller, blank: int) -> Arcs:

@@ -1,17 +1,21 @@
-"""Lists of words, and pronunciation lexicons."""
+"""Lists of words and of hotwords, and pronunciation lexicons."""
 
+import math
+import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from k2grad.decoding.results import notify
 from k2grad.decoding.spelling import MARKER, Speller, Way, chain
 from k2grad.decoding.tokens import Tokens
 from k2grad.ops.beam.layout import CONTINUES, OPENS
-from k2grad.text import FilePath, read_fields
+from k2grad.text import FilePath, read_fields, read_text
 
 _SILENCE = re.compile(r"[<\[!]?(sil|sp|spn|nsn|pau)[>\]]?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+\.\d*|\.\d+|[01]")
+_UNCOMMENTED = re.compile(r"^[^\S\n]*([^\s#].*)", re.MULTILINE)
+_WEIGHTED = re.compile(r"(.*?)\s*(?:(?<!\d):|\t)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 
 
 def read_word_list(path: FilePath) -> list[str]:
@@ -25,10 +29,30 @@ def read_word_list(path: FilePath) -> list[str]:
     return [fields[0] for _, fields in lines]
 
 
-def read_phrases(path: FilePath) -> list[str]:
-    phrases = [" ".join(fields) for _, fields in read_fields(path) if not fields[0].startswith("#")]
-    if not phrases:
-        notify(f"{path}: it holds no hotwords")
+def read_hotwords(source: FilePath | Iterable[str], usual: float) -> list[tuple[str, float]]:
+    """Each phrase with its weight, which its line may end with: after a colon, or after a tab."""
+    if not isinstance(source, str | os.PathLike):
+        lines = list(source)
+    elif not (lines := _UNCOMMENTED.findall(unicodedata.normalize("NFC", read_text(source)))):
+        notify(f"{source}: it holds no hotwords")
+    phrases = []
+    for line in filter(None, map(str.strip, lines)):
+        weighted = _WEIGHTED.fullmatch(line)
+        phrase, weight = (weighted[1], float(weighted[2])) if weighted else (line, usual)
+        if not phrase or re.search(r"(^|\s):(\S|$)", phrase):
+            raise ValueError(
+                f"the hotword {line!r} must be words and then a number, as in WORD :4.0"
+            )
+        if not 0 <= weight < math.inf:
+            raise ValueError(
+                f"the weight of the hotword {phrase!r} must be 0 or more, not {weight}"
+            )
+        phrases.append((phrase, weight))
+    if lists := [x for x, _ in phrases if re.search(r"[,;\t\u3001\uff0c\uff1b]\s*\w|\D:\w", x)]:
+        notify(
+            f"{len(lists)} of the hotwords look like lists, but a line counts only as a whole "
+            f"phrase, so give each a line of its own, as in WORD or WORD :4.0; first, {lists[0]!r}"
+        )
     return phrases
 
 
@@ -58,7 +82,7 @@ class Lexicon:
 
         self._folded: dict[str, list[list[int]]] = {}
         for word, spellings in self.words.items():
-            self._folded[word.casefold()] = [*self._folded.get(word.casefold(), ()), *spellings]
+            self._folded.setdefault(word.casefold(), []).extend(spellings)
         real = (each for word, each in self.words.items() if not MARKER.fullmatch(word))
         spoken = {token for each in real for spelling in each for token in spelling}
         silences = (i for name, i in self._ids.items() if _SILENCE.fullmatch(name))
@@ -88,9 +112,11 @@ class Lexicon:
                 return found
         raise ValueError(f"has {name!r}, which is not one of the tokens")
 
-    def _find(self, word: str) -> list[list[int]]:
+    def units(self, word: str) -> list[list[int]]:
         word = unicodedata.normalize("NFC", word)
         return self.words.get(word) or self._folded.get(word.casefold(), [])
+
+    spellings = units  # since a unit is a token here
 
     def cased(self, text: str) -> str:
         return text.casefold()
@@ -99,15 +125,10 @@ class Lexicon:
         return character == "'" or unicodedata.category(character)[0] in "LMN"
 
     def ways(self, text: str, opens: bool = True) -> list[Way]:
-        return [chain(spelling) for spelling in self._find(text)]
+        return [chain(spelling) for spelling in self.units(text)]
 
-    def units(self, word: str) -> list[Sequence[int]]:
-        return [*self._find(word)]
-
-    def spellings(self, word: str) -> list[list[int]]:
-        if found := self._find(word):
-            return found
-        raise ValueError(f"{word!r} is not in {self._path}")
+    def fault(self, word: str) -> str:
+        return f"{word!r} is not in {self._path}"
 
 
 def speller_of(tokens: Tokens, lexicon: FilePath | None) -> Speller:

@@ -1,5 +1,6 @@
 """The ways in which tokens can say a word: by their letters, or by a lexicon."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -34,11 +35,14 @@ class Speller(Protocol):
     def ways(self, text: str, opens: bool = True) -> list[Way]:
         """For a word, or else for a later part of one. There are none if it cannot be said."""
 
-    def units(self, word: str) -> list[Sequence[int]]:
+    def units(self, word: str) -> Sequence[Sequence[int]]:
         """Its spellings in the search's tree."""
 
     def spellings(self, word: str) -> list[list[int]]:
-        """Its usual tokens. Raises ValueError if there are none."""
+        """Its usual tokens, if it has any."""
+
+    def fault(self, word: str) -> str:
+        """Why it has none."""
 
 
 class _Cases(dict[int, str]):
@@ -63,25 +67,25 @@ class Letters:
         names = [unicodedata.normalize("NFC", symbol) for symbol in symbols]
         self._by_name = {name: i for i, name in enumerate(names) if i != blank}
         self._tokenizer, self.is_spaced = tokenizer, boundary is not None
-        marked = [name for name in self._by_name if boundary and name.startswith(boundary)]
-        self.needs_pause = boundary in marked and boundary not in (WORD_START, WORD_PIECE)
-        self.pauses = [self._by_name[name] for name in marked if name == boundary]
-        self.pauses *= self.needs_pause
+        self.needs_pause = boundary in self._by_name and boundary not in (WORD_START, WORD_PIECE)
+        self.pauses = [self._by_name[boundary]] if boundary and self.needs_pause else []
         self._lead = b" " if self.is_spaced and not self.needs_pause else b""
 
         self.texts = [b"" if i == blank else self._text(x, boundary) for i, x in enumerate(names)]
         self._by_text = {text: i for i, text in enumerate(self.texts) if text}
         self._prefixes = {text[:n] for text in self._by_text for n in range(1, len(text) + 1)}
-        self._single_bytes = b"".join(text for text in self._by_text if len(text) == 1)
         plain = (self.texts[i] for name, i in self._by_name.items() if not MARKER.fullmatch(name))
-        self._cases = _Cases(set(b"".join(plain).decode(errors="ignore")) - {" "})
-        self.alphabet = self._cases.alphabet
-        self._has_both_cases = any(
-            x.isupper() and x.lower() in self.alphabet for x in self.alphabet
-        )
+        self.alphabet = alphabet = set(b"".join(plain).decode(errors="ignore")) - {" "}
+        self._cases = _Cases(alphabet)
+        self._has_both_cases = any(x.isupper() and x.lower() in alphabet for x in alphabet)
+        inner = CONTINUES if self.is_spaced else CONTINUES | OPENS
         self.pieces: list[tuple[int, Sequence[int]]] = [
-            (self._roles(text), text.removeprefix(b" ")) for text in self.texts
+            (OPENS, x[1:]) if x.startswith(b" ") else (inner * bool(x), x) for x in self.texts
         ]
+
+    @functools.cached_property
+    def _single_bytes(self) -> bytes:
+        return b"".join(text for text in self._by_text if len(text) == 1)
 
     def _text(self, name: str, boundary: str | None) -> bytes:
         if byte := _BYTE.fullmatch(name):
@@ -91,13 +95,6 @@ class Letters:
         elif boundary and (name == boundary or not self.needs_pause):
             name = name.replace(boundary, " ")
         return name.encode(errors="replace")
-
-    def _roles(self, text: bytes) -> int:
-        if not text:
-            return 0
-        if text.startswith(b" "):
-            return OPENS
-        return CONTINUES if self.is_spaced else CONTINUES | OPENS
 
     def can_write(self, character: str) -> bool:
         return set(character.translate(self._cases)) <= self.alphabet
@@ -160,8 +157,9 @@ class Letters:
                 at, token = longest[at]
                 tokens.append(token)
             return [tokens]
+        return []
+
+    def fault(self, word: str) -> str:
         for odd in (x for x in unicodedata.normalize("NFC", word) if not self.can_write(x)):
-            raise ValueError(
-                f"the character {odd!r} (U+{ord(odd):04X}) in {word!r} is outside the token set"
-            )
-        raise ValueError(f"the tokens cannot be joined into {word!r}")
+            return f"the character {odd!r} (U+{ord(odd):04X}) in {word!r} is outside the token set"
+        return f"the tokens cannot be joined into {word!r}"

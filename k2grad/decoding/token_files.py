@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from k2grad.text import FilePath, read_text, symbol_table
 
@@ -15,22 +15,23 @@ Tokenizer: TypeAlias = Callable[[str], Sequence[str]]
 _SPACE, _NOTHING = "\0space", "\0nothing"
 
 
-class TokenFile(NamedTuple):
-    symbols: list[str]
-    tokenizer: Tokenizer | None = None
-
-
-def read_tokens(path: FilePath) -> TokenFile:
+def read_tokens(path: FilePath) -> tuple[list[str], Tokenizer | None]:
     suffix = Path(path).suffix.lower()
     if suffix == ".model":
-        return _read_sentencepiece(path)
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            model = SentencePieceProcessor(model_proto=Path(path).read_bytes() or b"?")
+        except (RuntimeError, ValueError):
+            raise ValueError(f"{path}: this is not a sentencepiece model") from None
+        return model.id_to_piece(list(range(len(model)))), model.encode_as_pieces
     text = read_text(path)
     table, tokenizer = _from_json(path, text) if suffix == ".json" else (_table(path, text), None)
     # k2's tables end with #0, #1 and so on, which only graphs use.
     ids = [i for i, symbol in table.items() if not re.fullmatch(r"#\d+", symbol)]
     for missing in sorted(set(range(max(len(ids), 2))) - set(ids)):
         raise ValueError(f"{path}: no token has id {missing}")
-    return TokenFile([table[i] for i in range(len(ids))], tokenizer)
+    return [table[i] for i in range(len(ids))], tokenizer
 
 
 def _has_mark(names: Iterable[str]) -> bool:
@@ -44,11 +45,11 @@ def _table(path: FilePath, text: str) -> dict[int, str]:
         lines = text.split("\n")
         if lines.count(" ") == 1 and not _has_mark(lines):
             lines[lines.index(" ")] = _SPACE
-        table = symbol_table(path, "\n".join(lines))
+        text = "\n".join(lines)
     else:
         text = re.sub(r"^ [ \t]+(?=\d+[ \t]*$)", f"{_SPACE} ", text, flags=re.MULTILINE)
         text = re.sub(r"^[ \t]*(?=\d+[ \t]*$)", f"{_NOTHING} ", text, flags=re.MULTILINE)
-        table = symbol_table(path, text)
+    table = symbol_table(path, text)
     names = {symbol.lower() for symbol in table.values()}
     has_blank = bool(names & {"<blk>", "<blank>", "<pad>", "[pad]", "<eps>"})
     meant = {_SPACE: " ", _NOTHING: " " if has_blank and not _has_mark(names) else ""}
@@ -59,7 +60,12 @@ def _from_json(path: FilePath, text: str) -> tuple[dict[int, str], Tokenizer | N
     try:
         content: Any = json.loads(text)
         if isinstance(content, dict) and isinstance(content.get("model"), dict):
-            return _from_tokenizer_json(text)
+            import tokenizers
+
+            model = tokenizers.Tokenizer.from_str(text)
+            model.no_padding()
+            table = {i: symbol for symbol, i in model.get_vocab().items()}
+            return table, lambda word: model.encode(word, add_special_tokens=False).tokens
         if isinstance(content, dict) and isinstance(content.get("labels"), list):
             content = content["labels"]  # pyctcdecode's alphabet.json
         if isinstance(content, list):
@@ -72,22 +78,3 @@ def _from_json(path: FilePath, text: str) -> tuple[dict[int, str], Tokenizer | N
             f"{path}: this is not a JSON object of tokens and their ids, a list of tokens, "
             f"or a tokenizer.json: {error}"
         ) from None
-
-
-def _from_tokenizer_json(text: str) -> tuple[dict[int, str], Tokenizer]:
-    import tokenizers
-
-    model = tokenizers.Tokenizer.from_str(text)
-    model.no_padding()
-    table = {i: symbol for symbol, i in model.get_vocab().items()}
-    return table, lambda word: model.encode(word, add_special_tokens=False).tokens
-
-
-def _read_sentencepiece(path: FilePath) -> TokenFile:
-    import sentencepiece
-
-    try:
-        model = sentencepiece.SentencePieceProcessor(model_proto=Path(path).read_bytes() or b"?")
-    except (RuntimeError, ValueError):
-        raise ValueError(f"{path}: this is not a sentencepiece model") from None
-    return TokenFile(model.id_to_piece(list(range(len(model)))), model.encode_as_pieces)

@@ -123,7 +123,12 @@ class Tokens:
             ValueError: The tokens cannot spell a word.
         """
         words = words.split() if isinstance(words, str) else words
-        return [i for word in words for i in self.letters.spellings(word)[0] + self.letters.pauses]
+        ids = []
+        for word in words:
+            if not (spellings := self.letters.spellings(word)):
+                raise ValueError(self.letters.fault(word))
+            ids += spellings[0] + self.letters.pauses
+        return ids
 
     def words_of(self, labels: Integers) -> list[str]:
         """(T,) labels, one for each frame -> the words that they say.

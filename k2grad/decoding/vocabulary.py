@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -20,7 +19,6 @@ from k2grad.runtime.arrays import Array, splits_of
 
 # A hotword earns its weight for each unit up to this. So a short one is not heard everywhere.
 _MOST_UNITS = 5
-_WEIGHTED = re.compile(r"(.*?)(?:\s+|(?<=\D)):\s*([-+]?(?:\d+\.?\d*|\.\d+))\s*")  # WORD :4.0
 
 
 def spell_words(
@@ -34,24 +32,11 @@ def spell_words(
             spellings = spell(word)
             spelled += [(i, spelling) for spelling in spellings]
             lost += [] if spellings else [word]
+    if lost and not spelled:
+        raise ValueError(f"the graph would have no words; {speller.fault(lost[0])}")
     if lost:
-        cause = f"the tokens cannot be joined into {lost[0]!r}"
-        try:
-            speller.spellings(lost[0])
-        except ValueError as error:
-            cause = str(error)
-        if not spelled:
-            raise ValueError(f"the graph would have no words; {cause}")
-        notify(f"the graph leaves out {len(lost)} of the words; first, {cause}")
+        notify(f"the graph leaves out {len(lost)} of the words; first, {speller.fault(lost[0])}")
     return spelled
-
-
-def distinct_words(words: Iterable[str], speller: Speller) -> list[str]:
-    """Of words that differ only in a case that the tokens lack, the first. A lexicon tells more."""
-    firsts: dict[str, str] = {}
-    for word in words:
-        firsts.setdefault(speller.cased(word) if isinstance(speller, Letters) else word, word)
-    return list(firsts.values())
 
 
 def _case_of(words: Iterable[str]) -> Callable[[str], str]:
@@ -91,18 +76,17 @@ class Vocabulary:
         model: LanguageModel,
         speller: Speller,
         tokens: Tokens,
-        hotwords: Sequence[str],
-        hotword_weight: float,
+        hotwords: Sequence[tuple[str, float]],
         lm_scale: float,
         is_open: bool,
     ) -> None:
         self.words, self.recase = list(model.words), _case_of(model.words)
-        self._speller, self._model, self._grams = speller, model, list(range(len(model.words)))
+        self._speller, self._model = speller, model
         self._spelled = spell_words(model.words, self._units, speller)
         self._hot_ids: dict[int, int] = {}
-        self._bonuses: list[float] = []
+        self._bonuses: dict[int, float] = {}  # the most that each hotword earns
         self.loan = 0.0  # the most that one word can earn
-        phrases = _phrase_table(self._add_hotwords(hotwords, hotword_weight), self.loan)
+        phrases = _phrase_table(self._add_hotwords(hotwords), self.loan)
         if not self._spelled and not is_open:
             raise ValueError("the graph would have no words")
         self.has_hotwords = bool(self._bonuses)
@@ -139,40 +123,25 @@ class Vocabulary:
 
     def _units(self, word: str) -> list[Sequence[int]]:
         """Where all words are in one case, that says nothing of how the model writes them."""
-        speller = self._speller
-        forms = (
-            speller.forms(word)
-            if isinstance(speller, Letters) and self.recase is not str
-            else [word]
-        )
+        speller, forms = self._speller, [word]
+        if isinstance(speller, Letters) and self.recase is not str:
+            forms = speller.forms(word)
         return [units for form in forms for units in speller.units(form)]
 
-    def _add_hotwords(self, lines: Sequence[str], usual: float) -> dict[tuple[int, ...], float]:
+    def _add_hotwords(self, lines: Sequence[tuple[str, float]]) -> dict[tuple[int, ...], float]:
         """Adds the words that are new, and returns each phrase's bonus, in ids of their own."""
         speller, phrases, lost = self._speller, {}, []
         hot: dict[str, tuple[int, str]] = {}
-        if lists := [line for line in lines if re.search(r"[,;\u3001\uff0c\uff1b]\s*\w", line)]:
-            notify(
-                f"{len(lists)} of the hotwords look like lists, but a line counts only as a whole "
-                f"phrase, so give each a line of its own; first, {lists[0]!r}"
-            )
-        for line in lines:
-            weighted = _WEIGHTED.fullmatch(line)
-            line, weight = (weighted[1], float(weighted[2])) if weighted else (line, usual)
-            if not 0 <= weight < math.inf:
-                raise ValueError(
-                    f"the weight of the hotword {line!r} must be 0 or more, not {weight}"
-                )
+        for line, weight in lines:
             words = plain_words(self.recase(line), speller)
             if not words or not all(map(self._units, words)):
-                lost += [line] * bool(line.strip())
+                lost.append(line)
                 continue
             ids = [hot.setdefault(speller.cased(word), (len(hot), word))[0] for word in words]
             bonuses = [weight * min(len(self._units(word)[0]), _MOST_UNITS) for word in words]
             phrases[tuple(ids)], self.loan = sum(bonuses), max(self.loan, weight * _MOST_UNITS)
-            self._bonuses += [0.0] * (len(hot) - len(self._bonuses))
             for i, bonus in zip(ids, bonuses, strict=True):
-                self._bonuses[i] = max(self._bonuses[i], bonus)
+                self._bonuses[i] = max(self._bonuses.get(i, 0.0), bonus)
         if lost:
             notify(f"{len(lost)} of the hotwords cannot be spelled; first, {lost[0]!r}")
 
@@ -180,38 +149,37 @@ class Vocabulary:
         self._hot_ids = {i: hot[key][0] for i, key in keys.items() if key in hot}
         known = set(self._hot_ids.values())
         for key, (hot_id, word) in hot.items():
-            spellings = self._units(word)
             if hot_id not in known:
                 self._hot_ids[len(self.words)] = hot_id
-                self._spelled += [(len(self.words), spelling) for spelling in spellings]
+                self._spelled += [(len(self.words), units) for units in self._units(word)]
                 # With no vocabulary, the words around it are in the tokens' case.
                 self.words.append(word if self._model.words else key)
-                self._grams.append(self._model.unknown)
         return phrases
 
     def _lay_out(self, lm_scale: float, is_open: bool) -> tuple[Array, Array]:
         tree = grow_tree([spelling for _, spelling in self._spelled])
         entries, size = np.zeros(len(self._spelled), ENTRY), len(tree.units)
         entries["word"] = [i for i, _ in self._spelled]
-        entries["gram"] = [self._grams[i] for i, _ in self._spelled]
+        is_new = entries["word"] >= len(self._model.words)
+        entries["gram"] = np.where(is_new, self._model.unknown, entries["word"])
         entries["hot"] = [self._hot_ids.get(i, -1) for i, _ in self._spelled]
 
-        # A node's outlook is its best word's unigram score, with a share of that word's bonus.
+        # A node's look-ahead is its best word's unigram score, with a share of that word's bonus.
         lengths, model = np.diff(tree.splits), self._model
         alone = lm_scale * model.scores_alone(entries["gram"])
-        shares = np.array([*self._bonuses, 0.0])[entries["hot"]] / lengths
+        shares = np.array([*self._bonuses.values(), 0.0])[entries["hot"]] / lengths
         values = np.repeat(alone, lengths) + np.repeat(shares, lengths) * tree.depths[tree.paths]
-        outlooks = tree.best_below(values)
+        lookaheads = tree.best_below(values)
         spelled = self._unit_score * tree.depths + self._end_score
         unknown = lm_scale * model.scores_alone(np.array([model.unknown]))[0]
         if is_open and self._speller.is_spaced:
-            outlooks[1:] = np.maximum(outlooks, unknown + spelled)[1:]
+            lookaheads[1:] = np.maximum(lookaheads, unknown + spelled)[1:]
 
         nodes, counts = np.zeros(size + 2, NODE), np.bincount(tree.ends, minlength=size + 1)
         nodes["child"], nodes["entry"] = np.append(tree.children, size), splits_of(counts)
         nodes["unit"][:size], nodes["spelled"][:size] = tree.units, spelled
         np.bitwise_or.at(nodes["bits"], tree.parents[1:], bits_of(tree.units[1:]))
-        nodes["outlook"][: size + 1] = np.append(outlooks, unknown)
+        nodes["outlook"][: size + 1] = np.append(lookaheads, unknown)
         nodes["can_end"][: size + 1] = (counts > 0) | (is_open and self._speller.is_spaced)
         nodes["can_end"][[0, size]] = 1
         return nodes, entries[np.argsort(tree.ends, kind="stable")]

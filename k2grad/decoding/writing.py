@@ -6,6 +6,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
+from unicodedata import normalize
 
 from k2grad.decoding.spelling import Letters, Speller
 
@@ -68,9 +69,7 @@ def _plain(character: str, speller: Speller) -> str:
         return character if character == "'" and speller.can_write(character) else ""
     if character in _SILENT or (kind[0] in "PZ" and character not in _SPOKEN):
         return _BREAK
-    unaccented = (
-        x for x in unicodedata.normalize("NFKD", character) if not unicodedata.combining(x)
-    )
+    unaccented = itertools.filterfalse(unicodedata.combining, normalize("NFKD", character))
     for form in (character, "".join(unaccented)):
         if all(map(speller.can_write, form)):
             return form
@@ -79,7 +78,7 @@ def _plain(character: str, speller: Speller) -> str:
 
 def parts_of(word: str, speller: Speller) -> list[str]:
     """What is said of a word: the runs of letters between its punctuation, and ANYTHING."""
-    text = re.sub(_NOTE, _UNSPELLED, unicodedata.normalize("NFC", word).translate(_APOSTROPHES))
+    text = re.sub(_NOTE, _UNSPELLED, normalize("NFC", word).translate(_APOSTROPHES))
     text = "".join(_plain(character, speller) for character in text)
     runs = (run.strip("'") for run in re.findall(f"{_UNSPELLED}|[^{_UNSPELLED}{_BREAK}]+", text))
     parts = (x if x != _UNSPELLED and speller.ways(x) else ANYTHING for x in runs if x)
@@ -88,7 +87,7 @@ def parts_of(word: str, speller: Speller) -> list[str]:
 
 def scored_words(text: str, speller: Speller) -> list[str]:
     """What an error rate compares: the same parts, in one case, and with what cannot be spelled."""
-    text = unicodedata.normalize("NFC", without_tags(text)).translate(_APOSTROPHES)
+    text = normalize("NFC", without_tags(text)).translate(_APOSTROPHES)
     plain = (_plain(x, speller).replace(_UNSPELLED, x) for x in re.sub(_NOTE, _BREAK, text))
     return [word for run in "".join(plain).casefold().split() if (word := run.strip("'"))]
 
@@ -103,20 +102,20 @@ def plain_words(line: str, speller: Speller) -> list[str]:
 
 
 def in_notes(words: Sequence[str]) -> set[int]:
-    """The places of the words of notes such as [door slams]."""
-    places: set[int] = set()
+    """The indexes of the words of notes such as [door slams]."""
+    indexes: set[int] = set()
     for i in (i for i, word in enumerate(words) if word[0] in "[<{"):
         note = re.match(_NOTE, " ".join(words[i : i + _MOST_WORDS_OF_A_NOTE]))
         if note and " " in note[0]:
-            places.update(range(i, i + note[0].count(" ") + 1))
-    return places
+            indexes.update(range(i, i + note[0].count(" ") + 1))
+    return indexes
 
 
 def split_unspaced(word: str, letters: Letters) -> list[str]:
     """Where nothing marks the ends of words, as in Chinese, each token gets its own times."""
-    word = unicodedata.normalize("NFC", word)
-    if letters.ways(word):
-        texts = (letters.texts[token] for token in letters.spellings(word)[0])
+    word = normalize("NFC", word)
+    for spelling in letters.spellings(word):
+        texts = (letters.texts[token] for token in spelling)
         ends = list(itertools.accumulate(len(text.decode(errors="replace")) for text in texts))
         if ends[-1] == len(word):
             return [word[start:end] for start, end in itertools.pairwise([0, *ends])]

@@ -1,5 +1,6 @@
 """Reads what the installed k2 was built for from its files, without importing it."""
 
+import contextlib
 import importlib.metadata
 import os
 import re
@@ -23,38 +24,32 @@ def folder_of(name: str) -> Path | None:
     return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
 
 
+def installed_version(name: str) -> str:
+    """Empty if there is no such package."""
+    return next((x.version for x in importlib.metadata.distributions(name=name)), "")
+
+
 def find_build() -> K2Build:
     folder = folder_of("k2")
     if folder is None:
         return K2Build()
-    recorded = _recorded_torch(folder / "torch_version.py")
+    recorded = None
+    with contextlib.suppress(OSError):
+        text = (folder / "torch_version.py").read_text(encoding="utf-8", errors="replace")
+        recorded = re.search(r"""^k2_torch_version\s*=\s*["'](\d[^"']*)""", text, re.MULTILINE)
     wheel = next(iter(importlib.metadata.distributions(name="k2", path=[str(folder.parent)])), None)
+    requirements = "\n".join((wheel.requires if wheel else None) or ())
+    torch = recorded or re.search(r"^torch\s*\(?==\s*([\w.+]+)", requirements, re.MULTILINE)
     natives = sorted(
         path.name for kind in ("so", "pyd") for path in folder.parent.glob(f"_k2.*{kind}")
     )
     is_loadable = any(f"_k2{suffix}" in natives for suffix in EXTENSION_SUFFIXES)
     return K2Build(
         folder,
-        recorded or (_required_torch(wheel) if wheel else None),
+        torch[1] if torch else None,
         is_safe=recorded is not None and (wheel is None or _is_as_installed(wheel)),
         foreign_natives=() if is_loadable else tuple(natives),
     )
-
-
-def _recorded_torch(path: Path) -> str | None:
-    try:
-        text = path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return None
-    found = re.search(r"""^k2_torch_version\s*=\s*["'](\d[^"']*)""", text, re.MULTILINE)
-    return found[1] if found else None
-
-
-def _required_torch(wheel: importlib.metadata.Distribution) -> str | None:
-    for requirement in wheel.requires or ():
-        if found := re.match(r"torch\s*\(?==\s*([\w.+]+)", requirement):
-            return found[1]
-    return None
 
 
 def _is_as_installed(wheel: importlib.metadata.Distribution) -> bool:

@@ -39,14 +39,12 @@ def apply_to(model: _Model) -> _Model:
 
 
 def _changes(module: Module) -> Iterator[_Change]:
-    if is_a(module, "transformers.PreTrainedModel"):
-        if not any(is_a(module, name) for name in transformers.MODELS):
-            raise _unknown(module)
+    if is_a(module, *transformers.MODELS):
         yield module, "loss_function", transformers.loss_function_for(module)
-    elif is_a(module, "nemo.ModelPT"):
-        if not any(is_a(module, name) for name in nemo.MODELS):
-            raise _unknown(module)
+    elif is_a(module, *nemo.MODELS):
         yield from nemo.changes(module)
+    elif is_a(module, "transformers.PreTrainedModel", "nemo.ModelPT"):
+        raise _unknown(module)
     else:  # a wrapper would take the attribute itself, and the model would never see it
         for child in module.children():
             yield from _changes(child)

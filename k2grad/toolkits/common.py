@@ -11,8 +11,8 @@ def name_of(definition: object) -> str:
     return f"{package}.{getattr(definition, '__name__', type(definition).__name__)}"
 
 
-def is_a(value: object, name: str) -> bool:
-    return name in map(name_of, type(value).__mro__)
+def is_a(value: object, *names: str) -> bool:
+    return any(name_of(kind) in names for kind in type(value).__mro__)
 
 
 def reduce(losses: Tensor, target_lengths: Tensor, reduction: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,28 +48,14 @@ class TransducerLoss(Module):
         logits = acts.view_as(acts) if is_clamped else acts  # the hook is for this use alone
         # Drawn as NeMo draws it, so that a seeded run takes the same turns.
         is_plain = self.omega is not None and random.uniform(0, 1) < self.omega
+        rest = labels, act_lens, label_lens
+        options: dict[str, Any] = {"blank": self.blank, "fastemit_lambda": self.fastemit_lambda}
         if self.durations is None or is_plain:
-            losses = functional.rnnt_loss(
-                logits[..., :classes] if is_plain else logits,
-                labels,
-                act_lens,
-                label_lens,
-                blank=self.blank,
-                fastemit_lambda=self.fastemit_lambda,
-                reduction="none",
-            )
+            tokens = logits[..., :classes] if is_plain else logits
+            losses = functional.rnnt_loss(tokens, *rest, reduction="none", **options)
         else:
-            losses = functional.tdt_loss(
-                logits,
-                labels,
-                act_lens,
-                label_lens,
-                self.durations,
-                blank=self.blank,
-                sigma=self.sigma,
-                fastemit_lambda=self.fastemit_lambda,
-                reduction="none",
-            )
+            options["sigma"] = self.sigma
+            losses = functional.tdt_loss(logits, *rest, self.durations, reduction="none", **options)
         if is_clamped:
             _clamp_gradient(logits, classes, losses, self.clamp, is_scaled=not is_cpu_code)
         if self.fastemit_lambda and (acts.requires_grad or not is_cpu_code):

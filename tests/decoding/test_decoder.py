@@ -85,16 +85,30 @@ def test_a_tiny_model_joins_no_words(tokens, clips, said, write, words, unknown)
 
 @pytest.mark.parametrize(
     ("line", "weight", "word"),
-    [("clubs", 0.1, "CLOVES"), ("clubs :4.0", 0.1, "CLUBS"), ("clubs:.1", 4, "CLOVES")],
+    [
+        ("clubs", 0.1, "CLOVES"),
+        ("clubs :4.0", 0.1, "CLUBS"),
+        ("clubs:.1", 4, "CLOVES"),
+        ("of clubs\t4\t", 0.1, "CLUBS"),
+        ("\tclubs\t:1e-1", 4, "CLOVES"),
+    ],
 )
-def test_a_hotword_s_own_weight_comes_first(tokens, clips, line, weight, word):
-    decoder = Decoder(tokens, hotwords=[line], hotword_weight=weight)
-    assert decoder.decode([clips["cards-002"]])[0].text == f"FOUR QUEEN OF {word}"
+def test_a_hotword_s_own_weight_comes_first(tokens, clips, write, line, weight, word):
+    for hotwords in ([line], write("hot", f" # a note\n\n{line}\n")):
+        decoder = Decoder(tokens, hotwords=hotwords, hotword_weight=weight)
+        assert decoder.decode([clips["cards-002"]])[0].text == f"FOUR QUEEN OF {word}"
+
+
+@pytest.mark.parametrize("line", ["clubs :abc", "clubs :4,0", "clubs :", ":4.0", ":4 clubs"])
+def test_a_hotword_with_a_weight_that_is_no_number(tokens, line):
+    with pytest.raises(ValueError, match=f"'{line}' must be words and then a number"):
+        Decoder(tokens, hotwords=[line])
 
 
 def test_hotwords_that_are_not_what_they_seem(tokens):
-    with pytest.warns(UserWarning, match="look like lists.*'clubs, spades, hearts'"):
-        Decoder(tokens, hotwords=["ten", "clubs, spades, hearts"])
+    for line in ("clubs, spades, hearts", "clubs\tspades", "clubs:spades"):
+        with pytest.warns(UserWarning, match="1 of the hotwords look like lists.*'clubs.*spades"):
+            Decoder(tokens, hotwords=["ten", "of: clubs", line])
     with pytest.raises(ValueError, match="'clubs' must be 0 or more"):
         Decoder(tokens, hotwords=["clubs :-1"])
 

@@ -19,15 +19,6 @@ PIECE_SECONDS, CONTEXT_SECONDS, SHORTEST_SECONDS = 30, 3, 0.1
 _MUTE_SECONDS, _MARGIN_SECONDS, _SURE = 3.0, 0.5, 20.0
 
 
-def _blank_of(config: object, symbols: list[str]) -> int | None:
-    """None where the configuration leaves it in doubt."""
-    blank: int | None = getattr(config, "blank_token_id", None)
-    pad: int | None = getattr(config, "pad_token_id", None)
-    if blank is not None:
-        return blank
-    return None if is_fairseq(symbols) and pad and symbols[pad : pad + 1] == ["<pad>"] else pad
-
-
 class AcousticModel:
     def __init__(self, name: str, device: torch.device) -> None:
         import transformers
@@ -54,7 +45,11 @@ class AcousticModel:
         names = {i: symbol for symbol, i in tokenizer.get_vocab().items()}
         self.symbols = [names.get(i, f"<unused{i}>") for i in range(short.shape[1])]
         self.tokenizer: Tokenizer = tokenizer.tokenize
-        self.blank = _blank_of(self._model.config, self.symbols)
+        self.blank: int | None = getattr(model.config, "blank_token_id", None)
+        pad: int | None = getattr(model.config, "pad_token_id", None)
+        is_in_doubt = is_fairseq(self.symbols) and pad and names.get(pad) == "<pad>"
+        if self.blank is None and not is_in_doubt:
+            self.blank = pad
         delimiter = str(getattr(tokenizer, "word_delimiter_token", None))
         is_marked = any(symbol.startswith(WORD_START) for symbol in self.symbols)
         self.boundary = delimiter if delimiter in self.symbols and not is_marked else None

@@ -99,12 +99,6 @@ class Problems:
         return int(bool(self.causes))
 
 
-def _how_to_install(error: ImportError) -> str:
-    module = (error.name or "").partition(".")[0]
-    own = f"pip install {_PACKAGES.get(module, module)}, or for all the extras, " * bool(module)
-    return f"{' '.join(str(error).split())}; run: {own}pip install 'k2grad[examples]'"
-
-
 def status_of(main: Callable[[], int]) -> int:
     """main's status, or 2 and one message if the whole run is impossible."""
     try:
@@ -113,7 +107,9 @@ def status_of(main: Callable[[], int]) -> int:
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return main()
     except ImportError as error:
-        say(f"error: {_how_to_install(error)}")
+        module, cause = (error.name or "").partition(".")[0], " ".join(str(error).split())
+        own = f"pip install {_PACKAGES.get(module, module)}, or for all the extras, " * bool(module)
+        say(f"error: {cause}; run: {own}pip install 'k2grad[examples]'")
     except (ValueError, OSError, MemoryError) as error:
         say(f"error: {cause_of(error)}")
     except KeyboardInterrupt:

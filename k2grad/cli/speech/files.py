@@ -27,10 +27,10 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
             raise ValueError(f"{path}: {folder} is not a folder that can be written to")
 
 
-def write_text(path: Path | None, text: str) -> None:
-    """In UTF-8 whatever the locale, gzipped for a .gz, and to stdout if there is no path."""
+def write_text(path: Path, text: str) -> None:
+    """In UTF-8 whatever the locale, gzipped for a .gz, and to stdout for `-`."""
     data = text.encode()
-    if path is None or str(path) in ("-", "/dev/stdout"):
+    if str(path) in ("-", "/dev/stdout"):
         sys.stdout.buffer.write(data)
         sys.stdout.flush()
     elif _STREAM.fullmatch(str(path)):

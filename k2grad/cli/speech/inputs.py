@@ -31,17 +31,20 @@ from k2grad.text import read_text
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 _SAMPLE_FRAMES, _SAMPLE_UTTERANCES = 500, 20  # to tell the blank by
 _BATCH_SCORES, _BATCH_UTTERANCES = 1 << 24, 8  # the second for each thread
+_BESIDE = ".tokens.json"  # what --save-log-probs must keep of the model
 _Result = TypeVar("_Result")
 _Batch = list[tuple[Utterance, Tensor]]
 
 
-def _channel(text: str) -> int:
-    if not text.isdecimal():
+def _channel(text: str) -> int | str:
+    if text != "mix" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0, or mix")
-    return int(text)
+    return text if text == "mix" else int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def parser_of(name: str, purpose: str) -> tuple[argparse.ArgumentParser, Callable[..., object]]:
+    """With the flags that both commands have, and a function that adds one for output."""
+    parser = argparse.ArgumentParser(f"k2grad {name}", description=purpose)
     group = parser.add_argument_group("input")
     add = group.add_argument
     add(
@@ -60,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--language", default="en", help="that of the transcripts' numbers (default: en)")
     add(
         "--channel",
-        type=lambda text: text if text == "mix" else _channel(text),
+        type=_channel,
         metavar="N|mix",
         help="one channel, from 0, or their mix (default: each that is a different recording)",
     )
@@ -92,28 +95,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.npz",
         help="save them, as an input for later runs",
     )
-
-
-def _tokens_beside(saved: Path) -> Path:
-    """What --save-log-probs must keep of the model."""
-    return saved.with_suffix(".tokens.json")
+    add = parser.add_argument_group("output").add_argument
+    add("--srt", type=Path, help="write subtitles: a .srt file for one utterance, or else a folder")
+    return parser, add
 
 
 class Inputs:
     """The utterances, their transcripts and the files read. The model loads only if needed."""
 
-    def __init__(
-        self, args: argparse.Namespace, outputs: list[Path | None], aligns: bool, problems: Problems
-    ) -> None:
+    def __init__(self, args: argparse.Namespace, outputs: list[Path | None], aligns: bool) -> None:
         """`outputs` are not taken as transcripts."""
-        self._problems, self._saved_shift, self._save_to = (
-            problems,
-            args.frame_shift,
-            args.save_log_probs,
-        )
+        self.problems = Problems()
+        self._saved_shift, self._save_to = args.frame_shift, args.save_log_probs
         if self._save_to and self._save_to.suffix != ".npz":
             raise ValueError("--save-log-probs must end in .npz")
-        self.outputs = [self._save_to, _tokens_beside(self._save_to)] if self._save_to else []
+        self.outputs = [self._save_to, self._save_to.with_suffix(_BESIDE)] if self._save_to else []
         check_language(args.language)
         self.files = [*args.inputs, args.text, args.lexicon]
         self.utterances = self._find(args, {x.resolve() for x in outputs if x}, aligns)
@@ -122,7 +118,7 @@ class Inputs:
             raise ValueError("--tokens is for saved log-probs; audio takes the model's tokens")
         table = args.tokens or args.inputs[0].parent / "tokens.txt"
         self._model: AcousticModel | None = None
-        if are_saved and not args.tokens and (own := _tokens_beside(args.inputs[0])).is_file():
+        if are_saved and not args.tokens and (own := args.inputs[0].with_suffix(_BESIDE)).is_file():
             try:
                 saved = json.loads(read_text(own))
                 symbols, blank, boundary = saved["symbols"], saved["blank"], saved["boundary"]
@@ -142,9 +138,10 @@ class Inputs:
         self.tokens = Tokens(
             symbols, blank, boundary=boundary, tokenizer=tokenizer, log_probs=sample
         )
+        self.space = "" if self.tokens.is_unspaced and not args.lexicon else " "  # between words
 
     def _find(self, args: argparse.Namespace, outputs: set[Path], aligns: bool) -> list[Utterance]:
-        wholes = find_utterances(args.inputs, self._problems, args.allow_commands)
+        wholes = find_utterances(args.inputs, self.problems, args.allow_commands)
         if not wholes:
             raise ValueError("none of the inputs could be read")
         self.files += [whole.file for whole in wholes]
@@ -161,7 +158,7 @@ class Inputs:
             if file:
                 stem = file.with_name(file.stem + each.id.removeprefix(name))
                 wants_cues = aligns and bool(args.srt)
-                self.files += add_transcript_beside(each, stem, outputs, wants_cues, self._problems)
+                self.files += add_transcript_beside(each, stem, outputs, wants_cues, self.problems)
 
         found = []
         for whole, parts in groups:
@@ -189,7 +186,7 @@ class Inputs:
         if not isinstance(scores, Tensor):
             assert self._model is not None
             if scores.fault:
-                self._problems.add(utterance.id, scores.fault)
+                self.problems.add(utterance.id, scores.fault)
             scores = self._model.logits(scores)
         return torch.from_numpy(normalized(scores, num_tokens))
 
@@ -205,7 +202,7 @@ class Inputs:
     def _batches(self, utterances: list[Utterance], title: str) -> Iterator[_Batch]:
         batch: _Batch = []
         for utterance in progress(utterances, title):
-            with self._problems.of(utterance.id):
+            with self.problems.of(utterance.id):
                 batch.append((utterance, self._log_probs(utterance, len(self.tokens))))
             is_full = len(batch) >= _BATCH_UTTERANCES * torch.get_num_threads()
             if is_full or sum(scores.numel() for _, scores in batch) >= _BATCH_SCORES:
@@ -215,7 +212,7 @@ class Inputs:
 
     def _saving(self, batches: Iterator[_Batch]) -> Iterator[_Batch]:
         """Writes each as it passes, since together they may not fit in memory."""
-        shifts = set()
+        shifts, model = set(), {x: vars(self.tokens)[x] for x in ("symbols", "blank", "boundary")}
         with tempfile.TemporaryFile() as file:
             with zipfile.ZipFile(file, "w") as archive:
                 for batch in batches:
@@ -224,17 +221,17 @@ class Inputs:
                         with archive.open(f"{utterance.id}.npy", "w", force_zip64=True) as member:
                             np.save(member, scores.numpy())
                     yield batch
-            with self._problems.of(self._save_to):
-                if len(shifts) > 1:
-                    raise ValueError("the inputs have frames of different lengths")
-                for shift in shifts:
-                    model = {
-                        key: getattr(self.tokens, key) for key in ("symbols", "blank", "boundary")
-                    }
-                    with replacing(self._save_to) as scratch, scratch.open("wb") as copy:
-                        file.seek(0)
-                        shutil.copyfileobj(file, copy)
-                        write_text(self.outputs[1], json.dumps({**model, "frame_shift": shift}))
+            if len(shifts) > 1:
+                self.problems.add(str(self._save_to), "the inputs have frames of different lengths")
+            elif shifts:
+                with (
+                    self.problems.of(self._save_to),
+                    replacing(self._save_to) as scratch,
+                    scratch.open("wb") as copy,
+                ):
+                    file.seek(0)
+                    shutil.copyfileobj(file, copy)
+                    write_text(self.outputs[1], json.dumps({**model, "frame_shift": shifts.pop()}))
 
     def results(
         self,
@@ -258,6 +255,6 @@ class Inputs:
             outcomes = in_threads(attempt, sizes) if threaded else map(attempt, range(len(batch)))
             for (utterance, scores), outcome in zip(batch, outcomes, strict=True):
                 if isinstance(outcome, Exception):
-                    self._problems.add(utterance.id, cause_of(outcome))
+                    self.problems.add(utterance.id, cause_of(outcome))
                 else:
                     yield utterance, scores, outcome

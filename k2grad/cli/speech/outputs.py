@@ -1,37 +1,80 @@
-"""Timed words as a CTM, a lhotse manifest or a Praat TextGrid."""
+"""The files of timed words that both commands write: CTM, subtitles, TextGrids and the rest."""
 
+import argparse
 import dataclasses
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
+from k2grad.cli.speech import plots
+from k2grad.cli.speech.files import check_outputs, write_text
+from k2grad.cli.speech.inputs import Inputs
+from k2grad.cli.speech.subtitles import as_srt, is_unread
 from k2grad.cli.speech.utterances import Utterance, one_field
-from k2grad.decoding.results import DIGITS, Word
+from k2grad.decoding.results import DIGITS, Alignment, Word
 from k2grad.decoding.saved import replacing
 from k2grad.decoding.writing import without_tags
 
 _MOST_BYTES = 200  # of a name, which with its suffix must fit a file system's 255
+_Timed = tuple[
+    Utterance, float, Alignment
+]  # with its length; the words are timed from the recording
 
 
-class Timed(NamedTuple):
-    """An utterance's words, timed from its first frame."""
+class Outputs:
+    """Writes each utterance's own files as it comes, and at the end those that hold them all."""
 
-    utterance: Utterance
-    duration: float
-    words: list[Word]
-    untranscribed: list[tuple[float, float]]
+    def __init__(self, args: argparse.Namespace, source: Inputs, *others: Path | None) -> None:
+        """Refuses now what cannot be written, among these and the `others`."""
+        self._args, self._source, self._results = args, source, list[_Timed]()
+        names = [utterance.id for utterance in source.utterances]
+        self._pictures = _file_names(args.plot, names, ".png", 50, plots.FORMATS)
+        self._grids = _file_names(args.textgrid, names, ".TextGrid")
+        self._srts = _file_names(args.srt, names, ".srt", formats=(".srt",))
+        each = [*self._pictures.values(), *self._grids.values(), *self._srts.values()]
+        check_outputs([*others, args.ctm, args.manifest, *source.outputs, *each], source.files)
 
-    def in_recording(self, time: float) -> float:
-        known = self.utterance.supervision
-        return round(time + (max(known.start, 0.0) if known else 0.0), DIGITS)
+    def add(
+        self, utterance: Utterance, log_probs: Tensor, found: Alignment, cues: list[str] | None
+    ) -> Alignment:
+        """Takes seconds from the first frame, and returns them from the start of the recording."""
+        name, source = utterance.id, self._source
+        shift, placed = source.frame_shift(utterance), rescaled(found, 1.0, utterance.start)
+        self._results.append(timed := (utterance, round(len(log_probs) * shift, DIGITS), placed))
+        if self._grids:
+            with source.problems.of(name):
+                _save_textgrid(*timed, self._grids[name])
+        if self._srts:
+            with source.problems.of(name):
+                write_text(self._srts[name], as_srt(placed.words, cues, source.space))
+        if self._pictures:
+            with source.problems.of(name):
+                plots.save(
+                    plots.draw(name, log_probs, source.tokens, found, shift), self._pictures[name]
+                )
+        return placed
+
+    def finish(self) -> None:
+        for path, lines_of in ((self._args.ctm, _as_ctm), (self._args.manifest, _as_manifest)):
+            if path and self._results:
+                with self._source.problems.of(path):
+                    write_text(path, "".join(lines_of(self._results)))
 
 
-def file_names(
-    folder: Path,
+def rescaled(found: Alignment, scale: float, origin: float = 0.0) -> Alignment:
+    def moved(start: float, end: float) -> tuple[float, float]:
+        return round(origin + scale * start, DIGITS), round(origin + scale * end, DIGITS)
+
+    words = [Word(x.text, *moved(x.start, x.end), x.confidence) for x in found.words]
+    return Alignment(words, [moved(*span) for span in found.untranscribed])
+
+
+def _file_names(
+    folder: Path | None,
     names: list[str],
     suffix: str,
     longest: int = _MOST_BYTES,
@@ -41,6 +84,8 @@ def file_names(
 
     With the suffix of one of the formats, `folder` is itself the file, for a single utterance.
     """
+    if folder is None:
+        return {}
     if folder.suffix.lower() in formats:
         if len(names) > 1:
             raise ValueError(f"{folder}: there are {len(names)} utterances, so name a folder")
@@ -56,64 +101,39 @@ def file_names(
     return paths
 
 
-def joined(words: list[Word], is_unspaced: bool) -> str:
-    return ("" if is_unspaced else " ").join(word.text for word in words)
-
-
-def is_unread(word: Word) -> bool:
-    """It has no time, and is no mere punctuation."""
-    return word.end == word.start and any(map(str.isalnum, word.text))
-
-
-def _length_of(word: Word) -> float:
-    return round(word.end - word.start, DIGITS)
-
-
-def as_ctm(results: list[Timed]) -> str:
+def _as_ctm(results: list[_Timed]) -> Iterator[str]:
     """Sorted, as scoring tools expect. lhotse's own writer would depend on the locale."""
-    rows = []
-    for timed in results:
-        own, known = timed.utterance, timed.utterance.supervision
-        name = one_field(known.recording_id) if known else own.recording or own.id
-        channel = np.ravel(known.channel)[0] if known else own.channel or 0
-        rows += [(name, channel, timed.in_recording(word.start), word) for word in timed.words]
-    return "".join(
-        f"{name} {channel} {start:.2f} {_length_of(word):.2f} {word.text} {word.confidence:.2f}\n"
-        for name, channel, start, word in sorted(rows, key=lambda row: row[:3])
-    )
+    rows = [
+        (one_field(x.recording), x.channel, word) for x, _, found in results for word in found.words
+    ]
+    for name, channel, word in sorted(rows, key=lambda row: (*row[:2], row[2].start)):
+        times = f"{word.start:.2f} {round(word.end - word.start, DIGITS):.2f}"
+        yield f"{name} {channel} {times} {word.text} {word.confidence:.2f}\n"
 
 
-def as_supervision(timed: Timed) -> str:
-    """A line of a lhotse manifest, with the words timed from their recording."""
+def _as_manifest(results: list[_Timed]) -> Iterator[str]:
     from lhotse.supervision import AlignmentItem, SupervisionSegment
 
-    utterance = timed.utterance
-    known = utterance.supervision or SupervisionSegment(
-        utterance.id,
-        utterance.recording or utterance.id,
-        0.0,
-        timed.duration,
-        utterance.channel or 0,
-    )
-    items = [
-        AlignmentItem(word.text, timed.in_recording(word.start), _length_of(word), word.confidence)
-        for word in timed.words
-    ]
-    alignment = {**(known.alignment or {}), "word": items}
-    aligned = dataclasses.replace(
-        known, text=without_tags(utterance.text or ""), alignment=alignment
-    )
-    return json.dumps(aligned.to_dict(), ensure_ascii=False) + "\n"
+    for each, duration, found in results:
+        known = each.supervision or SupervisionSegment(
+            each.id, each.recording, 0.0, duration, each.channel
+        )
+        items = [
+            AlignmentItem(x.text, x.start, round(x.end - x.start, DIGITS), x.confidence)
+            for x in found.words
+        ]
+        text, alignment = without_tags(each.text or ""), {**(known.alignment or {}), "word": items}
+        aligned = dataclasses.replace(known, text=text, alignment=alignment)
+        yield json.dumps(aligned.to_dict(), ensure_ascii=False) + "\n"
 
 
-def save_textgrid(timed: Timed, path: Path) -> None:
-    """Timed from the recording, beside which Praat will show it."""
+def _save_textgrid(utterance: Utterance, duration: float, found: Alignment, path: Path) -> None:
     from praatio import textgrid
 
     # An interval cannot be empty, so lone punctuation joins the word before it, or else the next.
     words: list[tuple[float, float, str]] = []
     waiting: list[str] = []
-    for word in (word for word in timed.words if not is_unread(word)):
+    for word in (word for word in found.words if not is_unread(word)):
         if word.end > word.start:
             words.append((word.start, word.end, " ".join([*waiting, word.text])))
             waiting = []
@@ -121,15 +141,11 @@ def save_textgrid(timed: Timed, path: Path) -> None:
             words[-1] = (*words[-1][:2], f"{words[-1][2]} {word.text}")
         else:
             waiting.append(word.text)
-    tiers = {"words": words}
-    if timed.untranscribed:
-        tiers["untranscribed"] = [(*span, "speech") for span in timed.untranscribed]
-    if not timed.duration:
+    if not duration:
         raise ValueError("it has no frames, and a TextGrid cannot be empty")
-    end = timed.in_recording(timed.duration)
-    grid = textgrid.Textgrid(0.0, end)
-    for name, spans in tiers.items():
-        placed = [(timed.in_recording(x), timed.in_recording(y), text) for x, y, text in spans]
-        grid.addTier(textgrid.IntervalTier(name, placed, 0.0, end))
+    grid = textgrid.Textgrid(0.0, end := round(utterance.start + duration, DIGITS))
+    grid.addTier(textgrid.IntervalTier("words", words, 0.0, end))
+    if spans := [(*span, "speech") for span in found.untranscribed]:
+        grid.addTier(textgrid.IntervalTier("untranscribed", spans, 0.0, end))
     with replacing(path) as scratch:
         grid.save(str(scratch), "long_textgrid", includeBlankSpaces=True)

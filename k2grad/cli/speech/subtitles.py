@@ -1,28 +1,20 @@
 """Timed words as subtitles."""
 
-import argparse
 import itertools
 import unicodedata
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from k2grad.cli.speech.outputs import Timed, file_names, is_unread, joined
 from k2grad.decoding.results import Word
 from k2grad.decoding.writing import without_tags
 
 _PAUSE_SECONDS, _MOST_SECONDS, _MOST_LETTERS = 0.5, 7.0, 70  # of a cue that is made from words
 
 
-def add_flag(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--srt", type=Path, help="write subtitles: a .srt file for one utterance, or else a folder"
-    )
-
-
-def paths_of(target: Path | None, names: list[str]) -> dict[str, Path]:
-    return file_names(target, names, ".srt", formats=(".srt",)) if target else {}
+def is_unread(word: Word) -> bool:
+    """It has no time, and is no mere punctuation."""
+    return word.end == word.start and any(map(str.isalnum, word.text))
 
 
 def _by_pauses(words: list[Word]) -> Iterator[list[Word]]:
@@ -45,22 +37,20 @@ def _size(text: str) -> int:
     return len("".join(unicodedata.normalize("NFC", without_tags(text)).split()))
 
 
-def as_srt(timed: Timed, cues: list[str] | None, is_unspaced: bool) -> str:
+def as_srt(words: list[Word], cues: list[str] | None, space: str) -> str:
     """The transcript's cues, or else new ones. One with no word that was said is left out."""
     import pysubs2
 
     if cues is None:
-        runs = list(_by_pauses([word for word in timed.words if not is_unread(word)]))
-        cues = [joined(run, is_unspaced) for run in runs]
+        runs = list(_by_pauses([word for word in words if not is_unread(word)]))
+        cues = [space.join(word.text for word in run) for run in runs]
     else:  # by letters, since the aligner cuts words that have no spaces between them
-        ends = np.cumsum([_size(word.text) for word in timed.words])
+        ends = np.cumsum([_size(word.text) for word in words])
         edges = np.searchsorted(ends, np.cumsum([0, *map(_size, cues)]), "right")
-        runs = [timed.words[start:end] for start, end in itertools.pairwise(edges)]
+        runs = [words[start:end] for start, end in itertools.pairwise(edges)]
     file = pysubs2.SSAFile()
     for cue, run in zip(cues, runs, strict=True):
         if said := [word for word in run if word.end > word.start]:
-            start, end = (
-                round(1000 * timed.in_recording(x)) for x in (said[0].start, said[-1].end)
-            )
+            start, end = round(1000 * said[0].start), round(1000 * said[-1].end)
             file.append(pysubs2.SSAEvent(start=start, end=end, text=cue.replace("\n", r"\N")))
     return str(file.to_string("srt", keep_ssa_tags=True))

@@ -21,11 +21,8 @@ def _textgrid_cues(path: Path) -> list[str]:
     from praatio import textgrid
 
     grid = textgrid.openTextgrid(str(path), False, "silence", duplicateNamesMode="rename")
-    tiers = [
-        x
-        for x in grid.tiers
-        if x.tierType == "IntervalTier" and not _OTHER_TIER.match(x.name.rpartition(" - ")[2])
-    ]
+    tiers = [x for x in grid.tiers if x.tierType == "IntervalTier"]
+    tiers = [x for x in tiers if not _OTHER_TIER.match(x.name.rpartition(" - ")[2])]
     tiers = [x for x in tiers if "word" in x.name.lower()] or tiers
     entries = sorted(entry for tier in tiers for entry in tier.entries)
     return [x.label for x in entries if x.label not in ("sil", "sp", "<eps>")]
@@ -57,10 +54,6 @@ def _cues_of(text: str, path: Path) -> list[str] | None:
     return None
 
 
-def _add_transcript(utterance: Utterance, text: str, cues: list[str] | None) -> None:
-    utterance.cues, utterance.has_cues = [text] if cues is None else cues, bool(cues)
-
-
 def _names_of(utterance: Utterance) -> list[str]:
     """An audio file also goes by its path, or its whole name."""
     file = utterance.file
@@ -86,7 +79,8 @@ def add_transcripts(utterances: list[Utterance], path: Path, is_single: bool) ->
             raise ValueError(f"{path}: no line starts with an utterance's id, such as {first.id!r}")
         if rows:
             say(f"{path} has no line for {first.id!r}, so all of it is taken as the transcript")
-        return _add_transcript(first, content, cues)
+        first.cues, first.has_cues = [content] if cues is None else cues, bool(cues)
+        return
     if is_single and not is_table and not names.issuperset(keys):
         say(f"{path} is read as lines of `id words`, so only the line for {first.id!r} counts")
     table: dict[str, str] = {}
@@ -112,6 +106,6 @@ def add_transcript_beside(
     found = [path for path in paths if path.is_file() and path.resolve() not in outputs][:1]
     for path in found:
         with problems.of(utterance.id):
-            text = read_text(path)
-            _add_transcript(utterance, text, _cues_of(text, path))
+            cues = _cues_of(text := read_text(path), path)
+            utterance.cues, utterance.has_cues = [text] if cues is None else cues, bool(cues)
     return found

@@ -41,19 +41,27 @@ class Utterance:
     has_cues: bool = False  # or else the parts are only lines
     file: Path | None = None  # the file that is this utterance and no other
     supervision: "SupervisionSegment | None" = None  # from a manifest, timed from its recording
-    channel: int | None = None  # if it is one of several
-    recording: str | None = None  # the id of them all, if that is not its own
+    channel: int = 0  # the first that it has
+    whole: str | None = None  # the id of all its file's channels, if that is not its own
 
     @property
     def text(self) -> str | None:
         return None if self.cues is None else " ".join(" ".join(self.cues).split())
+
+    @property
+    def recording(self) -> str:
+        return str(self.supervision.recording_id) if self.supervision else self.whole or self.id
+
+    @property
+    def start(self) -> float:
+        return max(float(self.supervision.start), 0.0) if self.supervision else 0.0
 
     def channels(self) -> list[int]:
         """By their numbers in the recording. If it cannot be read, that is reported in its turn."""
         if self.supervision:
             return [*np.ravel(self.supervision.channel).tolist()]
         with contextlib.suppress(ValueError):
-            if self.file and self.file.is_file() and not self.is_saved:
+            if self.file and self.file.is_file():
                 return [*range(count_channels(self.file))]
         return [0]
 
@@ -68,7 +76,7 @@ class Utterance:
         name = f"{self.id}-ch{channel}" if is_renamed else self.id
         known = self.supervision and dataclasses.replace(self.supervision, id=name, channel=channel)
         own = Utterance(name, lambda: self.audio().channel(index), False, supervision=known)
-        own.channel, own.recording = channel, self.id
+        own.channel, own.whole = channel, self.id
         own.file, own.cues = (None, None) if is_renamed else (self.file, self.cues)
         return own
 
@@ -119,27 +127,21 @@ def find_utterances(
 
 
 def _in_file_or_folder(path: Path) -> list[Utterance]:
+    files = [path]
     if path.is_dir():
-        every = [x for x in sorted(path.rglob("[!.]*")) if x.is_file()]
-        files = [x for x in every if x.suffix.lower() in AUDIO]
-        if others := [
-            x for x in every if x.suffix.lower() not in AUDIO and x.suffix not in TRANSCRIPTS
-        ]:
+        every = [x for x in path.rglob("[!.]*") if x.is_file() and x.suffix not in TRANSCRIPTS]
+        files = sorted(x for x in every if x.suffix.lower() in AUDIO)
+        if others := [x for x in every if x.suffix.lower() not in AUDIO]:
             say(
                 f"warning: {path}: left out {len(others)} files that have no suffix of audio, such "
-                f"as {others[0].name}; name any that should be read"
+                f"as {min(others).name}; name any that should be read"
             )
         if not files:
             raise ValueError("the folder holds no audio files")
-        found = [utterance for file in files for utterance in _in_file_or_folder(file)]
     elif path.suffix.lower() in SAVED:
-        found = _in_saved_file(path)
-    else:
-        path.stat()
-        found = [Utterance(one_field(path.stem), lambda: Audio.read(path), file=path)]
-    if not found:
-        raise ValueError("it holds no utterances")
-    return found
+        return _in_saved_file(path)
+    path.stat()
+    return [Utterance(one_field(x.stem), functools.partial(Audio.read, x), file=x) for x in files]
 
 
 def _in_saved_file(path: Path) -> list[Utterance]:
@@ -151,6 +153,8 @@ def _in_saved_file(path: Path) -> list[Utterance]:
         raise ValueError("this is not a whole file of arrays from numpy or torch") from None
     if not hasattr(saved, "keys"):
         return [Utterance(one_field(path.stem), lambda: _as_scores(saved), True, file=path)]
+    if not len(saved):
+        raise ValueError("it holds no utterances")
 
     def load(key: str) -> Tensor:
         return _as_scores(saved[key])
@@ -181,12 +185,11 @@ def _in_cut(cut: "Cut") -> Iterator[Utterance]:
         whole = SupervisionSegment(cut.id, name, 0.0, cut.duration, getattr(cut, "channel", 0))
         pairs = zip([whole], [whole.with_offset(cut.start)], strict=True)
     for in_cut, placed in pairs:
-        placed = dataclasses.replace(
-            placed, id=str(placed.id), recording_id=str(placed.recording_id)
-        )
+        placed.id, placed.recording_id = str(placed.id), str(placed.recording_id)  # of a copy
         cues = None if placed.text is None else [str(placed.text)]
         load = functools.partial(_audio_of, cut, in_cut.start, placed)
-        yield Utterance(one_field(placed.id), load, cues=cues, supervision=placed)
+        first = int(np.ravel(placed.channel)[0])
+        yield Utterance(one_field(placed.id), load, cues=cues, supervision=placed, channel=first)
 
 
 def _audio_of(cut: "Cut", start_in_cut: float, placed: "SupervisionSegment") -> Audio:

@@ -2,6 +2,8 @@
 
 A *unit* is what the tree spells words in: a byte of text, or a phone. A token stands for any
 number of units, so a word can be reached by every way of cutting it into tokens.
+
+A pickled `Decoder` or stream holds the fields' names.
 """
 
 from typing import Any, NamedTuple
@@ -34,13 +36,13 @@ NODE = np.dtype(
         ("can_end", np.int32),  # as one of those, as an unknown word, or as the root
         ("bits", np.int64),  # those of its children's units
         ("spelled", np.float64),  # the score of its units and an end, as an unknown word
-        ("outlook", np.float64),  # a guess at the score of the word to come, only for pruning
+        ("outlook", np.float64),  # the language model's look-ahead, only for pruning
     ]
 )
 ENTRY = np.dtype([("word", np.int32), ("gram", np.int32), ("hot", np.int32)])
 HYPOTHESIS = np.dtype(
     [
-        ("score", np.float64),  # with its node's outlook
+        ("score", np.float64),  # with its node's look-ahead
         ("lm_score", np.float64),
         ("sentence", np.int64),  # a hash of the closed words
         ("spelling", np.int64),  # a hash of the units since then
@@ -106,10 +108,10 @@ class Workspace(NamedTuple):
 
     live: Array  # the hypotheses after the last frame
     found: Array  # those of the frame at hand
-    buckets: Array  # a hash table of their states; each holds a place plus 1
+    buckets: Array  # a hash table of their states; each holds an index plus 1
     leaders: Array  # some of those that closed a word, with the time in place of their step
     ranked: Array  # the frame's tokens, the best first
-    places: Array  # of each token among those
+    indexes: Array  # of each token among those
     bins: Array
     tally: Array
     beam: float
@@ -123,7 +125,7 @@ class Workspace(NamedTuple):
             buckets=np.zeros(1 << (2 * most).bit_length(), np.int32),
             leaders=np.zeros(BINS, HYPOTHESIS),
             ranked=np.empty(num_tokens, RANKED),
-            places=np.empty(num_tokens, np.int64),
+            indexes=np.empty(num_tokens, np.int64),
             bins=np.empty(BINS + 1, np.int64),
             tally=np.zeros(1, TALLY),
             beam=float(beam),

@@ -162,7 +162,7 @@ def _prune(nodes: Array, work: Workspace, tally: Any, into: Array) -> int:
 @borrowing
 def _rank(frame: Array, pieces: Array, work: Workspace) -> int:
     """Sorts the tokens by their bins, the best first. Returns where the last, wide bin starts."""
-    ranked, places, bins, top = work.ranked, work.places, work.bins, -np.inf
+    ranked, indexes, bins, top = work.ranked, work.indexes, work.bins, -np.inf
     first, best = 0, -1
     for token in range(len(frame)):
         top = max(top, frame[token])
@@ -173,14 +173,14 @@ def _rank(frame: Array, pieces: Array, work: Workspace) -> int:
     for i in range(BINS):
         bins[i + 1] += bins[i]
     for token in range(len(frame)):
-        place = int(min((top - frame[token]) / _TOKEN_BIN, BINS - 1))
-        places[token] = bins[place]
-        bins[place] += 1
-        first = token if places[token] == 0 else first
+        index = int(min((top - frame[token]) / _TOKEN_BIN, BINS - 1))
+        indexes[token] = bins[index]
+        bins[index] += 1
+        first = token if indexes[token] == 0 else first
         best = token if frame[token] == top and best < 0 else best
-    places[first], places[best] = places[best], 0
+    indexes[first], indexes[best] = indexes[best], 0
     for token in range(len(frame)):
-        each = ranked[places[token]]
+        each = ranked[indexes[token]]
         each.log_prob, each.token, each.bits = frame[token], token, pieces[token].bits
     return int(bins[BINS - 2])
 
@@ -215,16 +215,16 @@ def _take_tokens(
 ) -> None:
     """Offers each new token that has one of the roles, or if `only` is not -1, just that one."""
     nodes, outside = network.nodes, len(network.nodes) - 2
-    first, end = (0, len(frame)) if only < 0 else (work.places[only], work.places[only] + 1)
+    first, end = (0, len(frame)) if only < 0 else (work.indexes[only], work.indexes[only] + 1)
     start, base, floor, in_order = int64(source.node), source.score, tally.floor, tally.sorted
     free = _MOST_FREE_TOKENS * (network.is_open and (network.is_spaced or start == ROOT))
     if start == outside:
         end = min(end, free)
     fitting = roles & nodes[start].bits
-    for place in range(first, end):
-        each, may_leave = work.ranked[uint64(place)], place < free
+    for index in range(first, end):
+        each, may_leave = work.ranked[uint64(index)], index < free
         score = base + each.log_prob
-        if score + _TOKEN_BIN < floor and place < in_order:
+        if score + _TOKEN_BIN < floor and index < in_order:
             break
         if not each.bits & (roles if may_leave else fitting):
             continue
@@ -338,32 +338,32 @@ def finish(network: Network, live: Array, ended: Array) -> int:
 
 
 @borrowing_kernel
-def settle(live: Array, steps: Array, places: Array, settled: Array) -> tuple[int, int]:
+def settle(live: Array, steps: Array, indexes: Array, settled: Array) -> tuple[int, int]:
     """Drops the steps that no hypothesis has, and moves those that all have to `settled`.
 
-    `places` is all 0, and as long as the other two. Returns how many stay, and how many moved.
+    `indexes` is all 0, and as long as the other two. Returns how many stay, and how many moved.
     """
     for i in range(len(live)):
         if live[i].step >= 0:
-            places[live[i].step] += 1
+            indexes[live[i].step] += 1
     for i in range(len(steps) - 1, -1, -1):
         if steps[i].before >= 0:
-            places[steps[i].before] += places[i]
+            indexes[steps[i].before] += indexes[i]
     kept = moved = 0
     for i in range(len(steps)):
-        users, places[i] = places[i], -1
+        users, indexes[i] = indexes[i], -1
         if users and users == len(live):
             settled[moved] = steps[i]
             moved += 1
         elif users:
             steps[kept] = steps[i]
             if steps[kept].before >= 0:
-                steps[kept].before = places[steps[kept].before]
-            places[i] = kept
+                steps[kept].before = indexes[steps[kept].before]
+            indexes[i] = kept
             kept += 1
     for i in range(len(live)):
         if live[i].step >= 0:
-            live[i].step = places[live[i].step]
+            live[i].step = indexes[live[i].step]
     return kept, moved
 
 

@@ -23,10 +23,8 @@ class Path(NamedTuple):
 class Search:
     def __init__(self, network: Network, beam: float, keep: int = 1) -> None:
         most = MOST_STATES * min(keep, 10) + keep
-        self._network, self._beam, self._keep = network, beam, keep
         self._work = Workspace.allocate(most, len(network.pieces), beam, keep)
-        self._live = self._work.live
-        self._steps = np.empty(4 * most, STEP)
+        self._network, self._live, self._steps = network, self._work.live, np.empty(4 * most, STEP)
         self._time, self._count, self._used = 0, 1, 0
         self._live[0] = 0
         first = self._live[:1]
@@ -52,43 +50,25 @@ class Search:
 
     def _advance(self, frames: Array, settled: list[Array]) -> None:
         while len(frames):
-            done, self._count, self._used = stoppably(
-                kernels.advance,
-                self._network,
-                self._work,
-                frames,
-                self._count,
-                self._steps,
-                self._used,
-            )
-            frames, self._time = frames[done:], self._time + done
-            settled.append(self._settle())
-
-    def _settle(self) -> Array:
-        live, steps = self._live[: self._count], self._steps[: self._used]
-        places, settled = np.zeros(len(steps), np.int32), np.empty_like(steps)
-        self._used, moved = kernels.settle(live, steps, places, settled)
-        if 2 * self._used > len(self._steps):
-            self._steps = join_steps([self._steps, self._steps])
-        return join_steps([settled[:moved]])
+            arguments = self._network, self._work, frames, self._count, self._steps, self._used
+            done, count, used = stoppably(kernels.advance, *arguments)
+            frames, self._time, self._count = frames[done:], self._time + done, count
+            live, steps, agreed = self._live[:count], self._steps[:used], np.empty(used, STEP)
+            self._used, moved = kernels.settle(live, steps, np.zeros(used, np.int32), agreed)
+            if 2 * self._used > len(self._steps):
+                self._steps = join_steps([self._steps, self._steps])
+            settled.append(join_steps([agreed[:moved]]))
 
     def leader(self) -> Path:
         """The best hypothesis so far. Its last word is closed only if it can be."""
-        leading = self._live[: min(self._count, 1)]
-        if ended := self._best_of(leading, 1):
-            return ended[0]
-        if not len(leading):
-            raise self._no_path()
-        return self._path(leading[0])._replace(closed=NO_WORD)
+        ended = self._best_of(self._live[:1], 1) if self._count else self.best()  # which raises
+        return ended[0] if ended else self._path(self._live[0])._replace(closed=NO_WORD)
 
     def best(self) -> list[Path]:
         """The best distinct word sequences within the beam, were the utterance to end here."""
-        if paths := self._best_of(self._live[: self._count], self._keep):
+        if paths := self._best_of(self._live[: self._count], self._work.keep):
             return paths
-        raise self._no_path()
-
-    def _no_path(self) -> ValueError:
-        return ValueError(f"the search found no path through the words in its {self._time} frames")
+        raise ValueError(f"the search found no path through the words in its {self._time} frames")
 
     def _best_of(self, live: Array, most: int) -> list[Path]:
         ended = np.empty(len(live), HYPOTHESIS)
@@ -97,7 +77,7 @@ class Search:
         scores, paths = ended["score"][:count], dict[int, Path]()
         order = np.argsort(-scores, kind="stable")
         for i in order:
-            if len(paths) == most or scores[i] < scores[order[0]] - self._beam:
+            if len(paths) == most or scores[i] < scores[order[0]] - self._work.beam:
                 break
             if (sentence := int(ended[i]["sentence"])) not in paths:
                 paths[sentence] = self._path(ended[i])

@@ -38,15 +38,15 @@ def grow_tree(spellings: Sequence[Sequence[int]]) -> Tree:
     splits = splits_of([len(spelling) for spelling in spellings])
     flat = np.fromiter(itertools.chain.from_iterable(spellings), np.int64, int(splits[-1]))
     width, paths = int(flat.max(initial=0)) + 1, np.empty_like(flat)
-    places, ends, nodes = splits[:-1], splits[1:], np.zeros(len(spellings), np.int64)
+    indexes, ends, nodes = splits[:-1], splits[1:], np.zeros(len(spellings), np.int64)
     levels, size = [np.zeros(1, np.int64)], 1
-    while len(places):
-        keys, ranks = np.unique(nodes * width + flat[places], return_inverse=True)
-        paths[places] = nodes = ranks + size
+    while len(indexes):
+        keys, ranks = np.unique(nodes * width + flat[indexes], return_inverse=True)
+        paths[indexes] = nodes = ranks + size
         levels.append(keys)
         size += len(keys)
-        goes_on = places + 1 < ends
-        places, ends, nodes = places[goes_on] + 1, ends[goes_on], nodes[goes_on]
+        goes_on = indexes + 1 < ends
+        indexes, ends, nodes = indexes[goes_on] + 1, ends[goes_on], nodes[goes_on]
     parents, units = np.divmod(np.concatenate(levels), width)
     depths = np.repeat(np.arange(len(levels)), [len(level) for level in levels])
     children = 1 + splits_of(np.bincount(parents[1:], minlength=size))
