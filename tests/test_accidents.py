@@ -83,6 +83,24 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
 
 
 @backend_free
+@pytest.mark.parametrize("name", ["_get_module_for_linking", "_optimize_final_module"])
+def test_a_numba_that_links_otherwise_still_compiles(name, monkeypatch):
+    from numba.core import codegen
+
+    from k2grad.runtime.numba import jit
+
+    library = codegen.CPUCodeLibrary
+    monkeypatch.setattr(library, "renamed", getattr(library, name), raising=False)
+    for user in (library.finalize, library.serialize_using_object_code):
+        names = tuple("renamed" if x == name else x for x in user.__code__.co_names)
+        monkeypatch.setattr(user, "__code__", user.__code__.replace(co_names=names))
+    monkeypatch.delattr(library, name)
+    monkeypatch.setattr(jit.compiling, "add_cache", lambda _: None)
+    double = jit.borrowing(lambda x: 2 * x)
+    assert jit.borrowing_kernel(lambda x: double(x) + 1)(2) == 5
+
+
+@backend_free
 def test_a_numba_without_its_private_names_costs_only_features():
     code = """if True:
         import numba, numba.core.event, torch

@@ -14,7 +14,7 @@ from k2grad.ops.ctc.compact import compact_targets
 from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
 from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
-from k2grad.ops.transducer.picked import picked_scores
+from k2grad.ops.transducer.operations import picked_scores
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
@@ -52,11 +52,12 @@ def _own_log_probs(logits: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor, 
     columns, labels, *renamed = compact_targets(
         *arguments, [rows, frames, classes], is_compiling(), logits.device
     )
-    given = logits.transpose(0, 1), columns[:, None].expand(-1, frames, -1), labels
+    picks = columns[:, None].expand(-1, frames, -1)
+    given = logits.transpose(0, 1).unsqueeze(2), labels.unsqueeze(2), picks
     if logits.is_contiguous():  # the kernels are fastest in the order of memory
         (scores,) = picked_scores(*(x.transpose(0, 1) for x in given), arguments[3])
-        return scores, (*renamed, 0)
-    return picked_scores(*given, arguments[3])[0].transpose(0, 1), (*renamed, 0)
+        return scores.squeeze(2), (*renamed, 0)
+    return picked_scores(*given, arguments[3])[0].squeeze(2).transpose(0, 1), (*renamed, 0)
 
 
 @eager_on_old_torch

@@ -44,6 +44,17 @@ def test_matches_torch(rng):
 
 
 @on_all_kernels
+@pytest.mark.parametrize("time_first", [False, True])
+def test_a_row_may_use_many_of_many_classes(time_first):
+    logits = noise(2, 80, 301, dtype=torch.float32)
+    given = torch.stack([torch.arange(70) * 4, torch.arange(70) % 3]), [80, 75], [70, 9], 300
+    values = logits.transpose(0, 1).contiguous() if time_first else logits.transpose(0, 1)
+    found, expected = (call(values, *given) for call in (fused, plain))
+    close(found, expected)
+    close(*(torch.autograd.grad(x, logits, retain_graph=True)[0] for x in (found, expected)))
+
+
+@on_all_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("lead", [8.0, 30.0])
 def test_a_confident_model_has_a_small_true_loss(dtype, lead):

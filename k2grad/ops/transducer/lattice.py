@@ -14,6 +14,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from k2grad.runtime.devices import KernelChoice, widest_float
@@ -77,6 +78,10 @@ class Softmax(NamedTuple):
 
     The softmax is over the classes from `first` on. An earlier class is taken as it is. The last
     `durations` logits are no classes. They have a softmax of their own, which both bands add.
+
+    With `picks`, R is 1 and each label is the blank. Only the emit band then counts, which is
+    (B, T, 1, K) and as wide as the logits, or float32. It has the log-probabilities of the picks.
+    A cell's first pick is the blank. So are those that it does not need, which have no gradient.
     """
 
     logits: Tensor  # (B, T, R, C), of any float type and with any strides
@@ -84,9 +89,14 @@ class Softmax(NamedTuple):
     blank: int
     first: int
     durations: int = 0
+    picks: Tensor | None = None  # (B, T, K) int64, contiguous along K
 
     def empty_bands(self) -> Tensors:
-        return empty_bands(self.logits, self.logits.shape[:3], self.durations)
+        emit, *rest = empty_bands(self.logits, shape := self.logits.shape[:3], self.durations)
+        if self.picks is not None:
+            dtype = torch.promote_types(self.logits.dtype, torch.float32)
+            emit = emit.new_empty((*shape, self.picks.shape[2]), dtype=dtype)
+        return [emit, *rest]
 
 
 class Pairs(NamedTuple):
@@ -107,9 +117,7 @@ class Weighted(NamedTuple):
     normalizers: Tensor
     weights: Tensor | None = None  # only Triton's kernels take any, and None stands for 1
     scale: float = 1.0
-    fastemit_lambda: float = (
-        0.0  # the emit arcs' gradient counts 1 + this many times for their class
-    )
+    fastemit_lambda: float = 0.0  # an emit arc's gradient counts 1 + this times for its class
 
     @property
     def stride(self) -> int:

@@ -67,6 +67,7 @@ def _scores(
     blank: int,
     first: int,
     durations: int,
+    picks: Array | None,
     bands: tuple[Array, Array],
     normalizers: Array,
     begin: int,
@@ -82,9 +83,14 @@ def _scores(
             stay = _normalized(logits[cell, blank], 0.0 if blank < first else normalizer)
             if durations:
                 of_durations = _log_sum_exp(logits, start + classes, start + size, 0)
-        for i in range(max(durations, 1)):
-            extra = _normalized(logits[cell, classes + i], of_durations) if durations else 0.0
-            bands[0][cell, i], bands[1][cell, i] = emit + extra, stay + extra
+        if picks is not None:
+            own = picks[cell // picks.shape[1], cell % picks.shape[1]]
+            for i in range(len(own)):
+                bands[0][cell, i] = _normalized(logits[cell, np.uint64(own[i])], normalizer)
+        else:
+            for i in range(max(durations, 1)):
+                extra = _normalized(logits[cell, classes + i], of_durations) if durations else 0.0
+                bands[0][cell, i], bands[1][cell, i] = emit + extra, stay + extra
         normalizers[cell] = 0.0 if normalizer == -np.inf else normalizer
 
 
@@ -95,6 +101,7 @@ def _gradient(
     blank: int,
     first: int,
     durations: int,
+    picks: Array | None,
     given: tuple[Array, Array],
     normalizers: Array,
     emit_scale: float,
@@ -110,7 +117,9 @@ def _gradient(
         label, start, stop = labels[cell], cell * size, cell * size + classes
         to_emit = to_blank = 0.0
         for i in range(given[0].shape[1] if label >= 0 else 0):
-            to_emit, to_blank = to_emit + given[0][cell, i], to_blank + given[1][cell, i]
+            to_emit += given[0][cell, i]
+            if picks is None:
+                to_blank += given[1][cell, i]
         if durations:
             to_all = 0.0 if abs(to_emit + to_blank) < tiny else to_emit + to_blank
             of_durations = _log_sum_exp(logits, stop, start + size, 0) if to_all else 0.0
@@ -136,6 +145,12 @@ def _gradient(
                 out[cell, column] = 0.0
         if label < 0:
             continue
+        if picks is not None:
+            own = picks[cell // picks.shape[1], cell % picks.shape[1]]
+            to_emit, to_blank = 0.0, given[0][cell, 0]
+            for i in range(1, len(own)):
+                if not abs(given[0][cell, i]) < tiny:
+                    out[cell, np.uint64(own[i])] += given[0][cell, i]
         if blank >= first and to_sum != 0.0:  # in float64, as the two terms can be large and cancel
             to_blank -= to_sum * math.exp(logits[cell, blank] - normalizers[cell])
         out[cell, blank] = 0.0 if abs(to_blank) < tiny else to_blank
@@ -150,10 +165,15 @@ def _gradient(
 
 
 def _run(work: Callable[..., None], softmax: Softmax, *rest: object) -> None:
-    logits, labels, *numbers = softmax
+    logits, labels, *numbers, picks = softmax
+    rest = None if picks is None else picks.numpy(force=True), *rest
     cells = logits.numpy(force=True).reshape(-1, classes := logits.shape[3])
     run = partial(work, cells, labels.numpy(force=True).ravel(), *numbers, *rest)
     run_in_parts(run, len(cells), cells.size // 4, _JOB // classes + 1)
+
+
+def _by_cell(band: Array) -> Array:
+    return band.reshape(-1, band.shape[3] if band.ndim == 4 else 1)
 
 
 def _is_readable(logits: Tensor) -> bool:
@@ -161,32 +181,32 @@ def _is_readable(logits: Tensor) -> bool:
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    shape, durations = tuple(softmax.labels.shape), softmax.durations
-    arcs, columns = (*shape, durations) if durations else shape, durations or 1
-    emit, blank, normalizers = np.empty(arcs), np.empty(arcs), np.empty(shape)
+    shape, picks = tuple(softmax.labels.shape), softmax.picks
+    arcs = (*shape, softmax.durations) if softmax.durations else shape
+    bands = [np.empty(arcs), np.empty(arcs), np.empty(shape)]
+    if picks is not None:
+        bands[0] = np.empty((*shape, picks.shape[2]), f"f{max(softmax.logits.element_size(), 4)}")
     if _is_readable(softmax.logits):
-        bands = emit.reshape(-1, columns), blank.reshape(-1, columns)
-        _run(_scores, softmax, bands, normalizers.ravel())
+        _run(_scores, softmax, (_by_cell(bands[0]), _by_cell(bands[1])), bands[2].ravel())
     else:
         for at, piece in pieces(softmax):
-            for band, part in zip((emit, blank, normalizers), softmax_scores(piece), strict=True):
+            for band, part in zip(bands, softmax_scores(piece), strict=True):
                 band[at] = part.numpy(force=True)
-    return tensors_like(softmax.logits, emit, blank, normalizers)
+    return tensors_like(softmax.logits, *bands)
 
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
     # NumPy asks for huge pages, which cost a fraction of torch's to fault in.
     logits, shape, size = softmax.logits, softmax.logits.shape, softmax.logits.element_size()
     if _is_readable(logits):
-        out, columns = np.empty(shape, f"f{size}"), softmax.durations or 1
-        emit, blank, normalizers = [array_of(band, np.float64).ravel() for band in given[:3]]
-        bands = emit.reshape(-1, columns), blank.reshape(-1, columns)
+        emit, blank, normalizers = [band.contiguous().numpy(force=True) for band in given[:3]]
         limits = _UNBOUNDED if bounds is None else array_of(bounds, np.float64)
-        options = 1.0 + given.fastemit_lambda, _TINY[size], limits
-        _run(_gradient, softmax, bands, normalizers, *options, out.reshape(-1, shape[3]))
+        out, options = np.empty(shape, f"f{size}"), (1 + given.fastemit_lambda, _TINY[size], limits)
+        bands = _by_cell(emit), _by_cell(blank)
+        _run(_gradient, softmax, bands, normalizers.ravel(), *options, _by_cell(out))
         return tensors_like(logits, out)[0]
     grad = torch.from_numpy(np.empty(shape, f"i{size}")).view(logits.dtype)
     for at, piece in pieces(softmax):
-        part = Weighted(*(band[at] for band in given[:3]), *given[3:])
+        part = Weighted._make([band[at] for band in given[:3]] + list(given[3:]))
         grad[at] = softmax_gradient(piece, part, None if bounds is None else bounds[at[0]])
     return grad.to(logits.device)

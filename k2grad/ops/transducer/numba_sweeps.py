@@ -35,7 +35,7 @@ _EXACT = 2.0**50  # past this, the Wide ring's exponents may have been rounded
 _RINGS = {dual: (Wide(_WIDTH, dual), Scaled(_WIDTH, dual)) for dual in (False, True)}
 
 
-_Strides = tuple[int, int, int]
+_Strides = tuple[int, ...]
 
 
 class _Band(NamedTuple):

@@ -1,4 +1,4 @@
-"""The three differentiable steps of which every transducer loss is made."""
+"""The differentiable steps of which every transducer loss is made."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -83,6 +83,31 @@ class _SoftmaxScores(PairedOperation):
         return torch_kernels.softmax_formula(Softmax(*arguments[:5]))[:2]
 
 
+class _PickedScores(PairedOperation):
+    """The fields of a Softmax with picks -> its emit band. CTC takes it."""
+
+    num_inputs, num_tensors, num_outputs, num_notes = 1, 3, 1, 1
+    schema = "Tensor logits, Tensor labels, Tensor picks, SymInt blank"
+
+    def forward(self, *arguments: Any) -> Tensors:
+        return kernels_for("picks", arguments[0]).softmax_scores(_picking(*arguments))[::2]
+
+    def fake(self, *arguments: Any) -> Tensors:
+        return _picking(*arguments).empty_bands()[::2]
+
+    def backward(self, *given: Any) -> Tensors:
+        softmax, bands = _picking(*given[2:]), Weighted(given[0].contiguous(), given[1], given[1])
+        return [kernels_for("picks", softmax.logits).softmax_gradient(softmax, bands, None)]
+
+    def formula(self, *arguments: Any) -> Tensors:
+        return torch_kernels.softmax_formula(_picking(*arguments))[:1]
+
+
+def _picking(logits: Tensor, labels: Tensor, picks: Tensor, blank: int) -> Softmax:
+    picks = picks if picks.stride(2) == 1 else picks.contiguous()
+    return Softmax(logits, labels.contiguous(), blank, 0, 0, picks)
+
+
 class _PairScores(PairedOperation):
     """The fields of Pairs -> the emit and blank bands."""
 
@@ -110,4 +135,5 @@ def _contiguous_pairs(am: Tensor, lm: Tensor, *rest: Any) -> Pairs:
 
 lattice_totals = _LatticeTotals("transducer")
 softmax_scores = _SoftmaxScores("transducer_softmax")
+picked_scores = _PickedScores("picked_softmax")
 pair_scores = _PairScores("transducer_pairs")

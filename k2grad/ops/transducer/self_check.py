@@ -2,8 +2,8 @@
 
 A *part* of the kernels compiles in a form that depends on the dtype and the size of a last axis.
 The parts "logits loss", "pairs loss" and "smoothed loss", which has a unigram, are whole eager
-losses. "logits", "pairs" and "recursion" are the same kernels as separate steps, and "pruning" is
-`do_rnnt_pruning`.
+losses. "logits", "pairs" and "recursion" are the same kernels as separate steps. "pruning" is
+`do_rnnt_pruning`, and "picks" is CTC's softmax.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from k2grad.ops.transducer import checks, inputs, torch_kernels, totals, triton_kernels
 from k2grad.ops.transducer.bands import log_unigram
 from k2grad.ops.transducer.lattice import Lattice, Options, Pairs, Softmax, Targets
+from k2grad.ops.transducer.operations import picked_scores
 from k2grad.runtime.function import Tensors
 
 # Enough frames for several tiles, and enough symbols that values pass between warps.
@@ -43,6 +44,8 @@ def check_form(
         cases = [_pruning(device, _noise(dtype, 2, _SYMBOLS + 1, size), ranges)]
     elif part == "recursion":
         cases = [_recursion(device, dtype, width, durations) for width in (3, _SYMBOLS + 1)]
+    elif part == "picks":
+        cases = [_picks(device, _noise(dtype, 2, _FRAMES, 1, size))]
     elif not part.startswith("logits"):
         am, lm = _noise(dtype, 2, _FRAMES, size), _noise(dtype, 2, _SYMBOLS + 1, size)
         am[0, 1, 0] = lm[0, 1, -1] = 800.0  # a cell whose product underflows
@@ -74,6 +77,21 @@ def _pruning(device: torch.device, lm: Tensor, ranges: Tensor) -> tuple[Tensors,
     return (
         (ours, *torch.autograd.grad(ours, moved, grad.to(device))),
         (theirs, *torch.autograd.grad(theirs, exact, grad.double())),
+    )
+
+
+def _picks(device: torch.device, logits: Tensor) -> tuple[Tensors, Tensors]:
+    picks = torch.arange(0, logits.shape[3], 1 + logits.shape[3] // 50).expand(2, _FRAMES, -1)
+    labels, grad = (
+        torch.zeros(2, _FRAMES, 1, dtype=torch.int64),
+        _noise(torch.float32, *picks.shape),
+    )
+    moved, exact = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()
+    ours = picked_scores(moved, labels.to(device), picks.to(device), 0)[0][:, :, 0]
+    theirs = exact[:, :, 0].log_softmax(2).gather(2, picks)
+    return (
+        (ours, *torch.autograd.grad(ours, moved, grad.to(device))),
+        (theirs, *torch.autograd.grad(theirs, exact, grad)),
     )
 
 

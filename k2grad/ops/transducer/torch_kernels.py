@@ -33,7 +33,7 @@ def _piece_size(like: Tensor) -> int:
 
 def pieces(softmax: Softmax) -> Iterator[tuple[tuple[slice, slice], Softmax]]:
     """Whole rows or runs of frames: where each is, and a contiguous piece of at least float32."""
-    logits, labels, *rest = softmax
+    logits, labels, blank, first, durations, picks = softmax
     rows, frames, width, classes = logits.shape
     count = max(_piece_size(logits) // (width * classes), 1)
     group = max(count // max(frames, 1), 1)
@@ -41,7 +41,8 @@ def pieces(softmax: Softmax) -> Iterator[tuple[tuple[slice, slice], Softmax]]:
     for row in range(0, rows, group):
         for frame in range(0, frames, count):
             at = slice(row, row + group), slice(frame, frame + count)
-            yield at, Softmax(logits[at].to(dtype).contiguous(), labels[at], *rest)
+            part, own = logits[at].to(dtype).contiguous(), None if picks is None else picks[at]
+            yield at, Softmax(part, labels[at], blank, first, durations, own)
 
 
 def _log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,7 +70,7 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def softmax_formula(softmax: Softmax) -> Tensors:
-    logits, labels, blank, first, durations = softmax
+    logits, labels, blank, first, durations, picks = softmax
     logits, stop = (
         logits.to(torch.promote_types(logits.dtype, torch.float32)),
         logits.shape[3] - durations,
@@ -84,6 +85,10 @@ def softmax_formula(softmax: Softmax) -> Tensors:
     if durations:
         by_duration = log_softmax(logits[..., stop:]).masked_fill(labels[..., None] < 0, 0.0)
         scores = [score[..., None] + by_duration for score in scores]
+    if picks is not None:
+        picked = logits.gather(3, picks[:, :, None]) - normalizers[..., None]
+        is_absent = (is_dead | (labels < 0))[..., None]
+        scores[0] = _marked(picked, is_absent, is_broken[..., None]).to(logits.dtype)
     return *scores, normalizers.masked_fill(is_broken, math.nan).masked_fill(labels < 0, 0.0)
 
 
@@ -97,8 +102,12 @@ def softmax_scores(softmax: Softmax) -> Tensors:
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
     result = softmax.logits.new_empty(softmax.logits.shape)
-    for at, (logits, labels, blank, first, durations) in pieces(softmax):
+    for at, (logits, labels, blank, first, durations, picks) in pieces(softmax):
         to_emit, to_blank, normalizers = (x[at] for x in given[:3])
+        if picks is not None:  # as if all went to the blank, and then back
+            moves = to_emit.masked_fill(labels[..., None] < 0, 0.0)
+            to_blank = moves.sum(3, dtype=normalizers.dtype)
+            moves[..., 0], to_emit = 0.0, torch.zeros_like(to_blank)
         if durations:
             to_durations = (to_emit + to_blank).masked_fill_(labels[..., None] < 0, 0.0)
             to_durations -= times(
@@ -119,6 +128,9 @@ def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -
             to_blank -= (to_sum * (logits[..., blank] - normalizers).exp()).masked_fill(
                 to_sum == 0, 0
             )
+        if picks is not None:
+            to_blank -= moves.sum(3, dtype=to_blank.dtype)
+            grad.scatter_(3, picks[:, :, None], grad.gather(3, picks[:, :, None]) + moves)
         grad[..., blank] = to_blank
         indices = labels.clamp(min=0)[..., None]
         grad.scatter_(3, indices, grad.gather(3, indices) + to_emit[..., None].to(grad.dtype))

@@ -23,6 +23,7 @@ from k2grad.runtime.triton.softmax import (
 )
 
 _TURNS = tl.constexpr(4)  # the loads that a thread has under way at once
+_PICKS = tl.constexpr(32)
 
 
 @helper
@@ -83,6 +84,7 @@ def softmax_forward(
     normalizers: tl.tensor,
     logits: tl.tensor,
     labels: tl.tensor,
+    picks: tl.tensor,
     count: tl.int64,
     width: tl.int64,
     row_stride: tl.int64,
@@ -93,13 +95,16 @@ def softmax_forward(
     blank: tl.int64,
     first: tl.int64,
     durations: tl.int64,
+    num_picks: tl.int64,
+    pick_row_stride: tl.int64,
+    pick_frame_stride: tl.int64,
     VECTOR: tl.constexpr,
     CLASSES: tl.constexpr,
     CELLS: tl.constexpr,
     DURATIONS: tl.constexpr,
 ) -> None:
     """Grid (rows x tiles of a row's `count` cells)."""
-    _, cell, exists, start = _tile_of_cells(
+    row, cell, exists, start = _tile_of_cells(
         count, width, row_stride, frame_stride, position_stride, CELLS
     )
     label = tl.load(labels + cell, exists, -1)
@@ -129,7 +134,18 @@ def softmax_forward(
     emit = tl.where(is_dead, float("-inf"), to_emit - normalizer)
     stay = tl.where(is_dead, float("-inf"), to_stay - normalizer)
     emit, stay = tl.where(label < first, to_emit, emit), tl.where(blank < first, to_stay, stay)
-    if DURATIONS:
+    if picks is not None:
+        picks += row * pick_row_stride + (cell - row * count) * pick_frame_stride
+        top, log_sum, low = top[:, None], log1p(rest)[:, None], 0
+        while low < num_picks:
+            turns = low + tl.arange(0, _PICKS)[None, :]
+            is_pick = exists[:, None] & (turns < num_picks)
+            address = logits + start[:, None] + tl.load(picks[:, None] + turns, is_pick, 0) * step
+            score = (widened(tl.load(address, is_pick, 0.0)) - top) - log_sum
+            score = tl.where(is_dead[:, None], float("-inf"), score)
+            tl.store(emit_band + cell[:, None] * num_picks + turns, score, is_pick)
+            low += _PICKS
+    elif DURATIONS:
         turns = tl.arange(0, DURATIONS)[None, :]
         at, is_arc = cell[:, None] * durations + turns, exists[:, None] & (turns < durations)
         address = logits + (start + size * step)[:, None] + turns * step
@@ -157,6 +173,7 @@ def softmax_backward(
     normalizers: tl.tensor,
     weights: tl.tensor,
     bounds: tl.tensor,
+    picks: tl.tensor,
     weight_stride: tl.int64,
     scale_bits: tl.int64,
     emit_scale_bits: tl.int64,
@@ -170,6 +187,9 @@ def softmax_backward(
     blank: tl.int64,
     first: tl.int64,
     durations: tl.int64,
+    num_picks: tl.int64,
+    pick_row_stride: tl.int64,
+    pick_frame_stride: tl.int64,
     VECTOR: tl.constexpr,
     CLASSES: tl.constexpr,
     CELLS: tl.constexpr,
@@ -188,7 +208,15 @@ def softmax_backward(
     normalizer, weight = tl.load(normalizers + cell, exists, 0.0), from_bits(scale_bits).to(kind)
     if weights is not None:
         weight *= tl.load(weights + row * weight_stride).to(kind)
-    if DURATIONS:
+    if picks is not None:
+        emit_grads += cell[:, None] * num_picks
+        sums, low = tl.zeros((CELLS, _PICKS), kind), 0
+        while low < num_picks:
+            turns = low + tl.arange(0, _PICKS)[None, :]
+            sums += tl.load(emit_grads + turns, is_real[:, None] & (turns < num_picks), 0.0)
+            low += _PICKS
+        to_emit, to_blank = tl.zeros((CELLS,), kind), tl.sum(sums, 1)
+    elif DURATIONS:
         turns = tl.arange(0, DURATIONS)[None, :]
         at, is_arc = cell[:, None] * durations + turns, exists[:, None] & (turns < durations)
         emits = times(tl.load(emit_grads + at, is_arc & is_real[:, None], 0.0).to(kind), weight)
@@ -242,9 +270,23 @@ def softmax_backward(
         if bounds is not None:
             edge_grad = _clamped(edge_grad, bound)
         tl.store(out + start[:, None] + edge, edge_grad, is_edge & exists[:, None])
-    tl.debug_barrier()  # other threads have written the two entries that are now replaced
-    tl.store(out + cell * classes + blank, to_blank, is_real)
-    tl.store(out + cell * classes + label, to_emit, is_real & (label != blank))
+    tl.debug_barrier()  # other threads have written the entries that are now replaced
+    if picks is not None:
+        picks += row * pick_row_stride + (cell - row * count) * pick_frame_stride
+        low = 0
+        while low < num_picks:
+            turns = low + tl.arange(0, _PICKS)[None, :]
+            is_pick = is_real[:, None] & (turns < num_picks)
+            pick = tl.load(picks[:, None] + turns, is_pick, blank)
+            is_pick &= (turns == 0) | (pick != blank)
+            address = logits + start[:, None] + pick * step
+            z = widened(tl.load(address, is_pick & is_read[:, None], float("-inf")))
+            own = tl.load(emit_grads + turns, is_pick, 0.0) + exp(z - shift) * factor
+            tl.store(out + cell[:, None] * classes + pick, own, is_pick)
+            low += _PICKS
+    else:
+        tl.store(out + cell * classes + blank, to_blank, is_real)
+        tl.store(out + cell * classes + label, to_emit, is_real & (label != blank))
 
 
 def _vector(logits: Tensor, size: int, is_dense: bool) -> int:
@@ -261,39 +303,36 @@ def _launch(
     lanes: int,
     cells: int,
 ) -> None:
-    logits, _, blank, first, durations = softmax
+    logits, _, blank, first, durations, picks = softmax
     rows, frames, width, classes = logits.shape
     count = frames * width
+    of_picks = (0, 0, 0) if picks is None else (picks.shape[2], *picks.stride()[:2])
     kernel(
         rows * -(-count // cells), *tensors, count, width, *logits.stride(), classes, blank, first,
-        durations, vector, lanes, cells, durations and power_of_2(durations),
+        durations, *of_picks, vector, lanes, cells, durations and power_of_2(durations),
     )  # fmt: skip
 
 
 def softmax_scores(softmax: Softmax) -> Tensors:
-    logits, size = (
-        softmax.logits.resolve_neg(),
-        softmax.logits.shape[3] - softmax.first - softmax.durations,
-    )
+    logits = softmax.logits.resolve_neg()
+    size = logits.shape[3] - softmax.first - softmax.durations
     bands = softmax.empty_bands()
     vector = _vector(logits, size, logits.stride(3) == 1)
     lanes = 4 if size < FEW_CLASSES else 32 if size > MANY_CLASSES or vector == 1 else 8
-    tensors = *bands, logits, softmax.labels
+    tensors = *bands, logits, softmax.labels, softmax.picks
     _launch(softmax_forward, tensors, softmax, vector, lanes * vector, 128 // lanes)
     return bands
 
 
 def softmax_gradient(softmax: Softmax, given: Weighted, bounds: Tensor | None) -> Tensor:
-    logits, size = (
-        softmax.logits.resolve_neg(),
-        softmax.logits.shape[3] - softmax.first - softmax.durations,
-    )
+    logits = softmax.logits.resolve_neg()
+    size = logits.shape[3] - softmax.first - softmax.durations
     grad = logits.new_empty(logits.shape)
     if softmax.first:
         grad[..., : softmax.first].zero_()
     vector = _vector(logits, size, logits.is_contiguous())
     lanes, cells = (32, 32) if size < FEW_CLASSES else (128, 16) if vector == 1 else (256, 16)
     scales = bits_of(given.scale), bits_of(1.0 + given.fastemit_lambda)
-    tensors = grad, logits, softmax.labels, *given[:4], bounds, given.stride, *scales
+    tensors = grad, logits, softmax.labels, *given[:4], bounds, softmax.picks, given.stride, *scales
     _launch(softmax_backward, tensors, softmax, vector, lanes, cells)
     return grad
