@@ -24,6 +24,12 @@ def doctor(folder, **variables):
     return result.returncode, {key.strip(): text.strip() for key, text in lines}
 
 
+def spare_the_imports(folder):
+    """For a run that ends before it would use them."""
+    for name, attribute in (("torch", "Tensor"), ("numba", "njit")):
+        (folder / f"{name}.py").write_text(f"{attribute} = None")
+
+
 def test_a_sound_installation(tmp_path):
     status, report = doctor(tmp_path, OMP_NUM_THREADS="1", K2GRAD_KERNELS="auto")
     assert status == 0 and "mend" not in report
@@ -41,6 +47,8 @@ def test_a_sound_installation(tmp_path):
 @backend_free
 def test_a_k2_with_no_native_module(tmp_path, backend, expected):
     (tmp_path / "k2.py").write_text("import sys; sys.path.clear(); import _k2")
+    if expected:
+        spare_the_imports(tmp_path)
     status, report = doctor(tmp_path, K2GRAD_BACKEND=backend)
     assert status == expected and "_k2 is missing" in report["cause"]
     assert f"torch {torch.__version__.split('+')[0]}" in report["mend"]
@@ -66,6 +74,7 @@ def test_a_broken_numba(tmp_path):
 
 
 def test_a_bad_setting(tmp_path):
+    spare_the_imports(tmp_path)
     status, report = doctor(tmp_path, K2GRAD_BACKEND="k3")
     assert status == 1 and "'k3'" in report["backend"]
 

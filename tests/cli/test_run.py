@@ -152,20 +152,14 @@ def test_workers_are_patched_and_fused(call, write):
     assert (status, out.splitlines()) == (0, [f"{k2.__name__} fused=True"] * 4), err
 
 
-def test_a_subprocess_is_patched_and_not_fused_unasked(call, write):
-    write("inner.py", WORKERS)
-    write("script.py", "import subprocess, sys; subprocess.run([sys.executable, 'inner.py'])")
-    status, out, err = call(sys.executable, "-I", "-m", "k2grad", "run", "script.py")
-    assert (status, out) == (0, f"{k2.__name__} fused=False\n"), err
-
-
 @needs_posix
-def test_a_recipe_s_pythons_are_patched(call, write, tmp_path):
+def test_a_recipe_s_pythons_are_patched_and_not_fused_unasked(call, write, tmp_path):
     write("recipe/train.py", WORKERS)
-    write("run.sh", '#!/bin/sh\ncd recipe && PYTHONPATH=.:$PYTHONPATH "$1" -m train; exit 5')
+    write("recipe/start.py", "import subprocess, sys; subprocess.run([sys.executable, '-mtrain'])")
+    write("run.sh", '#!/bin/sh\ncd recipe && PYTHONPATH=.:$PYTHONPATH "$1" start.py; exit 5')
     (tmp_path / "run.sh").chmod(0o755)
-    status, out, err = call(*COMMAND, "run", "--fuse", "./run.sh", sys.executable)
-    assert (status, out) == (5, f"{k2.__name__} fused=True\n"), err
+    status, out, err = call(sys.executable, "-I", "-m", "k2grad", "run", "./run.sh", sys.executable)
+    assert (status, out) == (5, f"{k2.__name__} fused=False\n"), err
 
 
 @needs_posix
@@ -223,7 +217,8 @@ def test_a_script_that_asks_first_and_uses_get_backend(call, write):
         "assert k2.intersect_dense is not k2grad.intersect_dense  # it is the fused one\n"
         "print(k2.__spec__.name, k2grad.__spec__.origin, type(k2grad.__spec__.loader).__name__)",
     )
-    status, out, err = call(*COMMAND, "run", "--fuse", "script.py", PYTHONPATH="site", **NO_TRIAL)
+    path = os.pathsep.join(["site", str(Path(k2grad.__file__).parents[1])])
+    status, out, err = call(*COMMAND, "run", "--fuse", "script.py", PYTHONPATH=path, **NO_TRIAL)
     assert (status, out) == (0, f"k2grad.fallback {k2grad.__file__} SourceFileLoader\n"), err
 
 

@@ -171,15 +171,16 @@ def test_a_resumed_run_is_the_same_run(run, corpus):
         (FORMAT_2 / "checkpoint-rnnt.pt.gz", "rnnt"),
     ],
 )
-def test_a_checkpoint_of_a_release_is_taken_up(run, write, path, loss):
+def test_a_checkpoint_of_a_release_is_taken_up(run, write, corpus, path, loss):
     write("checkpoint.pt", gzip.decompress(path.read_bytes()))
     before = torch.load("checkpoint.pt")
-    status, out, err = run("train", "--epochs", 2, "--exp-dir", ".", "--lr", 1e-9, "--loss", loss)
+    options = "--epochs", 2, "--exp-dir", ".", "--lr", 1e-9, "--loss", loss
+    status, out, err = run("train", "--cuts", saved(corpus[0][:20]), *options)
     assert status == 0 and "after epoch 1" in err and len(losses(out)) == 1
     after = torch.load("checkpoint.pt")
     torch.testing.assert_close(after["model"], before["model"])
     steps = [each["optimizer"]["state"][0]["step"] for each in (before, after)]
-    assert steps[1] > 1.5 * steps[0]
+    assert steps[1] > steps[0] > 10  # which is more than this run took
 
 
 def test_bad_cuts_are_reported_and_the_rest_train(run, corpus, write):

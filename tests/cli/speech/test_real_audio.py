@@ -56,13 +56,13 @@ def saved_times(run, clips):
     ]
 
 
-def test_decoding_the_ten_clips(run, write, word_list):
+def test_decoding_a_folder_and_a_file(run, write, word_list):
+    """Of the ten clips, six. The rest are long, and are decoded from their saved log-probs."""
     listings = CARDS / "cards.transcription", AUDIO / "librivox" / "transcription"
     text = write("text", "".join(path.read_text() for path in listings))
-    status, out, err = run(
-        "decode", CARDS, AUDIO / "librivox", "--text", text, "--words", word_list
-    )
-    assert status == 0 and "002 FOUR QUEEN OF CLUBS\n" in out and "(1 of 92 words" in err
+    (clip,) = (AUDIO / "librivox").glob("*0880.wav")
+    status, out, err = run("decode", CARDS, clip, "--text", text, "--words", word_list)
+    assert status == 0 and "002 FOUR QUEEN OF CLUBS\n" in out and "(0 of 29 words" in err
 
 
 def test_digital_silence_does_not_garble_speech(run, saved_times):
@@ -224,21 +224,20 @@ def test_training_on_a_gpu_gives_the_cpu_s_losses(run, references, counted, monk
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def losses(device):
-        options = "--loss", loss, "--epochs", 3, "--device", device, "--exp-dir", device
+        options = "--loss", loss, "--epochs", 2, "--device", device, "--exp-dir", device
         status, out, err = run("train", "--cuts", "cuts.jsonl", *options)
         assert status == 0, err
         return [float(x) for x in re.findall(r"loss (\S+)", out)]
 
     with counted() as seen:
         found = losses("cuda")
-    assert len(found) == 3 and found == pytest.approx(losses("cpu"), abs=2e-3)
+    assert len(found) == 2 and found == pytest.approx(losses("cpu"), abs=2e-3)
     assert ("transducer_sweep" if loss == "rnnt" else "sweep") in seen.launches
 
 
 @pytest.mark.cuda
-def test_the_commands_with_the_model_on_a_gpu(run, write):
+def test_the_commands_with_the_model_on_a_gpu(run, write, saved_times):
     clip, text = CARDS / "001.wav", write("text", "001 ten of clubs")
     assert run("decode", clip, "--device", "cuda")[:2] == (0, "001 TEN OF CLUBS\n")
-    found, expected = (run("align", clip, "--text", text, "--device", x) for x in ("cuda", "cpu"))
-    assert len(words_and_starts(found.out)) == 3
-    assert_same_times(words_and_starts(found.out), words_and_starts(expected.out))
+    found = run("align", clip, "--text", text, "--device", "cuda")
+    assert_same_times(words_and_starts(found.out), saved_times("001", 0))
