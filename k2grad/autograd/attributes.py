@@ -1,6 +1,6 @@
 """Carries scores and attributes from source graphs to a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -68,30 +68,35 @@ def with_final_arcs(fsas: FsaT) -> FsaT:
     return derive(fsas, filled, arc_map, single=len(fsas.shape) == 2)
 
 
-def join(fsas: Sequence[FsaT]) -> FsaT:
-    """One FsaVec of all the graphs in `fsas`, which must have the same tensor attributes."""
-    if not fsas:
-        raise ValueError("the list of graphs is empty")
-    backend = backend_of("graph 0", fsas[0])
-    device, graphs, tensors = fsas[0].device, [], []
-    for i, fsa in enumerate(fsas):
-        if type(fsa) is not backend.fsa_type and backend_of(f"graph {i}", fsa) is not backend:
-            raise TypeError(f"graphs 0 and {i} are from different libraries")
-        graphs.append(backend.read_arcs(fsa))
-        tensors.append(dict(fsa.named_tensor_attr()))
-        if graphs[i].values.device != device:
-            raise ValueError(f"graph {i} is on {fsa.device}, but graph 0 is on {device}")
-        if tensors[0].keys() != tensors[i].keys():
-            name = min(tensors[0].keys() ^ tensors[i].keys())
-            raise ValueError(f"only one of graphs 0 and {i} has the attribute {name!r}")
+def join_arcs(fsas: Sequence[FsaT], names: Iterable[str]) -> FsaT:
+    """One FsaVec of all the graphs in `fsas`, with these of their tensor attributes."""
+    backend, device = backend_of("graph 0", fsas[0]), fsas[0].device
+    graphs = [backend.read_arcs(fsa) for fsa in fsas]
+    for i, (values, _, _) in enumerate(graphs):
+        if values.device != device:
+            raise ValueError(f"graph {i} is on {values.device}, but graph 0 is on {device}")
     result = backend.make_fsa(join_graphs(graphs), single=False)
-    for name in tensors[0]:
-        parts = [each[name] for each in tensors]
+    for name in names:
+        parts = [fsa._tensor_attr[name] for fsa in fsas]
         is_plain = [isinstance(part, Tensor) for part in parts]
         if len(set(is_plain)) > 1:
             other = is_plain.index(not is_plain[0])
             raise ValueError(f"{name!r} is ragged in only one of graphs 0 and {other}")
         setattr(result, name, torch.cat(parts) if is_plain[0] else backend.join_ragged(parts))
+    return cast(FsaT, result)
+
+
+def join(fsas: Sequence[FsaT]) -> FsaT:
+    """`join_arcs` of graphs that must agree in their attributes."""
+    if not fsas:
+        raise ValueError("the list of graphs is empty")
+    backend, names = backend_of("graph 0", fsas[0]), dict(fsas[0].named_tensor_attr()).keys()
+    for i, fsa in enumerate(fsas):
+        if type(fsa) is not backend.fsa_type and backend_of(f"graph {i}", fsa) is not backend:
+            raise TypeError(f"graphs 0 and {i} are from different libraries")
+        if (own := dict(fsa.named_tensor_attr()).keys()) != names:
+            raise ValueError(f"only one of graphs 0 and {i} has the attribute {min(own ^ names)!r}")
+    result = join_arcs(fsas, names)
     for i, fsa in enumerate(fsas):
         for name, value in plain_attributes(fsa).items():
             known = getattr(result, name, None)
@@ -99,7 +104,7 @@ def join(fsas: Sequence[FsaT]) -> FsaT:
                 setattr(result, name, value)
             elif value is not None and value is not known and value != known:
                 raise ValueError(f"graph {i} has another value for {name!r} than an earlier graph")
-    return cast(FsaT, result)
+    return result
 
 
 def combine(a: FsaT, b: FsaT, arcs: Arcs, a_map: Tensor, b_map: Tensor, single: bool) -> FsaT:

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import MAX_INT32, splits_from_sizes
+from k2grad.backend.arcs import MAX_INT32, array_splits
+from k2grad.backend.checks import has_borders
 from k2grad.backend.interface import Dense
 from k2grad.ops.index.functions import gather
 from k2grad.runtime.arrays import ranges_of
 from k2grad.runtime.checks import as_int, check_floats, segments_of, spans_of
-from k2grad.runtime.devices import on_host, upload
+from k2grad.runtime.devices import upload
 from k2grad.runtime.k2_types import DenseFsaVec
 from k2grad.runtime.versions import eager_on_old_torch
 
@@ -44,14 +45,7 @@ def make_dense(log_probs: Tensor, supervision_segments: Tensor, allow_truncate: 
     values = gather(log_probs.reshape(rows * num_frames, classes).float(), index, -math.inf)
     finals = np.where(frames[:, None] < 0, np.float32(0), np.float32(-np.inf))
     scores = torch.cat([upload(finals, values.device), values], dim=1)
-    return Dense(scores, splits_from_sizes(torch.from_numpy(sizes)))
-
-
-def has_poison(scores: Tensor) -> bool:
-    """Whether there is a NaN or +inf."""
-    # On the CPU, torch would wake threads that then spin against those of k2's search.
-    values = scores.numpy() if scores.is_cpu else scores
-    return bool(scores.numel()) and not float(values.max()) < math.inf
+    return Dense(scores, torch.from_numpy(array_splits(sizes)))
 
 
 def with_borders(dense: Dense) -> Dense:
@@ -59,18 +53,13 @@ def with_borders(dense: Dense) -> Dense:
 
     An edit of all scores, such as a clamp, removes them, and the searches rely on them.
     """
-    scores, lasts = dense.scores.detach().contiguous(), dense.row_splits.numpy()[1:] - 1
-    if on_host(scores):  # elsewhere, a look would wait for the device
-        array = scores.numpy()
-        finals = array[:, 0] != -np.inf
-        finals[lasts] = False
-        if not (finals.any() or (array[lasts, 1:] != -np.inf).any()):
-            return dense._replace(scores=scores)
-    last_rows, bordered = upload(lasts.astype(np.int64), scores.device), scores.clone()
-    bordered[:, 0].fill_(-math.inf).index_copy_(
-        0, last_rows, scores[:, 0].index_select(0, last_rows)
-    )
-    bordered[:, 1:].index_fill_(0, last_rows, -math.inf)
+    scores = dense.scores.detach().contiguous()
+    if has_borders(dense := Dense(scores, dense.row_splits)):
+        return dense
+    lasts = upload(dense.row_splits.numpy()[1:].astype(np.int64) - 1, scores.device)
+    bordered = scores.clone()
+    bordered[:, 0].fill_(-math.inf).index_copy_(0, lasts, scores[:, 0].index_select(0, lasts))
+    bordered[:, 1:].index_fill_(0, lasts, -math.inf)
     return dense._replace(scores=bordered)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.dense import as_segments, has_poison, with_borders
+from k2grad.autograd.dense import as_segments, with_borders
 from k2grad.autograd.fused import totals_over
 from k2grad.autograd.phantom import phantom_intersect_scores
 from k2grad.autograd.prepared import PreparedGraphs
@@ -23,10 +23,10 @@ from k2grad.autograd.requests import (
 )
 from k2grad.autograd.scores import get_tot_scores, keep_unrounded
 from k2grad.backend import arcs as flat
+from k2grad.backend.checks import host_magnitude
 from k2grad.backend.interface import CheckedGraphs, Dense, ExactSearch, Lattice
 from k2grad.backend.partial import with_made_up_sources
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.rounding import largest_finite
 from k2grad.runtime.devices import upload, widest_float
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, FsaT
@@ -62,18 +62,18 @@ def _poison(lattice: Lattice, poisoned: Tensor) -> None:
     """Put NaN on the final arcs of each row that has one on a path, pruned away or not."""
     values, rows = lattice.arcs.values, flat.graph_of_arcs(lattice.arcs)
     ends = poisoned.to(rows.device)[rows] & (values[:, 2] == -1)
-    flat.score_column(values).masked_fill_(ends, math.nan)
+    lattice.scores.masked_fill_(ends, math.nan)
     for row in set(poisoned.nonzero().flatten().tolist()) - set(rows[ends].tolist()):
         raise ValueError(f"row {row} has NaN on a path, and the search found no path to carry it")
 
 
 def _search(request: Request, segments: Tensor, search: _Search) -> Lattice:
-    if not len(segments):
+    if not segments.numel():
         nothing, no_arcs = flat.select_graphs(request.graphs, segments)
-        return Lattice(nothing, no_arcs, no_arcs)
+        return Lattice(nothing, no_arcs, no_arcs, flat.score_column(nothing.values))
     checked, dense = request.checked, with_borders(request.dense)
-    is_poisoned = size.has_poison if (size := request.magnitude) else has_poison(dense.scores)
-    if not (is_poisoned or checked.magnitude.has_poison):
+    size = request.magnitude or host_magnitude(dense.scores)
+    if not (size.has_poison or checked.magnitude.has_poison):
         return search(checked, dense)
     poisoned = _best_scores(request, segments).isnan()
     frames = torch.isin(flat.row_ids(dense.row_splits), segments[poisoned])
@@ -112,7 +112,7 @@ def _has_huge_scores(request: Request, lattice: Lattice) -> bool:
     """A device goes by its inputs, which costs no wait."""
     if request.magnitude:
         return request.largest_score >= LARGE_OFFSET
-    return largest_finite(flat.score_column(lattice.arcs.values).numpy()) >= LARGE_OFFSET
+    return host_magnitude(lattice.scores).largest >= LARGE_OFFSET
 
 
 def _add_frame_indexes(request: Request, lattice: Fsa, arc_map_b: Tensor) -> None:
@@ -143,8 +143,9 @@ def _could_lose_a_path(request: Request, segments: Tensor, limits: ExactSearch) 
 
 
 def _check_paths_kept(request: Request, segments: Tensor, limits: ExactSearch, result: Fsa) -> None:
-    is_whole = request.backend.surely_has_paths(result)
-    if is_whole or not _could_lose_a_path(request, segments, limits):
+    if request.backend.surely_has_paths(result) or not _could_lose_a_path(
+        request, segments, limits
+    ):
         return
     with torch.no_grad():
         is_lost = get_tot_scores(result, True, log_semiring=False).cpu() == -math.inf
@@ -161,12 +162,7 @@ def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fs
     limits = request.bounded(limits)
 
     def search(checked: CheckedGraphs, dense: Dense) -> Lattice:
-        graphs = flat.with_scores(checked.arcs, checked.scores)
-        if graphs.num_graphs == len(segments):
-            return request.backend.intersect_dense(graphs, dense, segments, limits)
-        copies, originals = flat.select_graphs(graphs, torch.zeros_like(segments), len(segments))
-        lattice = request.backend.intersect_dense(copies, dense, segments, limits)
-        return lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
+        return request.backend.intersect_dense(checked, dense, segments, limits)
 
     result = _as_fsa(request, _search(request, segments, search))
     _check_paths_kept(request, segments, limits, result)

@@ -145,7 +145,7 @@ def phantom_set_scores_to(fsa: Fsa, scores_value: Tensor, *, verify: bool = Fals
         [3.0]
     """
     check_floats("scores_value", scores_value, 1)
-    _declare(fsa, Source(scores_value), len(scores_value), "scores_value has {} entries", verify)
+    _declare(fsa, Source(scores_value), scores_value.numel(), "scores_value has {} entries", verify)
 
 
 @eager

@@ -51,11 +51,8 @@ class _Scorer(NamedTuple):
         """
         scorer, scores, taken = self, self.sweep(), None
         for _ in range(_REWEIGHTINGS):
-            if not (
-                is_large(scores.detach().numpy())
-                if self.may_be_large is None
-                else self.may_be_large
-            ):
+            large = self.may_be_large
+            if not (is_large(scores.numpy(force=True)) if large is None else large):
                 break
             graphs, potentials = scorer.graphs, scores.detach().nan_to_num(0.0, 0.0, 0.0)
             before, after = _at(potentials, graphs.tail), _at(potentials, graphs.head)

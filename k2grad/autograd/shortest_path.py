@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import derive
-from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.arcs import as_arcs
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.dag.sweep import best_paths, make_dag
-from k2grad.runtime.arrays import ranges_of
+from k2grad.ops.dag.numba_kernels import trace_paths
+from k2grad.ops.dag.sweep import best_arcs, make_dag
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import FsaT
 from k2grad.runtime.versions import eager
@@ -39,9 +39,12 @@ def shortest_path(fsa: FsaT, use_double_scores: bool) -> FsaT:
     if not on_host(graphs.values) and (found := backend.device_paths(fsa, dtype)):
         return derive(fsa, *found, single)
     arrays = checked_arrays(graphs)
-    path, splits = best_paths(make_dag(*arrays), fsa.scores, dtype)
-    sizes, moved = np.diff(splits), arrays[0][path]
-    moved[:, 0] = ranges_of(sizes)
-    moved[:, 1] = moved[:, 0] + 1
-    arcs = arcs_from_sizes(moved, sizes + (sizes > 0), sizes)
-    return derive(fsa, arcs, torch.from_numpy(path), single)
+    dag = make_dag(*arrays)
+    chosen = best_arcs(dag, fsa.scores, dtype)[1]
+    values, path = np.empty((len(chosen), 4), np.int32), np.empty_like(chosen)
+    state_splits, arc_splits = (np.zeros(len(splits), np.int32) for splits in arrays[1:])
+    count = trace_paths(
+        chosen, dag.tail, dag.ends, arrays[0], (values, state_splits, arc_splits, path)
+    )
+    arcs = as_arcs(values[:count].copy(), state_splits, arc_splits[: state_splits[-1] + 1].copy())
+    return derive(fsa, arcs, torch.from_numpy(path[:count].copy()), single)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from k2grad.autograd.attributes import derive, join
-from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.arcs import as_arcs, check_total
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.lookup import backend_of
-from k2grad.runtime.arrays import splits_of
+from k2grad.backend.numba_kernels import unite
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import FsaT
 from k2grad.runtime.versions import eager
@@ -41,17 +41,11 @@ def union(fsas: FsaT | Sequence[FsaT]) -> FsaT:
     graphs = backend.read_arcs(vector)
     if not on_host(graphs.values) and (found := backend.device_union(graphs)):
         return derive(vector, *found, single=True)
-    values, state_splits, arc_splits = checked_arrays(graphs)
-    sizes, arc_counts = np.maximum(np.diff(state_splits) - 1, 0), np.diff(arc_splits[state_splits])
-    starts, final = splits_of(sizes)[:-1] + 1, sizes.sum() + 1
-
-    # Arcs that leave a final state are on no path.
-    kept = np.flatnonzero(values[:, 0] < np.repeat(sizes, arc_counts))
-    entries = np.count_nonzero(sizes)
-    united = np.zeros((entries + len(kept), 4), np.int32)
-    united[:entries, 1] = starts[sizes > 0]
-    moved = values.take(kept, axis=0, out=united[entries:])
-    moved[:, :2] += np.repeat(starts, arc_counts)[kept, None]
-    moved[moved[:, 2] == -1, 1] = final
-    arc_map = torch.from_numpy(np.concatenate([np.full(entries, -1), kept]))
-    return derive(vector, arcs_from_sizes(united, [final + 1], [len(united)]), arc_map, single=True)
+    arrays = checked_arrays(graphs)
+    check_total(most := len(arrays[0]) + graphs.num_graphs)
+    values, arc_map = np.zeros((most, 4), np.int32), np.empty(most, np.int32)
+    count, num_states = unite(
+        arrays, values, splits := np.zeros(len(arrays[2]) + 2, np.int32), arc_map
+    )
+    united = as_arcs(values[:count], np.array([0, num_states], np.int32), splits[: num_states + 1])
+    return derive(vector, united, torch.from_numpy(arc_map[:count]), single=True)

@@ -30,8 +30,6 @@ def array_splits(sizes: Any) -> Array:
 
 def splits_from_sizes(sizes: Tensor, total: int | None = None) -> Tensor:
     """Here and below, a total that the caller knows spares a wait for a device."""
-    if on_host(sizes) or (sizes.is_cpu and total is None):
-        return torch.from_numpy(array_splits(sizes.numpy()))
     splits = torch.cat([sizes.new_zeros(1, dtype=torch.int64), sizes.cumsum(0)])
     check_total(int(splits[-1]) if total is None else total)
     return splits.int()
@@ -50,11 +48,24 @@ def one_graph(values: Tensor, arc_splits: Tensor) -> Arcs:
 
 def row_ids(splits: Tensor, total: int | None = None) -> Tensor:
     """The row of each entry, in int64."""
+    if on_host(splits):  # where torch would wake its threads
+        array = splits.numpy()
+        return torch.from_numpy(np.arange(len(array) - 1).repeat(array[1:] - array[:-1]))
     return torch.repeat_interleave(splits.diff().long(), output_size=total)
 
 
 def select_rows(splits: Tensor, rows: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
     """The splits of the given rows, and where their entries come from. Row -1 is empty."""
+    if kernels := row_kernels(splits):
+        arrays = splits.numpy(), rows.numpy().astype(np.int32, copy=False)
+        chosen = np.empty(len(arrays[1]) + 1, np.int32)
+        if (count := kernels.selected_splits(*arrays, chosen)) < 0:
+            raise ValueError("the row splits are out of order; were they edited in place?")
+        check_total(count)
+        kernels.selected_entries(*arrays, chosen, sources := np.empty(count, np.int32))
+        # From NumPy, an empty tensor would have a stride of 0, which k2 refuses.
+        entries = torch.from_numpy(sources) if count else splits.new_empty(0)
+        return torch.from_numpy(chosen), entries
     rows = rows.long()
     begins = splits[rows.clamp(min=0)]
     new_splits = splits_from_sizes(splits[rows + 1] - begins, total)
@@ -63,23 +74,6 @@ def select_rows(splits: Tensor, rows: Tensor, total: int | None = None) -> tuple
     )
     shifts += torch.arange(len(shifts), dtype=torch.int32, device=splits.device)
     return new_splits, shifts
-
-
-def select_own_rows(
-    splits: Tensor, rows: Tensor, total: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """`select_rows`, for splits that are on the device of their data, and so may use Numba."""
-    if kernels := row_kernels(splits):
-        arrays = splits.numpy(), rows.numpy().astype(np.int32, copy=False)
-        new_splits = np.empty(len(arrays[1]) + 1, np.int32)
-        if (count := kernels.selected_splits(*arrays, new_splits)) < 0:
-            raise ValueError("the row splits are out of order; were they edited in place?")
-        check_total(count)
-        kernels.selected_entries(*arrays, new_splits, sources := np.empty(count, np.int32))
-        # From NumPy, an empty tensor would have a stride of 0, which k2 refuses.
-        entries = torch.from_numpy(sources) if count else splits.new_empty(0)
-        return torch.from_numpy(new_splits), entries
-    return select_rows(splits, rows, total)
 
 
 def check_selection(arcs: Arcs, graphs: Tensor) -> None:
@@ -97,10 +91,10 @@ def select_graphs(arcs: Arcs, graphs: Tensor, times: int | None = None) -> tuple
         check_selection(arcs, graphs)
     else:
         check_total(times * len(arcs.values))
-    state_splits, states = select_own_rows(
+    state_splits, states = select_rows(
         arcs.state_splits, move(graphs, device) if graphs.is_cpu else graphs.to(device), totals[0]
     )
-    arc_splits, arc_map = select_own_rows(arcs.arc_splits, states, totals[1])
+    arc_splits, arc_map = select_rows(arcs.arc_splits, states, totals[1])
     return Arcs(arcs.values.index_select(0, arc_map), state_splits, arc_splits), arc_map
 
 
@@ -166,23 +160,3 @@ def arcs_from_sizes(values: Array, state_counts: Any, arc_counts: Any) -> Arcs:
         sources = sources + state_splits[:-1].repeat(arc_counts)
     arc_splits = array_splits(np.bincount(sources, minlength=state_splits[-1]))
     return as_arcs(values, state_splits, arc_splits)
-
-
-_FEW_ARCS = 20_000  # which cost less to copy twice than to take apart graph by graph
-# NumPy copies one item of 16 bytes several times faster than four of 4.
-_ROW = np.dtype(
-    {"names": ["arc", "x", "y"], "formats": ["V16", "i4", "i4"], "offsets": [0, 12, 16]}
-)
-
-
-def stack_results(
-    rows: Sequence[Array], state_counts: Sequence[int]
-) -> tuple[Arcs, Tensor, Tensor]:
-    """Kernels' rows of (source, destination, label, x, y) -> arcs with no scores yet, x and y."""
-    counts = [*map(len, rows)]
-    if 0 < sum(counts) < _FEW_ARCS:
-        rows = [np.concatenate(rows)]
-    parts = [np.empty(0, _ROW), *(part.reshape(-1).view(_ROW) for part in rows)]
-    values, x, y = (np.concatenate([part[name] for part in parts]) for name in ("arc", "x", "y"))
-    arcs = arcs_from_sizes(values.view(np.int32).reshape(-1, 4), state_counts, counts)
-    return arcs, torch.from_numpy(x), torch.from_numpy(y)

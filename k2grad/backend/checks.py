@@ -2,28 +2,32 @@
 
 import functools
 import math
+import struct
 from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from k2grad.backend.arcs import shares_scores
 from k2grad.backend.interface import Arcs, Dense, HostArcs, Magnitude
 from k2grad.backend.questions import survey
 from k2grad.ops.graph.topology import label_error
+from k2grad.ops.search.rounding import largest_finite
 from k2grad.runtime.arrays import Array, row_of
 from k2grad.runtime.checks import check_tensor
 from k2grad.runtime.devices import has_numba, on_host, to_host
 
 _HINT = "were they edited in place?"
 ANY_LABELS = -1
+_INFINITY = 0x7F800000  # its bits in float32, below those of NaN
 
 
 @functools.cache
 def _kernels() -> ModuleType:
-    from k2grad.backend import numba_checks  # late, as the CUDA path needs no Numba
+    from k2grad.backend import numba_kernels  # late, as the CUDA path needs no Numba
 
-    return numba_checks
+    return numba_kernels
 
 
 def host_arrays(arcs: Arcs) -> HostArcs:
@@ -47,14 +51,33 @@ def _largest_bits(arrays: HostArcs, num_classes: int) -> int:
     return int(_kernels().largest_bits(values.ravel(), state_splits, arc_splits, num_classes))
 
 
-def checked_magnitude(arcs: Arcs, num_classes: int) -> Magnitude | None:
-    """`checked_arrays`. The same pass tells of the arcs' score bits, if all are tame."""
+def checked_magnitude(arcs: Arcs, scores: Tensor, num_classes: int) -> Magnitude:
+    """`checked_arrays` and `host_magnitude`, in one pass where the arcs hold the scores."""
     arrays = host_arrays(arcs)
     if not has_numba() or (bits := _largest_bits(arrays, num_classes)) < 0:
         _explain(*arrays, num_classes)
-        return None
-    largest = float(np.int32(bits).view(np.float32))
-    return Magnitude(largest, largest) if largest < math.inf else None
+        return host_magnitude(scores)
+    return host_magnitude(scores, bits if shares_scores(arcs.values, scores) else _INFINITY)
+
+
+def host_magnitude(scores: Tensor, bits: int = _INFINITY) -> Magnitude:
+    """Of float32 scores, whose largest magnitude may be known to have these bits.
+
+    torch would wake threads, which then spin against those of k2's search.
+    """
+    if bits >= _INFINITY and has_numba():
+        bits = _kernels().largest_score_bits(scores.numpy().ravel().view(np.int32))
+    if bits < _INFINITY:
+        return Magnitude(*struct.unpack("ff", struct.pack("ii", bits, bits)))
+    top = float((array := scores.numpy()).max(initial=-math.inf))
+    return Magnitude(top, largest_finite(array if top < math.inf else array[array < math.inf]))
+
+
+def has_borders(dense: Dense) -> bool:
+    """True only if each segment's last row is the final label's, and no other row is."""
+    if not (on_host(dense.scores) and has_numba()):  # elsewhere, a look would wait for the device
+        return False
+    return bool(_kernels().has_borders(dense.scores.numpy(), dense.row_splits.numpy()))
 
 
 def check_row_splits(splits: Array, total: int, what: str) -> None:

@@ -10,7 +10,6 @@ on the same memory. So no flag or version is trusted, and there are two rules.
 Real k2 remembers things about a graph by itself, and `forget` drops those.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -18,11 +17,10 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from k2grad.backend.arcs import rescored, score_column, shares_scores
+from k2grad.backend.arcs import rescored, score_column
 from k2grad.backend.checks import checked_arrays, checked_magnitude
-from k2grad.backend.interface import Arcs, CheckedGraphs, Magnitude
+from k2grad.backend.interface import Arcs, CheckedGraphs
 from k2grad.backend.questions import magnitude, same_scores, survey
-from k2grad.ops.search.rounding import largest_finite
 from k2grad.runtime.devices import on_host
 from k2grad.runtime.k2_types import Fsa
 from k2grad.runtime.waits import Question, ask
@@ -36,10 +34,7 @@ def read_graphs(
     """Check every arc. On a device, the one wait for that answers the questions `along` too."""
     scores = scores.detach()
     if on_host(scores):
-        size = checked_magnitude(arcs, num_classes)
-        if size is None or not shares_scores(arcs.values, scores):
-            size = _host_magnitude(scores)
-        return CheckedGraphs(arcs, scores, size)
+        return CheckedGraphs(arcs, scores, checked_magnitude(arcs, scores, num_classes))
     graphs, sizes = survey(arcs, with_labels=True), magnitude(scores)
     ask(*along, graphs, sizes, is_current := same_scores(arcs.values, scores))
     if not graphs.answer.fits(num_classes):
@@ -47,13 +42,6 @@ def read_graphs(
     if not is_current.answer:
         arcs = rescored(arcs, scores)
     return CheckedGraphs(arcs, score_column(arcs.values), sizes.answer, graphs.answer)
-
-
-def _host_magnitude(scores: Tensor) -> Magnitude:
-    # By NumPy, since torch would wake threads that then spin against those of k2's search.
-    array = scores.numpy()
-    top = float(array.max(initial=-math.inf))
-    return Magnitude(top, largest_finite(array if top < math.inf else array[array < math.inf]))
 
 
 @dataclass

@@ -100,6 +100,7 @@ class Lattice(NamedTuple):
     arcs: Arcs
     arc_map_a: Tensor  # into the graphs' arcs, also where allow_partial made a final arc of one
     arc_map_b: Tensor  # into the flattened dense scores
+    scores: Tensor  # which the arcs hold too if there is a `native` form
     native: Any = None  # the library's own form of `arcs`, on the same memory
 
 
@@ -156,7 +157,7 @@ class Backend(ABC):
         """An Fsa or FsaVec with no attributes, which takes over `arcs` and any new `scores`."""
 
     def make_lattice(self, lattice: Lattice) -> Fsa:
-        return self.make_fsa(lattice.arcs, single=False)
+        return self.make_fsa(lattice.arcs, False, lattice.scores)
 
     def surely_has_paths(self, fsa: Fsa) -> bool:
         """True only if each of some searched lattices has a complete path."""
@@ -201,9 +202,9 @@ class Backend(ABC):
 
     @abstractmethod
     def intersect_dense(
-        self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
+        self, graphs: CheckedGraphs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        """Intersect graph i with segment a_to_b_map[i]. No score is NaN or +inf."""
+        """Graph i, or the only one, over segment a_to_b_map[i]. No score is NaN or +inf."""
 
     @abstractmethod
     def intersect_dense_pruned(

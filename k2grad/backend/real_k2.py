@@ -20,7 +20,7 @@ from k2grad.backend.arcs import (
     shares_scores,
     with_scores,
 )
-from k2grad.backend.checks import check_dense_scores, checked_dense
+from k2grad.backend.checks import check_dense_scores, checked_dense, host_magnitude
 from k2grad.backend.edits import Record, record
 from k2grad.backend.forking import is_forked
 from k2grad.backend.interface import (
@@ -37,7 +37,8 @@ from k2grad.backend.interface import (
 from k2grad.backend.questions import magnitude, split_masks, starts_have_arcs, survey
 from k2grad.ops.dag.k2_kernels import MAX_SCORE, Batches, DeviceDag
 from k2grad.ops.index.functions import gather
-from k2grad.ops.search.rounding import largest_finite, outgrows_float32
+from k2grad.ops.search.rounding import outgrows_float32
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import has_numba, move, on_host, upload
 from k2grad.runtime.k2_types import DenseFsaVec, Fsa, RaggedArcs, RaggedTensor
 from k2grad.runtime.waits import Question, ask
@@ -89,13 +90,14 @@ class RealK2(Backend):
         return self._unwrap(stored_arcs(fsa))
 
     def make_fsa(self, arcs: Arcs, single: bool, scores: Tensor | None = None) -> Fsa:
-        if scores is not None:
+        if scores is not None and not shares_scores(arcs.values, scores):
             score_column(arcs.values).copy_(scores)
         return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, self._wrap(arcs, single)))
 
     def make_lattice(self, lattice: Lattice) -> Fsa:
-        native = self._wrap(lattice.arcs) if lattice.native is None else lattice.native
-        return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, native))
+        if lattice.native is None:
+            return super().make_lattice(lattice)
+        return cast(Fsa, call_outside_inference_mode(self._k2.Fsa, lattice.native))
 
     def read_dense(self, dense: DenseFsaVec) -> Dense:
         row_splits, shape = _dense_rows(dense)
@@ -154,14 +156,19 @@ class RealK2(Backend):
         return cast(RaggedTensor, self._k2.ragged.cat(list(parts), axis=0))
 
     def intersect_dense(
-        self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
+        self, graphs: CheckedGraphs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        lattice = self._intersect_by_k2(graphs, dense, a_to_b_map, search)
+        arcs, count = with_scores(graphs.arcs, graphs.scores), a_to_b_map.numel()
+        if arcs.num_graphs == count:
+            lattice = self._intersect_by_k2(arcs, dense, a_to_b_map, search)
+        else:
+            copies, originals = select_graphs(arcs, torch.zeros_like(a_to_b_map), count)
+            lattice = self._intersect_by_k2(copies, dense, a_to_b_map, search)
+            lattice = lattice._replace(arc_map_a=gather(originals, lattice.arc_map_a))
         if search.bounds:
             step = search.bounds.largest_step
         else:
-            given = score_column(graphs.values), dense.scores
-            step = sum(largest_finite(each.numpy()) for each in given)
+            step = graphs.magnitude.largest + host_magnitude(dense.scores).largest
         if not (_outgrows(dense, step) and has_numba()) or self._has_small_sums(lattice, dense):
             return lattice
         from k2grad.backend.search import search_exactly  # late, as the CUDA path needs no Numba
@@ -174,35 +181,33 @@ class RealK2(Backend):
             is_whole = self.surely_has_paths(self.make_lattice(lattice))
         except ValueError:
             return False
-        scores = score_column(lattice.arcs.values)
-        return is_whole and not _outgrows(dense, magnitude(scores).answer.largest)
+        return is_whole and not _outgrows(dense, magnitude(lattice.scores).answer.largest)
 
     def _intersect_by_k2(
         self, graphs: Arcs, dense: Dense, a_to_b_map: Tensor, search: ExactSearch
     ) -> Lattice:
-        sizes, paired_with = np.diff(dense.row_splits.numpy()), a_to_b_map.numpy()
+        sizes, paired_with = _sizes(dense.row_splits).tolist(), a_to_b_map.tolist()
         bounds = search.bounds
-        most_states = bounds.most_states if bounds else np.diff(graphs.state_splits.numpy()).max()
-        if max(dense.scores.shape[1], most_states, sizes.max()) > _MAX_16_BIT:
+        most_states = bounds.most_states if bounds else _longest(graphs.state_splits)
+        if max(dense.scores.shape[1], most_states, *sizes) > _MAX_16_BIT:
             wide = BeamSearch(_NO_BEAM, search.output_beam, 0, MAX_INT32, False, bounds)
             scores = score_column(graphs.values)
             checked = CheckedGraphs(graphs, scores, magnitude(scores).answer)
             paired, rows = _select_segments(dense, a_to_b_map)
             return _restore_rows(self.intersect_dense_pruned(checked, paired, wide), rows, dense)
-        if (sizes[1:] <= sizes[:-1]).all() and (paired_with[1:] >= paired_with[:-1]).all():
+        if sizes == sorted(sizes, reverse=True) and paired_with == sorted(paired_with):
             return self._intersect_sorted(graphs, dense, a_to_b_map, search)
 
         # k2 wants the longest segment first, and the graphs in the order of their segments.
-        longest_first = torch.from_numpy(np.argsort(-sizes, kind="stable"))
+        longest_first = torch.from_numpy(np.argsort(np.negative(sizes), kind="stable"))
         sorted_dense, rows = _select_segments(dense, longest_first)
         sorted_map, order = longest_first.argsort()[a_to_b_map.long()].sort(stable=True)
         sorted_graphs, graph_arcs = select_graphs(graphs, order, times=1)
         lattice = self._intersect_sorted(sorted_graphs, sorted_dense, sorted_map, search)
         arcs, moved = select_graphs(lattice.arcs, order.argsort(), times=1)
         arc_map_a = gather(graph_arcs, gather(lattice.arc_map_a, moved))
-        return _restore_rows(
-            Lattice(arcs, arc_map_a, gather(lattice.arc_map_b, moved)), rows, dense
-        )
+        arc_map_b, scores = gather(lattice.arc_map_b, moved), score_column(arcs.values)
+        return _restore_rows(Lattice(arcs, arc_map_a, arc_map_b, scores), rows, dense)
 
     def _might_crash_k2(self, graphs: CheckedGraphs, dense: Dense, bounds: Bounds | None) -> bool:
         # k2's search waits for its thread pool, which a forked child lacks if the parent made it.
@@ -244,7 +249,7 @@ class RealK2(Backend):
         native, map_a, map_b = self._native.intersect_dense_pruned(
             a_fsas=self._wrap(graphs), b_fsas=self._wrap_dense(dense), **options
         )
-        return Lattice(self._unwrap(native), map_a, map_b, native)
+        return self._lattice(native, map_a, map_b)
 
     def _search_around_masks(
         self, graphs: CheckedGraphs, dense: Dense, search: BeamSearch
@@ -267,9 +272,11 @@ class RealK2(Backend):
         if not len(lattice.arcs.values):
             return None
         gain = max(arcs.answer.top, 0) + max(frames.answer.top, 0)
-        best_masked = max(arc_masks.answer.top, frame_masks.answer.top) + gain * _longest(dense)
+        best_masked = max(arc_masks.answer.top, frame_masks.answer.top) + gain * _longest(
+            dense.row_splits
+        )
         paths = DeviceDag(Batches(self._native, lattice.native, {}))
-        worst = paths.totals(score_column(lattice.arcs.values), False, torch.float32).min()
+        worst = paths.totals(lattice.scores, False, torch.float32).min()
         is_whole = lattice.arc_map_a.min() >= 0  # allow_partial made nothing up
         return lattice if is_whole & (worst > best_masked + search.output_beam) else None
 
@@ -278,12 +285,9 @@ class RealK2(Backend):
     ) -> Lattice:
         # Under a limit that one path a graph could exceed, k2 may narrow its beam for ever. So it
         # gets no less than that, and any more narrowing is done here.
-        states = int((np.diff(dense.row_splits.numpy()) + 1)[a_to_b_map.numpy()].sum())
-        bounds = search.bounds
-        most_arcs = (
-            bounds.most_arcs if bounds else np.diff(graphs.arc_splits.numpy()).max(initial=0)
-        )
-        arcs_needed = min(states * int(most_arcs), MAX_INT32)
+        states = sum((_sizes(dense.row_splits) + 1)[a_to_b_map.numpy()].tolist())
+        most_arcs = search.bounds.most_arcs if search.bounds else _longest(graphs.arc_splits)
+        arcs_needed = min(states * most_arcs, MAX_INT32)
         while True:
             arcs, map_a, map_b = self._native.intersect_dense(
                 a_fsas=self._wrap(graphs),
@@ -295,8 +299,12 @@ class RealK2(Backend):
             )
             excess = max(arcs.tot_size(1) / search.max_states, arcs.tot_size(2) / search.max_arcs)
             if excess <= 1:
-                return Lattice(self._unwrap(arcs), map_a, map_b, arcs)
+                return self._lattice(arcs, map_a, map_b)
             search = search.narrowed(excess)
+
+    def _lattice(self, native: RaggedArcs, map_a: Tensor, map_b: Tensor) -> Lattice:
+        arcs = self._unwrap(native)
+        return Lattice(arcs, map_a, map_b, score_column(arcs.values), native)
 
     @staticmethod
     def _unwrap(arcs: RaggedArcs) -> Arcs:
@@ -326,13 +334,18 @@ def _dense_rows(dense: Any) -> tuple[Tensor, tuple[int, int]]:
     return rows.row_splits(1), (rows.numel(), inner.scores_dim1())
 
 
-def _longest(dense: Dense) -> int:
-    """The most rows in a segment."""
-    return int(np.diff(dense.row_splits.numpy()).max())
+def _sizes(splits: Tensor) -> Array:
+    array = splits.numpy()
+    return cast(Array, array[1:] - array[:-1])
+
+
+def _longest(splits: Tensor) -> int:
+    sizes = _sizes(splits)
+    return int(sizes[sizes.argmax()]) if len(sizes) else 0
 
 
 def _outgrows(dense: Dense, largest_step: float) -> bool:
-    return outgrows_float32(np.zeros((_longest(dense), 1)), largest_step)
+    return outgrows_float32(np.zeros((_longest(dense.row_splits), 1)), largest_step)
 
 
 def _select_segments(dense: Dense, segments: Tensor) -> tuple[Dense, Tensor]:

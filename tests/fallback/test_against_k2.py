@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import random
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import assume, given
 
 from k2grad import fallback
 from k2grad.fallback import native
+from k2grad.fallback.kernels.growing import FIRST_ROWS
 from support import (
     ROOT,
     close,
@@ -35,10 +37,11 @@ def compare(build, *texts):
     for library in (fallback, k2):
         graphs = [transducer(text, library).requires_grad_(True) for text in texts]
         fsa = build(library, *graphs)
-        assume(fsa.num_arcs or not texts)  # k2 aborts on some empty results
+        if texts:
+            assume(fsa.num_arcs)  # k2 aborts on some empty results
         attributes = {name: value.tolist() for name, value in fsa.named_tensor_attr(False)}
         scores.append(fsa.scores)
-        slopes = (
+        gradients = (
             grads(fsa.scores, [g.scores for g in graphs], torch.arange(fsa.num_arcs))
             if texts
             else []
@@ -49,7 +52,7 @@ def compare(build, *texts):
                 fsa.arcs.values()[:, :3].tolist(),
                 attributes,
                 fsa.properties,
-                [s.tolist() for s in slopes],
+                [s.tolist() for s in gradients],
             )
         )
     assert found[0] == found[1]
@@ -75,6 +78,30 @@ def test_compose(special, rng):
         return k2.compose(a, k2.arc_sort(k2.create_fsa_vec([b, c])), special, inner_labels="inner")
 
     compare(build, *(graph_text(rng, classes=3, connected=True) for _ in range(3)))
+
+
+def test_a_decoding_graph_that_outgrows_every_buffer():
+    rng, size = random.Random(0), 1
+    spellings = {(*rng.choices(range(1, 9), k=rng.randint(1, 6)), 9) for _ in range(900)}
+    lexicon, grammar = ["0 0 10 9999"], []
+    for word, spelling in enumerate(sorted(spellings), 1):
+        states, size = [0, *range(size, size + len(spelling) - 1), 0], size + len(spelling) - 1
+        for i, token in enumerate(spelling):
+            lexicon.append(f"{states[i]} {states[i + 1]} {token} {0 if i else word}")
+        seen = rng.randint(1, len(spellings))
+        for source, dest, label in ((0, word, word), (word, seen, seen), (word, 0, 9999)):
+            grammar.append(f"{source} {dest} {label} {label % 9999} {rng.uniform(1, 9)}")
+
+    def build(k2):
+        texts = ("\n".join([*lines, "0"]) for lines in (lexicon, grammar))
+        graph = k2.compose(*(k2.arc_sort(k2.Fsa.from_openfst(x, acceptor=False)) for x in texts))
+        graph = k2.determinize(k2.connect(graph))
+        graph.labels = graph.labels.masked_fill(graph.labels == 10, 0)
+        graph = k2.arc_sort(k2.connect(k2.remove_epsilon(graph)))
+        assert graph.num_arcs > FIRST_ROWS
+        return k2.compose(k2.ctc_topo(9), graph, inner_labels="tokens")
+
+    compare(build)
 
 
 @given(rngs)

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import k2grad.fallback as k2
-from k2grad.fallback.algorithms import wiring
+from k2grad.fallback.algorithms import composition, wiring
 from support import close, grads
 
 
@@ -46,6 +46,18 @@ def test_the_limit_is_for_the_whole_batch(monkeypatch):
     assert k2.intersect(graph, graph).num_arcs == 40_001
     with pytest.raises(ValueError, match="fewer graphs at a time"):
         k2.intersect(k2.create_fsa_vec([graph] * 3), graph)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_batch_has_the_products_of_its_graphs(threads, monkeypatch):
+    monkeypatch.setattr(composition, "thread_count", lambda _: threads)
+    topology = k2.ctc_topo(3)
+    texts = [k2.linear_fsa([1 + i % 3 for i in range(size)]) for size in (3000, 0, 5, 2000)]
+    looped = k2.add_epsilon_self_loops(k2.create_fsa_vec(texts))
+    products = k2.compose(topology, looped, treat_epsilons_specially=False)
+    for i, text in enumerate(texts):
+        assert products[i].arcs == k2.compose(topology, looped[i], False).arcs
+        assert products[i].num_arcs == k2.ctc_graph([text.labels[:-1].tolist()]).num_arcs
 
 
 def test_epsilons_that_multiply_the_arcs_are_refused():

@@ -206,3 +206,12 @@ def test_arcs_compare_by_value_and_the_pushing_type_is_an_integer():
     assert str(other.arcs) == "[ [ 0 1 1 0.5 ] [ 1 2 -1 0.5 ] [ ] ]"
     pushing = k2.DeterminizeWeightPushingType.kNoWeightPushing
     assert (int(pushing), str(pushing)) == (2, "DeterminizeWeightPushingType.kNoWeightPushing")
+
+
+def test_arcs_show_the_present_scores():
+    fsa = k2.add_epsilon_self_loops(k2.Fsa.from_str("0 1 -1 0.5\n1"))
+    assert repr(fsa.arcs) == "[ [ 0 0 0 0 0 1 -1 0.5 ] [ ] ]"
+    fsa.scores[0] = 2
+    assert k2.Fsa(fsa.arcs).scores.tolist() == [2, 0.5]
+    fsa.scores = fsa.scores + 1
+    assert k2.Fsa(fsa.arcs.to("cpu").values()).scores.tolist() == [3, 1.5]

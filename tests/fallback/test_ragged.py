@@ -21,6 +21,7 @@ def test_ragged_tensors_act_as_lists(monkeypatch, is_device, rows):
     assert ragged.remove_values_leq(0).tolist() == [[x for x in row if x > 0] for row in rows]
     assert ragged[ints([len(rows) - 1, -1, 0])].tolist() == [rows[-1], [], rows[0]]
     assert k2.ragged.cat([ragged, ragged], 1).tolist() == [row + row for row in rows]
+    assert ragged.sum(1).tolist() == [1 + sum(row) for row in rows]
     assert ragged.max(1).tolist() == [max([1, *row]) for row in rows]
     assert ragged.min(1).tolist() == [min([1, *row]) for row in rows]
     assert ragged.pad("constant", 9).tolist() == [(row + [9] * width)[:width] for row in rows]
@@ -40,6 +41,20 @@ def test_uneven_lists_are_refused(rows):
         k2.RaggedTensor(rows)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("descending", [False, True])
+def test_rows_of_any_length_sort_as_in_torch(descending, dtype):
+    sizes = [0, 3, 900, 0, 40, 900, 1]
+    values = torch.randint(30, (sum(sizes),), generator=torch.manual_seed(0)).to(dtype)
+    values[::37] = torch.nan
+    rows = values.split(sizes)
+    ragged = k2.RaggedTensor([row.tolist() for row in rows], dtype)
+    assert ragged.max(0).isnan().tolist() == [bool(row.isnan().any()) for row in rows]
+    orders = [row.sort(stable=True, descending=descending).indices for row in rows]
+    expected = torch.cat([order + sum(sizes[:i]) for i, order in enumerate(orders)])
+    assert ragged.sort_(descending, need_new2old_indexes=True).tolist() == expected.tolist()
+
+
 def test_lists_choose_their_dtype_by_every_value():
     assert k2.RaggedTensor([[1], [2.5]]).values.tolist() == [1, 2.5]
     assert k2.RaggedTensor([[2**31]], torch.int64).tolist() == [[2**31]]
@@ -54,6 +69,10 @@ def test_lists_choose_their_dtype_by_every_value():
         k2.ctc_graph,
         k2.linear_fsa,
         lambda x: x.max(),
+        lambda x: x.sum(),
+        lambda x: x.sort_(),
+        lambda x: x.unique(),
+        lambda x: x.remove_values_eq(1),
         lambda x: x.pad("constant", 0),
         lambda x: x[ints([0, 1])],
     ],

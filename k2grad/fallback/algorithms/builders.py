@@ -18,6 +18,7 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_int
 
 _Device = torch.device | str | None
+_LISTS = (list, tuple)
 _MAX_TOPOLOGY_ARCS = 2**28
 
 
@@ -27,9 +28,14 @@ def _build(
     """From sources, destinations, labels and, if there is a fourth column, aux_labels."""
     values = np.zeros((len(columns[0]), 4), np.int32)
     values[:, 0], values[:, 1], values[:, 2] = columns[:3]
-    fsa = adopt(arcs_from_sizes(values, state_counts, arc_counts), single)
-    if len(columns) == 4:
-        fsa.aux_labels = torch.from_numpy(columns[3].astype(np.int32))
+    return unscored(arcs_from_sizes(values, state_counts, arc_counts), single, *columns[3:])
+
+
+def unscored(arcs: Arcs, single: bool, outputs: Array | None = None) -> Fsa:
+    """The Fsa on the CPU with these arcs, scores of 0, and any aux_labels."""
+    fsa = adopt(arcs, single, torch.from_numpy(np.zeros(arcs.values.shape[0], np.float32)))
+    if outputs is not None:
+        fsa._tensor_attr["aux_labels"] = torch.from_numpy(outputs.astype(np.int32, copy=False))
     return fsa
 
 
@@ -61,7 +67,7 @@ def follow_labels(
     return arcs, outputs[:count]
 
 
-def place(fsa: Fsa, source: object, device: _Device) -> Fsa:
+def moved(fsa: Fsa, source: object, device: _Device) -> Fsa:
     """Move a graph that was built on the CPU to the device of its source, or else to `device`."""
     device = source.device if isinstance(source, RaggedTensor) else device
     return fsa.to(device) if device and device != "cpu" else fsa
@@ -85,7 +91,7 @@ def trivial_graph(max_token: int, device: _Device = None) -> Fsa:
     labels = np.arange(1, max_token + 2)
     labels[-1] = -1
     columns = [np.zeros_like(labels), labels == -1, labels, labels]
-    return _build(columns, [2], [len(labels)], single=True).to(device or "cpu")
+    return moved(_build(columns, [2], [len(labels)], single=True), None, device)
 
 
 def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
@@ -103,11 +109,8 @@ def convert_dense_to_fsa_vec(dense_fsa_vec: DenseFsaVec) -> Fsa:
     exists = (frame == sizes[graph] - 1)[:, None] == (np.arange(scores.shape[1]) == 0)
     rows, columns = np.nonzero(exists)
     arc_counts = np.bincount(graph[rows], minlength=len(sizes))
-    fsa = _build([frame[rows], frame[rows] + 1, columns - 1], sizes + 1, arc_counts, False).to(
-        scores.device
-    )
-    fsa.scores = scores[torch.from_numpy(exists)]
-    return fsa
+    fsa = _build([frame[rows], frame[rows] + 1, columns - 1], sizes + 1, arc_counts, False)
+    return adopt(fsa._arcs._flat.to(scores.device), False, scores[torch.from_numpy(exists)])
 
 
 def linear_fsa(
@@ -138,11 +141,9 @@ def linear_fsa(
         >>> k2.linear_fsa([[5, 7], [9]]).shape
         (2, None, None)
     """
-    single = isinstance(labels, list | tuple) and not (
-        labels and isinstance(labels[0], list | tuple)
-    )
+    single = isinstance(labels, _LISTS) and not (labels and isinstance(labels[0], _LISTS))
     arcs, _ = follow_lists("labels", [labels] if single else labels, chains.linear)
-    return place(adopt(arcs, single), labels, device)
+    return moved(unscored(arcs, single), labels, device)
 
 
 def ctc_graph(
@@ -180,9 +181,7 @@ def ctc_graph(
         3
     """
     arcs, outputs = follow_lists("symbols", symbols, chains.ctc, modified)
-    fsa = adopt(arcs, single=False)
-    fsa.aux_labels = torch.from_numpy(outputs)
-    return place(fsa, symbols, device)
+    return moved(unscored(arcs, False, outputs), symbols, device)
 
 
 def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> Fsa:
@@ -229,4 +228,4 @@ def ctc_topo(max_token: int, modified: bool = False, device: _Device = None) -> 
         label = np.where(dest == count, -1, dest)
         output = np.where(dest == source, 0, label)
     fsa = _build([source, dest, label, output], [count + 1], [len(source)], single=True)
-    return fsa.to(device or "cpu")
+    return moved(fsa, None, device)

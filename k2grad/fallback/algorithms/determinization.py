@@ -46,7 +46,7 @@ def _determinized(old: Wiring, pushing: int) -> Iterator[tuple[Array, Array, Arr
     ranks = old.labels + 1
     if ranks.max() > 4 * len(ranks):
         ranks = np.unique(ranks, return_inverse=True)[1].astype(np.int32)
-    group_of, folder_of = (np.full(n, -1, np.int32) for n in (ranks.max() + 1, old.num_states))
+    group_of, index_of = (np.full(n, -1, np.int32) for n in (ranks.max() + 1, old.num_states))
     budget, scores, first = _BUDGET + _BUDGET_PER_ARC * len(ranks), old.scores, 0
 
     def check(wanted: Array) -> None:
@@ -63,7 +63,7 @@ def _determinized(old: Wiring, pushing: int) -> Iterator[tuple[Array, Array, Arr
         if len(splits) == 1:
             yield buffers[0][:0], buffers[1][:0], buffers[2][:0], 0
             continue
-        arguments = (old.values, ranks, splits, group_of), scores, folder_of, pushing, counters
+        arguments = (old.values, ranks, splits, group_of), scores, index_of, pushing, counters
         run_growing(partial(kernel.determinize, *arguments), buffers, check)
         count, size = counters[kernel.ARCS], counters.item(kernel.STATES)
         rows = buffers[0][:count]

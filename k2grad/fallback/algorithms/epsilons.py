@@ -1,6 +1,7 @@
 """Epsilon removal, in the tropical semiring: of parallel epsilon paths, the best one stays."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from k2grad.fallback.algorithms.wiring import (
 )
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
-from k2grad.fallback.kernels.connect import reachable
-from k2grad.fallback.kernels.epsilons import best_epsilon_paths
+from k2grad.fallback.kernels import epsilons as kernel
+from k2grad.fallback.kernels.arcs import ADD_LOOPS, NO_EDIT
+from k2grad.fallback.kernels.growing import FIRST_ROWS, run_growing
+from k2grad.fallback.kernels.paths import reachable
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.runtime.arrays import Array, ranges_of, splits_of
-from k2grad.runtime.numba.threads import off_main, stoppably
+from k2grad.runtime.numba.threads import run_jobs, stoppably
 
 MAX_EPSILON_PATH_ARCS = 2**28
 
@@ -37,8 +40,9 @@ class _Paths(NamedTuple):
     arcs: Array  # of all the paths in turn
 
 
-def _too_long() -> ValueError:
-    return ValueError(f"the epsilon paths have over {MAX_EPSILON_PATH_ARCS} arcs, the limit")
+def _check_length(count: int) -> None:
+    if count > MAX_EPSILON_PATH_ARCS:
+        raise ValueError(f"the epsilon paths have over {MAX_EPSILON_PATH_ARCS} arcs, the limit")
 
 
 def _table(*columns: Array | int) -> Array:
@@ -66,12 +70,16 @@ def _best_paths(old: Columns, starts: Array, ends: Array) -> _Paths:
     epsilons = epsilons[leads_to_end[dest]]
     splits = splits_of(np.bincount(old.source[epsilons], minlength=old.num_states))
     graph = splits, old.dest[epsilons], old.scores[epsilons]
-    arguments = starts.nonzero()[0], ends, *graph, MAX_EPSILON_PATH_ARCS
-    rows, arcs, fault = off_main(lambda: stoppably(best_epsilon_paths, *arguments))
-    if fault == -2:
-        raise _too_long()
-    if fault >= 0:
-        number = np.searchsorted(old.state_splits, fault, "right") - 1
+    scratch, counters = np.zeros((7, old.num_states), np.int64), np.zeros(5, np.int64)
+    best, limit = np.empty(old.num_states), MAX_EPSILON_PATH_ARCS
+    arguments = starts.nonzero()[0], ends, graph, best, scratch, limit, counters
+    buffers = [np.empty((FIRST_ROWS, 3), np.int32), np.empty(FIRST_ROWS, np.int32)]
+    search: Any = kernel.best_epsilon_paths
+    run = partial(run_growing, partial(stoppably, search, *arguments), buffers)
+    run_jobs(run, [lambda wanted: _check_length(wanted[1])], len(epsilons) ** 2)  # at the worst
+    rows, arcs = buffers[0][: counters[kernel.PATHS]], buffers[1][: counters[kernel.ARCS]]
+    if counters[kernel.FAULT]:
+        number = old.state_splits.searchsorted(counters[kernel.FAULT] - 1, "right") - 1
         raise ValueError(
             f"graph {number} has an epsilon cycle with a positive score, so no best path"
         )
@@ -101,10 +109,8 @@ def _join_cyclic(
     before = np.concatenate([each[is_start[each[:, _DEST]]] for each in (plain, followed)])
     counts = np.bincount(before[:, _DEST], minlength=old.num_states)
     path, index = _pairs(old, counts, paths.start[backward])
-    path, preceded = (
-        backward.nonzero()[0][path],
-        before[before[:, _DEST].argsort(kind="stable")[index]],
-    )
+    preceded = before[before[:, _DEST].argsort(kind="stable")[index]]
+    path = backward.nonzero()[0][path]
     preceded[:, _DEST], preceded[:, _AFTER] = paths.end[path], path
     return paths, np.concatenate([followed, preceded, plain])
 
@@ -121,8 +127,7 @@ def _new_arcs(old: Columns, add_loops: bool) -> tuple[HostArcs, RaggedTensor]:
         kept |= leaving > 0
         paths, new = _join_cyclic(old, labelled, leaving, kept)
     lengths = np.concatenate([paths.length, np.ones(len(old.values), np.int32), [0]])
-    if lengths[new[:, _BEFORE]].sum() + lengths[new[:, _AFTER]].sum() > MAX_EPSILON_PATH_ARCS:
-        raise _too_long()
+    _check_length(lengths[new[:, [_BEFORE, _AFTER]]].sum())
     numbers, labels = array_splits(kept), old.labels[new[:, _ARC]]
     arcs, order = assemble(
         numbers[new[:, _SOURCE]], numbers[new[:, _DEST]], labels, numbers[old.state_splits]
@@ -130,9 +135,8 @@ def _new_arcs(old: Columns, add_loops: bool) -> tuple[HostArcs, RaggedTensor]:
     new[:, _ARC] += len(paths.length)  # each old arc is a list of its own, after the paths
     lists = new[:, _BEFORE:].take(order, 0)
     if add_loops or not is_acyclic:
-        states, order = (np.arange(count, dtype=np.int32) for count in (numbers[-1], len(lists)))
-        order = order if is_acyclic else label_order(arcs[0], arcs[2])
-        arcs, order = copied(arcs, states, arcs[1], order, add_loops)
+        order = np.arange(len(lists), dtype=np.int32) if is_acyclic else label_order(*arcs[::2])
+        arcs, order = copied(arcs, order, ADD_LOOPS if add_loops else NO_EDIT)
         lists = np.concatenate([lists, [[-1] * 3]], dtype=np.int32).take(order, 0)
     return arcs, chosen_lists(lengths, np.concatenate([paths.arcs, old.arcs]), lists)
 

@@ -13,7 +13,7 @@ from k2grad.fallback.algorithms import builders
 from k2grad.fallback.algorithms.composition import intersect_device
 from k2grad.fallback.algorithms.unary import add_epsilon_self_loops, remove_epsilon_self_loops
 from k2grad.fallback.algorithms.wiring import Wiring
-from k2grad.fallback.graphs.fsa import Fsa, adopt, check_fsa
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.fallback.kernels import chains
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import shape_from_sizes
@@ -51,7 +51,7 @@ def _without_epsilons(old: Wiring) -> Fsa:
     kept = (old.labels > 0).nonzero()[0]
     splits = kept.searchsorted(old.arc_splits[old.state_splits]).astype(np.int32)
     arcs, _ = builders.follow_labels(old.labels[kept], splits, chains.linear)
-    return adopt(arcs, old.single).to(old.fsa.device)
+    return builders.unscored(arcs, old.single).to(old.fsa.device)
 
 
 def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
@@ -118,15 +118,13 @@ def levenshtein_graph(
         ValueError: If a symbol is negative.
     """
     arcs, outputs = builders.follow_lists("symbols", symbols, chains.linear, True)
-    values, score = arcs.values.numpy(), np.float32(float(ins_del_score))
-    scores, stands_still = values.view(np.float32)[:, 3], values[:, 0] == values[:, 1]
+    fsa, values = builders.unscored(arcs, False, outputs), arcs.values.numpy()
+    scores, stands_still = fsa.scores.numpy(), values[:, 0] == values[:, 1]
     scores[1:][stands_still[:-1] & (values[1:, 2] == 0)] = -0.5  # passes a token unmatched
-    scores[stands_still] = score
-    fsa = adopt(arcs, single=False)
-    fsa.aux_labels = torch.from_numpy(outputs)
+    scores[stands_still] = score = np.float32(float(ins_del_score))
     offsets = np.where(stands_still, score + np.float32(0.5), np.float32(0))
     setattr(fsa, _OFFSETS, torch.from_numpy(offsets))
-    return builders.place(fsa, symbols, device)
+    return builders.moved(fsa, symbols, device)
 
 
 def levenshtein_alignment(
@@ -166,7 +164,7 @@ def levenshtein_alignment(
         raise ValueError("refs and hyps must come from levenshtein_graph")
     named = hyps.clone().rename_tensor_attribute_("aux_labels", "hyp_labels")
     lattice = intersect_device(refs, named, hyp_to_ref_map, sorted_match_ref)
-    path: Fsa = shortest_path(remove_epsilon_self_loops(lattice), use_double_scores=True)
+    path = shortest_path(remove_epsilon_self_loops(lattice), use_double_scores=True)
     path.rename_tensor_attribute_("aux_labels", "ref_labels")
     path.scores = path.scores - getattr(path, _OFFSETS)
     return path

@@ -1,15 +1,14 @@
 """k2.ops: indexing and joining graphs and arc maps."""
 
-import copy
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from k2grad.autograd.attributes import derive, join, plain_attributes
+from k2grad.autograd.attributes import derive, join_arcs, plain_attributes
 from k2grad.backend.arcs import MAX_INT32, select_graphs
 from k2grad.backend.checks import check_arcs
 from k2grad.fallback.algorithms.wiring import arcs_of
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, check_fsa
 from k2grad.ops.index.functions import check_index, compose_arc_maps, index_add, index_select
 from k2grad.ops.index.routes import checked_copy
 
@@ -34,8 +33,7 @@ def index_fsa(src: Fsa, indexes: Tensor) -> Fsa:
     check_arcs(arcs, MAX_INT32)
     check_index("indexes", indexes, "src", arcs.values)
     selected = select_graphs(arcs, checked_copy("indexes", indexes, arcs.num_graphs))
-    result: Fsa = derive(src, *selected, single=False)
-    return result
+    return derive(src, *selected, single=False)
 
 
 def cat(srcs: Sequence[Fsa]) -> Fsa:
@@ -55,13 +53,9 @@ def cat(srcs: Sequence[Fsa]) -> Fsa:
     if not (srcs := list(srcs)):
         raise ValueError("srcs must hold at least one FsaVec")
     for i, src in enumerate(srcs):
-        arcs_of(f"graph {i}", src)
-    common = set.intersection(*({name for name, _ in src.named_tensor_attr()} for src in srcs))
-    bare = [copy.copy(src) for src in srcs]
-    for graphs in bare:
-        for name in {*dict(graphs.named_tensor_attr()), *plain_attributes(graphs)} - common:
-            delattr(graphs, name)
-    result: Fsa = join(bare)
+        check_fsa(f"graph {i}", src)
+    common = set.intersection(*(set(src._tensor_attr) for src in srcs))
+    result = join_arcs(srcs, [name for name in srcs[0]._tensor_attr if name in common])
     for src in srcs:
         for name, value in plain_attributes(src).items():
             if not hasattr(result, name):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from k2grad.autograd.attributes import plain_attributes
 from k2grad.autograd.phantom import phantom_index_and_sum_scores
-from k2grad.backend.arcs import array_splits, as_arcs, select_own_rows
+from k2grad.backend.arcs import array_splits, as_arcs, select_rows
 from k2grad.backend.interface import HostArcs
 from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.tensors import ragged
@@ -20,7 +20,7 @@ from k2grad.runtime.function import needs_autograd
 def chosen_lists(sizes: Array, arcs: Array, rows: Array) -> RaggedTensor:
     """Of lists of int32 arcs with these sizes, a row for each row of choices, where -1 is none."""
     lists, chosen = torch.from_numpy(array_splits(sizes)), torch.from_numpy(rows.ravel())
-    splits, entries = select_own_rows(lists, chosen)
+    splits, entries = select_rows(lists, chosen)
     shape = shape_from_splits([splits[:: rows.shape[1]].contiguous()])
     return RaggedTensor(shape, gather(torch.from_numpy(arcs), entries))
 

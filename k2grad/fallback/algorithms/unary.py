@@ -2,23 +2,25 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from k2grad.autograd.scores import get_arc_post
 from k2grad.backend.arcs import MAX_INT32, array_splits, check_total
-from k2grad.fallback.algorithms.wiring import Columns, Wiring, label_order
+from k2grad.fallback.algorithms.wiring import Columns, Wiring, assemble, copied, label_order
 from k2grad.fallback.graphs import fsa_properties
 from k2grad.fallback.graphs.fsa import Fsa
 from k2grad.fallback.kernels import paths
-from k2grad.fallback.kernels.connect import reachable
+from k2grad.fallback.kernels.arcs import ADD_LOOPS, CLOSE, DROP_LOOPS, NO_EDIT
 from k2grad.fallback.kernels.growing import FIRST_ROWS, run_growing, shortened
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.shape import shape_from_splits
+from k2grad.ops.dag.numba_kernels import topological_order
 from k2grad.ops.dag.sweep import make_dag
-from k2grad.runtime.arrays import splits_of
+from k2grad.ops.index.rows import row_order
+from k2grad.runtime.arrays import row_of, splits_of
 from k2grad.runtime.checks import as_int
 
 
@@ -57,7 +59,8 @@ def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Any:
     old = Wiring(fsa, label_limit=MAX_INT32)
     if old.properties & fsa_properties.ARC_SORTED:
         return unchanged(fsa, ret_arc_map)
-    return old.copy(label_order(old.values, old.arc_splits), ret_arc_map=ret_arc_map)
+    order = label_order(old.values, old.arc_splits)
+    return old.derive(*copied(old.arrays, order, NO_EDIT), ret_arc_map)
 
 
 def connect(fsa: Fsa) -> Fsa:
@@ -88,10 +91,10 @@ def connect(fsa: Fsa) -> Fsa:
     if Wiring(fsa, label_limit=MAX_INT32).properties & looks_connected == looks_connected:
         return fsa
     old = Columns(fsa)
-    kept = reachable(old.source, old.dest, old.starts, old.num_states)
-    kept &= reachable(old.dest, old.source, old.finals, old.num_states)
+    kept = paths.reachable(old.source, old.dest, old.starts, old.num_states)
+    kept &= paths.reachable(old.dest, old.source, old.finals, old.num_states)
     states = kept.nonzero()[0].astype(np.int32)
-    return old.renumber(states, states.searchsorted(old.state_splits))
+    return cast(Fsa, old.derive(*copied(old.arrays, old.arcs, NO_EDIT, states)))
 
 
 def top_sort(fsa: Fsa) -> Fsa:
@@ -107,13 +110,17 @@ def top_sort(fsa: Fsa) -> Fsa:
         ValueError: If a graph has a longer cycle, or an arc from another state into its start.
     """
     old = Columns(fsa)
-    order = np.empty(old.num_states, np.int32)
-    stuck = paths.sorted_states(old.dest, old.state_splits, old.arc_splits, order)
-    if stuck >= 0:
+    _, depths, is_stuck = topological_order(old.dest, old.arc_splits)
+    is_stuck[old.starts] |= depths[old.starts] > 0
+    is_stuck[old.finals], depths[old.finals] = False, MAX_INT32  # it comes last
+    is_stuck[old.dest[depths[old.source] > depths[old.dest]]] = True
+    if is_stuck.any():
+        graph = row_of(is_stuck.argmax(), old.sizes)
         raise ValueError(
-            f"graph {stuck} has a cycle, or an arc into its start; it cannot be sorted"
+            f"graph {graph} has a cycle, or an arc into its start; it cannot be sorted"
         )
-    return old.renumber(order, old.state_splits)
+    order = row_order(old.state_splits, depths)
+    return cast(Fsa, old.derive(*copied(old.arrays, old.arcs, NO_EDIT, order)))
 
 
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
@@ -131,8 +138,7 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Any:
             of that and the arc map: int32 (num_arcs,), the input arc that each arc comes from, or
             -1 for a loop.
     """
-    old = Wiring(fsa)
-    return old.copy(old.arcs, add_loops=True, ret_arc_map=ret_arc_map)
+    return Wiring(fsa).edited(ADD_LOOPS, ret_arc_map)
 
 
 def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
@@ -144,8 +150,7 @@ def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
     Returns:
         A graph with the same states and all other arcs.
     """
-    old = Wiring(fsa)
-    return old.without((old.labels == 0) & (old.values[:, 0] == old.values[:, 1]))
+    return cast(Fsa, Wiring(fsa).edited(DROP_LOOPS))
 
 
 def closure(fsa: Fsa) -> Fsa:
@@ -160,16 +165,7 @@ def closure(fsa: Fsa) -> Fsa:
     Returns:
         A graph with the same states. It is cyclic, and may not be arc-sorted.
     """
-    old = Columns(fsa)
-    starts, finals = old.starts[old.finals > old.starts], old.finals[old.finals > old.starts]
-    ends, added = old.labels == -1, np.full(len(starts), -1)
-    result = old.rebuild(
-        np.concatenate([old.source, starts]),
-        np.concatenate([np.where(ends, old.state_splits[old.graph], old.dest), finals]),
-        np.concatenate([np.where(ends, 0, old.labels), added]),
-        np.concatenate([old.arcs, added]),
-        old.state_splits,
-    )
+    result: Fsa = Wiring(fsa).edited(CLOSE)
     fix_final_outputs(result)
     return result
 
@@ -201,7 +197,8 @@ def reverse(fsa: Fsa) -> Fsa:
     source = np.concatenate([numbers[old.dest], lasts])
     dest = np.concatenate([numbers[old.source], lasts + 1])
     labels = np.concatenate([np.maximum(old.labels, 0), added])
-    return old.rebuild(source, dest, labels, np.concatenate([old.arcs, added]), splits)
+    arcs, order = assemble(source, dest, labels, splits)
+    return cast(Fsa, old.derive(arcs, np.concatenate([old.arcs, added])[order]))
 
 
 def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
@@ -223,7 +220,8 @@ def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool)
     old = Wiring(fsas, "fsas")
     with torch.no_grad():
         unlikely = get_arc_post(fsas, use_double_scores, True) < math.log(threshold_prob)
-    return old.without(unlikely.cpu().numpy())
+    kept = np.where(unlikely.cpu().numpy(), np.int32(-1), old.arcs)
+    return cast(Fsa, old.derive(*copied(old.arrays, kept, NO_EDIT)))
 
 
 def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTensor:
@@ -244,12 +242,16 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     Raises:
         ValueError: If `num_paths` is below 1, or a graph has a cycle.
     """
-    if as_int("num_paths", num_paths) < 1:
+    return draw_paths(Wiring(fsas, "fsas"), 1.0, use_double_scores, num_paths)
+
+
+def draw_paths(old: Wiring, scale: float, use_double_scores: bool, num_paths: int) -> RaggedTensor:
+    """`random_paths`, with a factor on the scores."""
+    if (count := as_int("num_paths", num_paths)) < 1:
         raise ValueError(f"num_paths must be at least 1, but is {num_paths}")
-    old, count = Wiring(fsas, "fsas"), int(num_paths)
     graphs = make_dag(*old.arrays)
     dtype: Any = np.float64 if use_double_scores else np.float32
-    scores, least = old.scores.astype(dtype), np.log(np.finfo(dtype).eps)
+    scores, least = (old.scores * np.float32(scale)).astype(dtype), np.log(np.finfo(dtype).eps)
     sweeps, shares = np.empty((2, old.num_states), dtype), np.empty((2, len(scores)), dtype)
     has_path = np.empty(old.num_graphs, bool)
     sweep = graphs.order, graphs.tail, graphs.head, old.state_splits, old.arc_splits
@@ -262,4 +264,4 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     )
     run_growing(draw, arcs := [np.empty(FIRST_ROWS, np.int32)], lambda rows: check_total(rows[0]))
     shape = shape_from_splits([*map(torch.from_numpy, (array_splits(has_path * count), splits))])
-    return RaggedTensor(shape, torch.from_numpy(shortened(arcs[0], splits[-1]))).to(fsas.device)
+    return RaggedTensor(shape, torch.from_numpy(shortened(arcs[0], splits[-1]))).to(old.fsa.device)

@@ -123,8 +123,7 @@ def fsa_from_binary_function_tensor(
         raise ValueError(f"both maps must have an entry for each of {arcs.num_elements()} arcs")
     a_map = checked_copy("a_arc_map", a_arc_map, a_fsa.num_arcs)
     b_map = checked_copy("b_arc_map", b_arc_map, b_fsa.num_arcs)
-    result: Fsa = combine(a_fsa, b_fsa, arcs._flat, a_map, b_map, arcs.num_axes() == 2)
-    return result
+    return combine(a_fsa, b_fsa, arcs._flat, a_map, b_map, arcs.num_axes() == 2)
 
 
 def create_sparse(

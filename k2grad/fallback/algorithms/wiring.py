@@ -1,7 +1,6 @@
 """Arcs as NumPy arrays, which is the form that algorithms work in, and the way back to an Fsa."""
 
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from k2grad.backend.arcs import MAX_INT32, as_arcs, check_total
 from k2grad.backend.checks import ANY_LABELS, checked_arrays
 from k2grad.backend.interface import Arcs, HostArcs
 from k2grad.fallback.graphs.fsa import Fsa, check_fsa
-from k2grad.fallback.kernels.arcs import copy_arcs, group_by_source, properties_of
+from k2grad.fallback.kernels.arcs import NO_EDIT, copy_arcs, group_by_source, properties_of
 from k2grad.fallback.kernels.growing import shortened
 from k2grad.ops.dag.numba_kernels import global_ends
 from k2grad.ops.index.rows import row_order
@@ -58,15 +57,18 @@ def label_order(values: Array, arc_splits: Array) -> Array:
 
 
 def copied(
-    old: HostArcs, states: Array, state_splits: Array, order: Array, add_loops: bool
+    old: HostArcs, order: Array, edit: int, states: Array | None = None
 ) -> tuple[HostArcs, Array]:
-    """The arcs that `copy_arcs` makes, and their arc map."""
-    check_total(most := len(order) + add_loops * len(states))
+    """The arcs that `copy_arcs` makes, and their arc map. `states` are some of each graph's."""
+    if states is None:
+        states, state_splits = np.arange(len(old[2]) - 1, dtype=np.int32), old[1].copy()
+    else:
+        state_splits = states.searchsorted(old[1]).astype(np.int32)
+    check_total(most := len(order) + (edit != NO_EDIT) * len(states))
     values, arc_map = np.empty((most, 4), np.int32), np.empty(most, np.int32)
-    new = values, state_splits.astype(np.int32), np.empty(len(states) + 1, np.int32)
-    numbers = np.zeros(len(old[2]), np.int32) - 1
-    count = copy_arcs(old, states, order, add_loops, numbers, new, arc_map)
-    return (shortened(values, count), new[1], new[2]), shortened(arc_map, count)
+    new = values, state_splits, np.empty(len(states) + 1, np.int32)
+    count = copy_arcs(old, states, order, edit, np.empty_like(old[2]), new, arc_map)
+    return (shortened(values, count), state_splits, new[2]), shortened(arc_map, count)
 
 
 class Wiring:
@@ -90,32 +92,13 @@ class Wiring:
     def scores(self) -> Array:
         return np.ascontiguousarray(self.fsa.scores.numpy(force=True))
 
-    @cached_property
-    def graph(self) -> Array:
-        """The graph of each arc."""
-        splits = self.arc_splits[self.state_splits]
-        return np.arange(self.num_graphs).repeat(splits[1:] - splits[:-1])
-
     def derive(self, arcs: HostArcs, arc_map: Array, ret_arc_map: bool = False) -> Any:
         """The Fsa with these arcs, and if asked its arc map."""
         result = derive(self.fsa, as_arcs(*arcs), own := torch.from_numpy(arc_map), self.single)
         return (result, own.to(self.fsa.device, torch.int32, copy=True)) if ret_arc_map else result
 
-    def copy(self, order: Array, add_loops: bool = False, ret_arc_map: bool = False) -> Any:
-        """The Fsa with the same states, and with each one's arcs as `copy_arcs` takes them."""
-        states = np.arange(self.num_states, dtype=np.int32)
-        arcs, arc_map = copied(self.arrays, states, self.state_splits, order, add_loops)
-        return self.derive(arcs, arc_map, ret_arc_map)
-
-    def without(self, is_dropped: Array) -> Fsa:
-        """The Fsa that lacks the arcs of a mask."""
-        order = self.arcs
-        order[is_dropped] = -1
-        return cast(Fsa, self.copy(order))
-
-    def renumber(self, states: Array, state_splits: Array) -> Fsa:
-        """The Fsa with these states in this order, and the arcs between them."""
-        return cast(Fsa, self.derive(*copied(self.arrays, states, state_splits, self.arcs, False)))
+    def edited(self, edit: int, ret_arc_map: bool = False) -> Any:
+        return self.derive(*copied(self.arrays, self.arcs, edit), ret_arc_map)
 
 
 class Columns(Wiring):
@@ -128,10 +111,3 @@ class Columns(Wiring):
         self.sizes = ends - firsts
         has_states = self.sizes.nonzero()
         self.starts, self.finals = firsts[has_states], ends[has_states] - 1
-
-    def rebuild(
-        self, source: Array, dest: Array, labels: Array, arc_map: Array, state_splits: Array
-    ) -> Fsa:
-        """The Fsa with these arcs, in any order of their sources."""
-        arcs, order = assemble(source, dest, labels, state_splits)
-        return derive(self.fsa, as_arcs(*arcs), torch.from_numpy(arc_map[order]), self.single)

@@ -87,14 +87,8 @@ class DenseFsaVec(PartOfK2):
         return self.scores.shape[1]
 
     def __str__(self) -> str:
-        shape, rows = (
-            self.shape(),
-            [bracketed([f"{x:g}" for x in row]) for row in self.scores.tolist()],
-        )
-        kind, index = (
-            self.device.type.capitalize(),
-            -1 if self.device.index is None else self.device.index,
-        )
+        rows = [bracketed([f"{x:g}" for x in row]) for row in self.scores.tolist()]
+        shape, kind, index = self.shape(), self.device.type.capitalize(), self.scores.get_device()
         return (
             f"num_axes: 2\ndevice_type: k{kind}\ndevice_id: {index}\n"
             f"row_splits1: {bracketed(shape.row_splits(1).tolist())}\n"

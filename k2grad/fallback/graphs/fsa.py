@@ -127,11 +127,8 @@ class Fsa:
             raise AttributeError(f"{name} belongs to Fsa itself, and cannot be assigned")
         dtype = {"scores": torch.float32, "labels": torch.int32}.get(name)
         if dtype and not (isinstance(value, Tensor) and value.dtype == dtype and value.dim() == 1):
-            found = (
-                f"{value.dim()}-D {value.dtype}"
-                if isinstance(value, Tensor)
-                else type(value).__name__
-            )
+            is_tensor = isinstance(value, Tensor)
+            found = f"{value.dim()}-D {value.dtype}" if is_tensor else type(value).__name__
             raise TypeError(f"{name} must be a 1-D {dtype} tensor, not {found}")
         if not isinstance(value, Tensor | RaggedTensor):
             self._tensor_attr.pop(name, None)
@@ -157,9 +154,7 @@ class Fsa:
         arcs.values.select(1, 2).copy_(torch.from_numpy(fitted))
 
     def __delattr__(self, name: str) -> None:
-        if name == "scores" or (
-            name not in self._tensor_attr and name not in self._non_tensor_attr
-        ):
+        if name == "scores" or name not in self._tensor_attr | self._non_tensor_attr:
             raise AttributeError(f"the Fsa has no attribute {name} that can be deleted")
         self._tensor_attr.pop(name, None)
         self._non_tensor_attr.pop(name, None)
@@ -173,9 +168,8 @@ class Fsa:
     @property
     def shape(self) -> tuple[int | None, ...]:
         """`(num_states, None)` for a single Fsa, and `(num_fsas, None, None)` for an FsaVec."""
-        return (
-            (self._arcs.dim0(), None) if self._arcs._is_single else (self._arcs.dim0(), None, None)
-        )
+        size = self._arcs.dim0()
+        return (size, None) if self._arcs._is_single else (size, None, None)
 
     @property
     def num_arcs(self) -> int:
@@ -236,9 +230,8 @@ class Fsa:
         Returns:
             An iterator of pairs of a name and a tensor or ragged tensor.
         """
-        return iter(
-            [item for item in self._tensor_attr.items() if include_scores or item[0] != "scores"]
-        )
+        items = self._tensor_attr.items()
+        return iter([item for item in items if include_scores or item[0] != "scores"])
 
     def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
         """Iterate over the names and values of the other attributes, such as symbol tables."""
@@ -323,9 +316,8 @@ class Fsa:
         Args:
             scores: Unnormalised log-probabilities, float32 (num_arcs,). Gradients reach them.
         """
-        self.scores = (
-            RaggedTensor(self._arcs.shape(), scores.to(self.device)).normalize(True).values
-        )
+        by_state = RaggedTensor(self._arcs.shape(), scores.to(self.device))
+        self.scores = by_state.normalize(use_log=True).values
 
     def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> Tensor:
         """Compute the total score of each graph's paths, differentiably.
@@ -582,9 +574,8 @@ class Fsa:
             ([1, -1], [10, -1], [-0.5, 0.0])
         """
         count, names = get_aux_label_info(acceptor, num_aux_labels, aux_label_names)
-        parsed = read_text.parse(s, count, len(ragged_label_names), openfst)
-        fsa = adopt(parsed.arcs, single=True)
-        values = [*parsed.aux_labels, *parsed.ragged_labels]
+        arcs, values = read_text.parse(s, count, len(ragged_label_names), openfst)
+        fsa = adopt(arcs, single=True)
         for name, value in zip([*names, *ragged_label_names], values, strict=True):
             setattr(fsa, name, value)
         return fsa
@@ -648,8 +639,7 @@ class Fsa:
         """
         return write_text.describe(self, openfst)
 
-    def __str__(self) -> str:
-        return self.to_str()
+    __str__ = to_str
 
 
 def check_fsa(name: str, fsa: object) -> None:

@@ -1,7 +1,7 @@
 """Reads graphs in k2's and OpenFst's text formats. Every error names its line."""
 
 import re
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -12,28 +12,13 @@ from k2grad.backend.interface import Arcs
 from k2grad.fallback.kernels.tokens import CLOSE, INTEGER, OPEN, OTHER, tokenize
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.fallback.tensors.ragged_arc import MAX_UNUSED_STATES
-from k2grad.fallback.tensors.shape import shape_from_splits
+from k2grad.fallback.tensors.shape import shape_from_sizes
 from k2grad.runtime.arrays import Array, ranges_of
-from k2grad.runtime.numba.threads import off_main
 from k2grad.text import unix_lines
 
 _STATE = "a state"
 _WORD = re.compile(rb"[^\s\[\]]+")
 _NUMBER = re.compile(rb"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
-
-
-class Parsed(NamedTuple):
-    """A graph as read from text.
-
-    Args:
-        arcs: The arcs of the one graph, with their scores.
-        aux_labels: A tensor for each column of extra labels, with a value for each arc.
-        ragged_labels: A ragged tensor for each column of lists, with a row for each arc.
-    """
-
-    arcs: Arcs
-    aux_labels: list[Tensor]
-    ragged_labels: list[RaggedTensor]
 
 
 class _Text:
@@ -44,8 +29,10 @@ class _Text:
             raise TypeError(f"the graph's text must be a str, not {type(text).__name__}")
         self._text = unix_lines(text.removeprefix("\ufeff"))
         data = self._text.replace("\xa0", " ").encode(errors="replace") + b"\n"
-        codes = np.frombuffer(data, np.uint8)
-        self._kinds, self._values, self._lines, starts = off_main(tokenize, codes)
+        most = len(data) if b"[" in data or b"]" in data else len(data) // 2
+        tokens = [np.empty(most, dtype) for dtype in (np.uint8, np.float64, np.int32, np.int64)]
+        count = tokenize(np.frombuffer(data, np.uint8), *tokens)
+        self._kinds, self._values, self._lines, starts = (part[:count] for part in tokens)
         for token in np.flatnonzero(self._kinds == OTHER).tolist():
             (word,) = _WORD.findall(
                 data, starts[token], starts[token + 1] if token + 1 < len(starts) else len(data)
@@ -62,8 +49,9 @@ class _Text:
             unbalanced = (depth < 0) | (depth > 1) | (ends_line & (depth != 0))
             self.require(~unbalanced, self.fields, "the brackets do not balance")
             self.fields = np.flatnonzero(np.r_[0, depth[:-1]] == 0)
-        self.line_starts = np.flatnonzero(np.diff(self._lines[self.fields], prepend=np.int32(-1)))
-        self.line_sizes = np.diff(self.line_starts, append=len(self.fields))
+        lines = np.concatenate([[-1], self._lines[self.fields], [-2]], dtype=np.int32)
+        splits = (lines[1:] != lines[:-1]).nonzero()[0]
+        self.line_starts, self.line_sizes = splits[:-1], splits[1:] - splits[:-1]
 
     def fail(self, token: int, cause: str) -> NoReturn:
         line = self._lines[token]
@@ -71,7 +59,7 @@ class _Text:
         raise ValueError(f"line {line + 1} ({shown!r}): {cause}")
 
     def require(self, holds: Array, tokens: Array, cause: str) -> None:
-        if not holds.all():
+        if np.count_nonzero(holds) < len(holds):
             self.fail(tokens[np.argmin(holds)], cause)
 
     def column(self, lines: Array, index: int) -> Array:
@@ -104,7 +92,7 @@ class _Text:
         )
         sizes = self._closes[np.searchsorted(self._closes, tokens)] - tokens - 1
         members = ranges_of(sizes, tokens + 1)
-        shape = shape_from_splits([flat.splits_from_sizes(torch.from_numpy(sizes))])
+        shape = shape_from_sizes(sizes)
         return RaggedTensor(shape, torch.from_numpy(self.integers(members, "a ragged label")))
 
 
@@ -126,27 +114,10 @@ def _check_k2_format(text: _Text, is_arc: Array, source: Array, dest: Array, lab
     return final
 
 
-def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) -> Parsed:
-    """Reads one graph from text.
-
-    An arc's line holds its source, destination, label, extra labels, lists and score, in that
-    order. A missing score is 0.
-
-    Args:
-        s: The text. It may have a byte order mark, blank lines and any kind of line end.
-        num_aux_labels: How many extra labels an arc has.
-        num_ragged_labels: How many lists an arc has, each written as in `[ 1 2 ]`.
-        openfst: Whether the text is in OpenFst's format and not k2's. If so, costs are negated
-            into scores, the start state becomes state 0, and the final states get arcs to one
-            new final state.
-
-    Returns:
-        The arcs, ordered by source state, and their extra labels and lists.
-
-    Raises:
-        TypeError: `s` is not a string.
-        ValueError: The text breaks the format. The message names the line and the cause.
-    """
+def parse(
+    s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool
+) -> tuple[Arcs, list[Tensor | RaggedTensor]]:
+    """The arcs and the attributes of a graph, in the formats that `Fsa.from_str` describes."""
     text, width = _Text(s), 3 + num_aux_labels + num_ragged_labels
     lines = np.arange(len(text.line_sizes))
     firsts = text.column(lines, 0)
@@ -191,8 +162,6 @@ def parse(s: str, num_aux_labels: int, num_ragged_labels: int, openfst: bool) ->
     values = np.column_stack([table[:, :3], scores.view(np.int32)])[order]
     arcs = flat.arcs_from_sizes(values, [final + 1], [len(order)])
     rows = torch.from_numpy(np.where(is_arc, is_arc.cumsum() - 1, -1)[order])
-    return Parsed(
-        arcs,
-        [torch.from_numpy(table[order, index]) for index in range(3, table.shape[1])],
-        [text.lists(text.column(arc_lines, i))[rows] for i in range(table.shape[1], width)],
-    )
+    plain = [torch.from_numpy(table[order, index]) for index in range(3, table.shape[1])]
+    lists = [text.lists(text.column(arc_lines, i))[rows] for i in range(table.shape[1], width)]
+    return arcs, [*plain, *lists]

@@ -10,6 +10,9 @@ from typing import Any
 from k2grad.fallback.missing import PartOfK2
 from k2grad.text import read_file, symbol_entries
 
+# The usual form of a table, which can be split all at once.
+_PLAIN = re.compile(r"(?:\S+[ \t][0-9]+(?:\n|\Z))*")
+
 
 class SymbolTable(PartOfK2):
     r"""Symbols and their ids, looked up in either direction.
@@ -48,10 +51,8 @@ class SymbolTable(PartOfK2):
         self._id2sym: dict[int, Any] = {0: eps}
         self._sym2id: dict[Any, int] = {eps: 0}
         self._next_available_id = 1
-        for symbol, index in [
-            *((s, i) for i, s in (_id2sym or {}).items()),
-            *(_sym2id or {}).items(),
-        ]:
+        pairs = [(symbol, index) for index, symbol in _id2sym.items()] if _id2sym else []
+        for symbol, index in [*pairs, *(_sym2id or {}).items()]:
             if self.add(symbol, index) != index:
                 raise ValueError(f"{symbol!r} is given two ids")
 
@@ -75,16 +76,21 @@ class SymbolTable(PartOfK2):
             ValueError: A line is not a symbol and an id of 0 or more, or it repeats a symbol or
                 an id. The message names the line.
         """
-        # A leading U+FEFF is a byte order mark, unless only an id follows it.
-        entries = symbol_entries(re.sub(r"^\ufeff(?![ \t]+\d+[ \t]*(\r|\n|$))", "", s))
-        zeros = [(number, symbol) for number, symbol, index in entries if index == 0]
-        eps_line, eps = zeros[0] if zeros else (0, "<eps>")
-        table = SymbolTable(eps=eps)
-        for number, symbol, index in entries:
-            if number != eps_line and (symbol in table._sym2id or index in table._id2sym):
-                taken = f"symbol {symbol!r}" if symbol in table else f"id {index}"
-                raise ValueError(f"line {number}: the {taken} is already in the table")
-            table.add(symbol, index)
+        if s.startswith("\ufeff"):  # a byte order mark, unless only an id follows it
+            s = re.sub(r"^\ufeff(?![ \t]+\d+[ \t]*(\r|\n|$))", "", s)
+        fields = s.split() if _PLAIN.fullmatch(s) else [x for e in symbol_entries(s) for x in e[1:]]
+        symbols, ids = fields[::2], [*map(int, fields[1::2])]
+        table = SymbolTable(eps=symbols[ids.index(0)] if 0 in ids else "<eps>")
+        table._id2sym.update(zip(ids, symbols, strict=True))
+        table._sym2id.update(zip(symbols, ids, strict=True))
+        table._next_available_id = max(table._id2sym) + 1
+        if not len(table._id2sym) == len(table._sym2id) == len(ids) + (0 not in ids):
+            seen: set[object] = set() if 0 in ids else {"<eps>"}
+            for number, symbol, index in symbol_entries(s):
+                if symbol in seen or index in seen:
+                    taken = f"symbol {symbol!r}" if symbol in seen else f"id {index}"
+                    raise ValueError(f"line {number}: the {taken} is already in the table")
+                seen |= {symbol, index}
         return table
 
     @staticmethod

@@ -1,13 +1,23 @@
 """Writes graphs in k2's and OpenFst's text formats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.fallback.tensors.shape import bracketed
+from k2grad.runtime.arrays import Array
 from k2grad.runtime.k2_types import Fsa
+
+
+def _digits(scores: Array, exact: bool) -> Iterator[str]:
+    """Many scores repeat, so each is written out once. Their bits tell -0 from 0."""
+    distinct = [*dict.fromkeys(bits := scores.view(np.int32).tolist())]
+    values = np.array(distinct, np.int32).view(np.float32)
+    texts = [str(x).removesuffix(".0") if exact else f"{x:g}" for x in values]
+    return map(dict(zip(distinct, texts, strict=True)).__getitem__, bits)
 
 
 def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
@@ -15,21 +25,19 @@ def _lines(fsa: Fsa, openfst: bool, extras: Sequence[Any], exact: bool) -> str:
         raise ValueError("only a single Fsa has a text form; index the FsaVec")
     if not fsa.num_arcs:
         return ""
-    scores = fsa.scores.detach().cpu().numpy() * (-1 if openfst else 1)
-    digits = (
-        [text.removesuffix(".0") for text in map(str, scores)]
-        if exact
-        else map("{:g}".format, scores)
-    )
-    columns = (*fsa.arcs.values().T[:3], *extras)
-    fields = (
-        map(str if isinstance(x, Tensor) and x.dim() == 1 else bracketed, x.tolist())
-        for x in columns
-    )
-    rows = zip(*fields, digits, strict=True)
+    scores, columns = fsa.scores.numpy(force=True), fsa.arcs.values().cpu().numpy().T[:3].tolist()
+    for extra in extras:
+        is_plain = isinstance(extra, Tensor) and extra.dim() == 1
+        columns.append(extra.tolist() if is_plain else map(bracketed, extra.tolist()))
+    columns.append(_digits(-scores if openfst else scores, exact))
+    fields, width = [None] * (len(columns) * len(scores)), len(columns)
+    for i, column in enumerate(columns):
+        fields[i::width] = column
+    line = "%s " * (width - 1) + "%s\n"
     if openfst:
-        return "".join(" ".join((r[0], r[-1]) if r[2] == "-1" else r) + "\n" for r in rows)
-    return "".join(" ".join(row) + "\n" for row in rows) + f"{fsa.arcs.dim0() - 1}\n"
+        final = "%s " + "%.0s" * (width - 2) + "%s\n"  # shows only the source and the cost
+        return "".join([final if label == -1 else line for label in columns[2]]) % tuple(fields)
+    return line * len(scores) % tuple(fields) + f"{fsa.arcs.dim0() - 1}\n"
 
 
 def _label_attributes(fsa: Fsa) -> list[Any]:

@@ -6,6 +6,9 @@ from k2grad.backend.interface import HostArcs
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined
 
+# What `copy_arcs` can change on the way: epsilon self-loops, or all that a closure needs.
+NO_EDIT, ADD_LOOPS, DROP_LOOPS, CLOSE = range(4)
+
 
 @inlined
 def _order_bits(flat: Array) -> int:
@@ -64,12 +67,21 @@ def fit_labels(arcs: Array, state_splits: Array, arc_splits: Array, labels: Arra
     return least
 
 
+@inlined
+def _add(
+    out: Array, arc_map: Array, count: int, source: int, dest: int, label: int, old: int
+) -> int:
+    at = np.uint64(count)
+    out[at, 0], out[at, 1], out[at, 2], out[at, 3], arc_map[at] = source, dest, label, 0, old
+    return count + 1
+
+
 @borrowing_kernel
 def copy_arcs(
     old: HostArcs,
     states: Array,
     order: Array,
-    add_loops: bool,
+    edit: int,
     numbers: Array,
     new: HostArcs,
     arc_map: Array,
@@ -77,25 +89,31 @@ def copy_arcs(
     """Copy the arcs of `states`, which the new state splits group. Returns how many.
 
     Old arc `order[i]` takes the position of arc i, unless it is -1 or its destination is left out.
-    `numbers` has a -1 for each old state, and is used up.
+    `numbers` is scratch, with an entry for each old state.
     """
     (arcs, old_states, old_splits), (out, state_splits, arc_splits) = old, new
-    count = arc_splits[0] = 0
+    numbers[:], arc_splits[0], count = -1, 0, 0
     for graph in range(len(state_splits) - 1):
         own = states[state_splits[graph] : state_splits[graph + 1]]
-        first, renumbered = old_states[graph], numbers[old_states[graph] :]
+        renumbered, final = numbers[old_states[graph] :], len(own) - 1
         for state in range(len(own)):
-            renumbered[own[state] - first] = state
+            numbers[own[state]] = state
         for state in range(len(own)):
-            if add_loops and state < len(own) - 1:
-                out[count, 0] = out[count, 1] = state
-                out[count, 2], out[count, 3], arc_map[count], count = 0, 0, -1, count + 1
-            for arc in order[old_splits[own[state]] : old_splits[own[state] + 1]]:
-                dest = renumbered[np.uint32(arcs[np.uint32(arc), 1])] if arc >= 0 else -1
-                if dest >= 0:
-                    at, label = np.uint64(count), arcs[np.uint32(arc), 2]
-                    out[at, 0], out[at, 1], out[at, 2], out[at, 3] = state, dest, label, 0
-                    arc_map[at], count = arc, count + 1
+            if edit == ADD_LOOPS and state < final:
+                count = _add(out, arc_map, count, state, state, 0, -1)
+            for i in range(
+                np.uint32(old_splits[own[state]]), np.uint32(old_splits[own[state] + 1])
+            ):
+                if order[i] < 0:
+                    continue
+                arc = np.uint32(order[i])
+                dest, label = renumbered[np.uint32(arcs[arc, 1])], arcs[arc, 2]
+                if edit == CLOSE and label == -1:
+                    dest = label = 0
+                if dest >= 0 and not (edit == DROP_LOOPS and label == 0 and dest == state):
+                    count = _add(out, arc_map, count, state, dest, label, order[i])
+            if edit == CLOSE and state == 0 < final:
+                count = _add(out, arc_map, count, 0, final, -1, -1)
             arc_splits[state_splits[graph] + state + 1] = count
     return count
 

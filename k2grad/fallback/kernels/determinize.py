@@ -72,15 +72,15 @@ def _group_by_label(
 
 @inlined
 def _best_arrivals(
-    arcs: Array, scores: Array, pairs: Array, forward: Array, folder_of: Array, dests: Array
+    arcs: Array, scores: Array, pairs: Array, forward: Array, index_of: Array, dests: Array
 ) -> int:
     """Keep, at the front of `pairs`, the best one into each state. Returns how many."""
     count = 0
     for i in range(0, len(pairs), 2):
         node, arc = pairs[i], pairs[i + 1]
-        index = folder_of[arcs[arc, 1]]
+        index = index_of[arcs[arc, 1]]
         if index < 0:
-            index = folder_of[arcs[arc, 1]] = count
+            index = index_of[arcs[arc, 1]] = count
             dests[count], count = arcs[arc, 1], count + 1
         else:
             best = forward[pairs[2 * index]] + scores[pairs[2 * index + 1]]
@@ -88,7 +88,7 @@ def _best_arrivals(
                 continue
         pairs[2 * index], pairs[2 * index + 1] = node, arc
     for index in range(count):
-        folder_of[dests[index]] = -1
+        index_of[dests[index]] = -1
     return count
 
 
@@ -141,13 +141,13 @@ def _level(forward: Array, first: int, end: int, base: int, pushing: int) -> flo
 def determinize(
     graph: Graph,
     scores: Array,
-    folder_of: Array,
+    index_of: Array,
     pushing: int,
     counters: Array,
     buffers: tuple[Array, ...],
     wanted: Array,
 ) -> bool:
-    """For `run_growing`. `folder_of` has a -1 for each state."""
+    """For `run_growing`. `index_of` has a -1 for each state."""
     arcs, _, splits, group_of = graph
     out, out_scores, sources, nodes, forward, states, heap, whole_table, work = buffers
     pause = counters[STEPS] + STEPS_AT_ONCE
@@ -184,7 +184,7 @@ def determinize(
 
         for group in label_order[:groups]:
             arrivals, begin = pairs[2 * starts[group] : 2 * starts[group + 1]], counters[NODES]
-            size = _best_arrivals(arcs, scores, arrivals, forward, folder_of, dests)
+            size = _best_arrivals(arcs, scores, arrivals, forward, index_of, dests)
             hash_map_order(dests[:size], order, scratch)
             for i in range(size):
                 parent, arc = arrivals[2 * order[i]], arrivals[2 * order[i] + 1]

@@ -1,73 +1,94 @@
 """The best epsilon paths between states."""
 
-import heapq
-
-import numpy as np
-
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.growth import with_room
-from k2grad.runtime.numba.jit import int64, is_set, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
+
+# The counters. The fault is 1 more than a state on a cycle with a positive score.
+_STARTS, PATHS, ARCS, FAULT, _VISIT = range(5)
 
 
-@kernel
+@inlined
+def _push(heap: Array, size: int, item: int) -> int:
+    hole = size
+    while hole and heap[(hole - 1) // 2] > item:
+        heap[hole], hole = heap[(hole - 1) // 2], (hole - 1) // 2
+    heap[hole] = item
+    return size + 1
+
+
+@inlined
+def _pop(heap: Array, size: int) -> tuple[int, int]:
+    """The least item, and the new size."""
+    least, hole, size = heap[0], 0, size - 1
+    while 2 * hole + 1 < size:
+        child = 2 * hole + 1 + (heap[2 * hole + 2] < heap[2 * hole + 1])
+        if heap[child] >= heap[size]:
+            break
+        heap[hole], hole = heap[child], child
+    heap[hole] = heap[size]
+    return least, size
+
+
+@borrowing_kernel
 def best_epsilon_paths(
     stop: Array,
     starts: Array,
     is_wanted: Array,
-    splits: Array,
-    dests: Array,
-    scores: Array,
+    graph: tuple[Array, Array, Array],
+    best: Array,
+    scratch: Array,
     limit: int,
-) -> tuple[Array, Array, int]:
-    """From each of `starts`, the best path to each wanted state, the empty path included.
+    counters: Array,
+    buffers: tuple[Array, Array],
+    wanted: Array,
+) -> bool:
+    """For `run_growing`: each start's best path to each wanted state, the empty path included.
 
-    `splits` groups the epsilon arcs by source. Returns rows of (start, end, path length), the
-    paths' arcs, and a fault: a state on a cycle with a positive score, -2 past `limit`, or -1.
+    `graph` is the epsilon arcs' splits by source, destinations and scores. `scratch` is 7 rows of
+    zeros, as long as the states. The buffers get rows of (start, end, length), and the paths' arcs.
     """
-    num_states = len(splits) - 1
-    best, entering = np.zeros(num_states), np.zeros(num_states, np.int64)
-    before, length = np.zeros(num_states, np.int64), np.zeros(num_states, np.int64)
-    seen_from, is_queued = np.full(num_states, -1), np.zeros(num_states, np.bool_)
-    rows, arcs = np.empty((64, 3), np.int32), np.empty(64, np.int32)
-    num_rows = num_arcs = 0
-    queue, reached = [int64(0)][:0], [int64(0)][:0]
-    for start in starts:
-        seen_from[start], best[start], length[start] = start, 0.0, 0
-        queue.append(int64(start))
-        reached.append(int64(start))
-        while queue:
-            if is_set(stop):
-                return rows[:0], arcs[:0], -2
+    (splits, dests, scores), (rows, arcs) = graph, buffers
+    entering, before, length, seen_in = scratch[0], scratch[1], scratch[2], scratch[3]
+    is_queued, queue, reached = scratch[4], scratch[5], scratch[6]
+    while counters[_STARTS] < len(starts):
+        start, visit = starts[counters[_STARTS]], counters[_VISIT] + 1
+        seen_in[start], best[start], length[start], counters[_VISIT] = visit, 0.0, 0, visit
+        queue[0], reached[0], num_queued, num_reached = start, start, 1, 1
+        while num_queued and not is_set(stop):
             # A sorted graph takes one round, and no graph more rounds than it has states.
-            round_, state = divmod(heapq.heappop(queue), num_states)
+            key, num_queued = _pop(queue, num_queued)
+            round_, state = key >> 32, key & 0xFFFFFFFF
             is_queued[state] = False
             for arc in range(splits[state], splits[state + 1]):
                 dest, score = int64(dests[arc]), best[state] + scores[arc]
-                if seen_from[dest] != start:
-                    seen_from[dest] = start
-                    heapq.heappush(reached, dest)
+                if seen_in[dest] != visit:
+                    seen_in[dest], num_reached = visit, _push(reached, num_reached, dest)
                 elif not score > best[dest]:
                     continue
                 best[dest], entering[dest], before[dest] = score, arc, state
                 length[dest] = length[state] + 1
-                if length[dest] >= len(reached):
-                    return rows[:0], arcs[:0], dest
+                if length[dest] >= num_reached:
+                    counters[FAULT] = dest + 1
+                    return True
                 if not is_queued[dest]:
                     is_queued[dest] = True
-                    heapq.heappush(queue, (round_ + (dest <= state)) * num_states + dest)
-        while reached:
-            end = state = heapq.heappop(reached)
+                    num_queued = _push(queue, num_queued, (round_ + (dest <= state)) << 32 | dest)
+        num_rows, num_arcs = counters[PATHS], counters[ARCS]
+        while num_reached and num_arcs <= limit and not is_set(stop):
+            end, num_reached = _pop(reached, num_reached)
             if not is_wanted[end]:
                 continue
-            steps = 0
+            state, steps = end, 0
             while state != start:
                 state, steps = before[state], steps + 1
-            if num_arcs + steps > limit or is_set(stop):
-                return rows[:0], arcs[:0], -2
-            if num_rows == len(rows) or num_arcs + steps > len(arcs):
-                rows, arcs = with_room(rows, num_rows + 1), with_room(arcs, num_arcs + steps)
-            rows[num_rows, 0], rows[num_rows, 1], rows[num_rows, 2] = start, end, steps
-            for step in range(steps - 1, -1, -1):
-                arcs[num_arcs + step], end = entering[end], before[end]
+            if num_rows < len(rows) and num_arcs + steps <= len(arcs):
+                rows[num_rows, 0], rows[num_rows, 1], rows[num_rows, 2] = start, end, steps
+                for step in range(steps - 1, -1, -1):
+                    arcs[num_arcs + step], end = entering[end], before[end]
             num_rows, num_arcs = num_rows + 1, num_arcs + steps
-    return rows[:num_rows], arcs[:num_arcs], -1
+        wanted[0], wanted[1] = num_rows, num_arcs
+        if num_rows > len(rows) or num_arcs > min(len(arcs), limit) or is_set(stop):
+            return False
+        counters[PATHS], counters[ARCS] = num_rows, num_arcs
+        counters[_STARTS] += 1
+    return True

@@ -1,40 +1,38 @@
-"""Orders of states, and paths drawn from acyclic graphs."""
+"""Which states paths reach, and paths drawn from acyclic graphs."""
 
 import numpy as np
 
 from k2grad.fallback.kernels.growing import STEPS_AT_ONCE
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 
 
-@kernel
-def sorted_states(dest: Array, state_splits: Array, arc_splits: Array, order: Array) -> int:
-    """Write a breadth-first topological order, finals last. Returns a graph with none, or -1."""
-    waiting = np.zeros(len(arc_splits), np.int32)
-    for state in range(len(arc_splits) - 1):
-        for arc in range(arc_splits[state], arc_splits[state + 1]):
-            waiting[dest[arc]] += dest[arc] != state
-    for graph in range(len(state_splits) - 1):
-        first, final = state_splits[graph], state_splits[graph + 1] - 1
-        done = end = first
-        for state in range(first, final):
-            if waiting[state] == 0:
-                order[end], end = state, end + 1
-        batch_end = end
-        while done < end:
-            if done == batch_end:
-                order[done:end].sort()
-                batch_end = end
-            state, done = order[done], done + 1
-            for target in dest[arc_splits[state] : arc_splits[state + 1]]:
-                waiting[target] -= target != state
-                if waiting[target] == 0 and target != state and target != final:
-                    order[end], end = target, end + 1
-        if final > first and (end < final or order[first] != first):
-            return graph
-        if final >= first:
-            order[final] = final
-    return -1
+@borrowing_kernel
+def _mark(
+    tail: Array, head: Array, seeds: Array, seen: Array, work: Array, next_arc: Array
+) -> None:
+    first_arc, stack = work[0], work[1]
+    first_arc[:] = -1
+    for arc in range(len(tail)):
+        next_arc[arc] = first_arc[tail[arc]]
+        first_arc[tail[arc]] = arc
+    for seed in seeds:
+        seen[seed], stack[0], count = True, seed, 1
+        while count:
+            count -= 1
+            arc = first_arc[stack[count]]
+            while arc >= 0:
+                if not seen[head[arc]]:
+                    seen[head[arc]], stack[count] = True, head[arc]
+                    count += 1
+                arc = next_arc[arc]
+
+
+def reachable(tail: Array, head: Array, seeds: Array, num_states: int) -> Array:
+    """A mask of the states that arcs lead to from the `seeds`."""
+    seen = np.zeros(num_states, np.bool_)
+    _mark(tail, head, seeds, seen, np.empty((2, num_states), np.int32), np.empty_like(tail))
+    return seen
 
 
 @inlined

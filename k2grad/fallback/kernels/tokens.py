@@ -1,11 +1,9 @@
 """Cuts text into numbers and brackets."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import inlined, int64, kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 
 # OTHER is what the caller must read: infinity, many digits, or no number at all.
 INTEGER, DECIMAL, OPEN, CLOSE, OTHER = range(5)
@@ -14,26 +12,14 @@ _NEWLINE, _LEFT, _RIGHT, _PLUS, _MINUS, _POINT, _ZERO, _E = b"\n[]+-.0e"
 _EXACT_DIGITS, _POWERS = 15, np.array([float(10**n) for n in range(23)])
 
 
-class Tokens(NamedTuple):
-    kinds: Array
-    values: Array
-    lines: Array
-    starts: Array
-
-
 @inlined
 def _is_space(byte: int) -> bool:
     return byte == 32 or 9 <= byte <= 13
 
 
 @inlined
-def _is_bracket(byte: int) -> bool:
-    return (byte == _LEFT) | (byte == _RIGHT)
-
-
-@inlined
 def _ends_word(byte: int) -> bool:
-    return _is_space(byte) or _is_bracket(byte)
+    return _is_space(byte) or byte in (_LEFT, _RIGHT)
 
 
 @inlined
@@ -63,14 +49,9 @@ def _number(text: Array, start: int) -> tuple[int, int, float]:
     return at, kind, -value if text[start] == _MINUS else value
 
 
-@kernel
-def tokenize(text: Array) -> Tokens:
-    """`text` is bytes, and must end with a newline."""
-    bound = len(text) // 2 + 1
-    for byte in text:
-        bound += _is_bracket(byte)
-    kinds, values = np.empty(bound, np.uint8), np.empty(bound)
-    lines, starts = np.empty(bound, np.int32), np.empty(bound, np.int64)
+@borrowing_kernel
+def tokenize(text: Array, kinds: Array, values: Array, lines: Array, starts: Array) -> int:
+    """Describe each token of some bytes that end with a newline, and count them."""
     count = line = at = 0
     while at < len(text):
         byte = text[at]
@@ -85,4 +66,4 @@ def tokenize(text: Array) -> Tokens:
             while not _ends_word(text[at]):
                 at, kinds[count] = at + 1, OTHER
         count += 1
-    return Tokens(kinds[:count], values[:count], lines[:count], starts[:count])
+    return count

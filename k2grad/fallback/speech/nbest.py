@@ -3,10 +3,13 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 
+from k2grad.autograd.attributes import select_attribute
 from k2grad.autograd.shortest_path import shortest_path
-from k2grad.fallback.algorithms.builders import linear_fsa
+from k2grad.backend.arcs import MAX_INT32, select_rows
+from k2grad.fallback.algorithms.builders import follow_labels, linear_fsa
 from k2grad.fallback.algorithms.composition import intersect_device
 from k2grad.fallback.algorithms.epsilons import remove_epsilon
 from k2grad.fallback.algorithms.expansion import invert
@@ -16,15 +19,19 @@ from k2grad.fallback.algorithms.unary import (
     add_epsilon_self_loops,
     arc_sort,
     connect,
+    draw_paths,
     random_paths,
     top_sort,
 )
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.algorithms.wiring import Wiring
+from k2grad.fallback.graphs.fsa import Fsa, adopt
+from k2grad.fallback.kernels import chains
 from k2grad.fallback.speech.decode import outputs_by_graph
 from k2grad.fallback.tensors import ragged
 from k2grad.fallback.tensors.ragged import RaggedTensor
-from k2grad.fallback.tensors.shape import RaggedShape
-from k2grad.ops.index.functions import index_select
+from k2grad.fallback.tensors.shape import RaggedShape, shape_from_splits
+from k2grad.ops.index.functions import gather
+from k2grad.runtime.devices import upload
 
 
 def _along(labels: Any, paths: RaggedTensor) -> RaggedTensor:
@@ -94,21 +101,19 @@ class Nbest:
         Raises:
             ValueError: If `num_paths` is below 1, or a lattice has a cycle.
         """
-        flattened = lattice.detach()
-        flattened.scores = flattened.scores * nbest_scale
-        drawn = random_paths(flattened, use_double_scores, num_paths)
-        outputs: Any = lattice.aux_labels
-        is_ragged = isinstance(outputs, RaggedTensor)
-        distinct: Any = _along(outputs, drawn).unique(need_new2old_indexes=True)[2]
-        grouped = drawn.index(distinct, axis=1)[0]
-        paths = grouped.remove_axis(0)
-
-        graphs = linear_fsa(ragged.index(lattice.labels, paths).remove_values_eq(-1))
-        graphs.aux_labels = (
-            outputs[paths.values] if is_ragged else index_select(outputs, paths.values)
-        )
-        graphs.scores = index_select(lattice.scores, paths.values)
-        return Nbest(graphs, grouped.shape.get_layer(0), paths)
+        old, device = Wiring(lattice, "lattice", MAX_INT32), lattice.device
+        drawn = draw_paths(old, nbest_scale, use_double_scores, num_paths)
+        outputs = lattice.aux_labels
+        by_lattice, _, distinct = _along(outputs, drawn)._rows().distinct()
+        splits, entries = select_rows(drawn.shape.row_splits(2), upload(distinct, device))
+        arcs, firsts = gather(drawn.values, entries), splits.cpu().numpy()
+        labels = old.labels[arcs.cpu().numpy()]  # each path ends with the one -1 that it has
+        firsts = firsts - np.arange(len(firsts), dtype=np.int32)
+        chain, _ = follow_labels(labels[labels != -1], firsts, chains.linear)
+        graphs = adopt(chain.to(device), False, gather(lattice.scores, arcs))
+        graphs.aux_labels = select_attribute(lattice, "aux_labels", outputs, arcs)
+        paths = RaggedTensor(shape_from_splits([splits]), arcs.clone())
+        return Nbest(graphs, shape_from_splits([upload(by_lattice, device)]), paths)
 
     def intersect(self, lats: Fsa) -> "Nbest":
         """Rescore each path by its best match in its utterance's lattice.

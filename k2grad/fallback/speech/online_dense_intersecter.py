@@ -4,20 +4,21 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from k2grad.autograd.attributes import carry_attributes
-from k2grad.autograd.dense import has_poison, with_borders
+from k2grad.autograd.dense import with_borders
 from k2grad.autograd.phantom import Source, attach
 from k2grad.autograd.requests import Request, beam_search, make_request
 from k2grad.backend.arcs import arcs_from_sizes
+from k2grad.backend.checks import host_magnitude
 from k2grad.backend.search import segments_in
 from k2grad.fallback.graphs.dense_fsa_vec import DenseFsaVec
-from k2grad.fallback.graphs.fsa import Fsa
+from k2grad.fallback.graphs.fsa import Fsa, adopt
 from k2grad.fallback.missing import PartOfK2
 from k2grad.fallback.speech.streams import check_one_graph, graph_sources, loaded_graph
 from k2grad.ops.search import segments as searching
@@ -145,7 +146,7 @@ class OnlineDenseIntersecter(PartOfK2):
         graph, states = loaded_graph(request.checked), self._copies(request, decode_states)
         dense = with_borders(request.dense)
         chunks = segments_in(dense)
-        if has_poison(dense.scores):
+        if (request.magnitude or host_magnitude(dense.scores)).has_poison:
             columns = np.flatnonzero(np.bincount(graph.values[:, 2] + 1))
             for state, chunk in zip(states, chunks, strict=True):
                 state._is_poisoned |= not (chunk[:, columns] < np.inf).all()
@@ -237,7 +238,7 @@ def _lattices(
     counts = np.array([sum(len(block.values) for block in each) for each in blocks], np.int64)
     values = _joined(blocks, "values")
     arcs = arcs_from_sizes(values, np.array(sizes, np.int64), counts)
-    lattices = cast(Fsa, request.backend.make_fsa(arcs.to(device), single=False))
+    lattices = adopt(arcs.to(device), single=False)
     carry_attributes(graph, lattices, torch.from_numpy(_joined(blocks, "carried")).to(device))
     sources = graph_sources([(x.weights, x.sources) for each in blocks for x in each])
     if torch.is_grad_enabled() and any(state._tracked for state in states):

@@ -26,7 +26,7 @@ def pruned_ranges_to_lattice(
         logits: (B, T, R, C): the arcs' scores, which are taken as they are.
 
     Returns:
-        The arcs, for `Fsa(arcs)`, and the int32 place of each one's score in the flat `logits`,
+        The arcs, for `Fsa(arcs)`, and the int32 index of each one's score in the flat `logits`,
             which is -1 for a final arc.
 
     Raises:

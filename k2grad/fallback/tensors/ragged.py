@@ -17,6 +17,7 @@ from k2grad.fallback.tensors import shape as shapes
 from k2grad.fallback.tensors.shape import RaggedShape
 from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
+from k2grad.ops.index.routes import NUMBA_TYPES
 from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device
 from k2grad.runtime.devices import upload
@@ -205,7 +206,10 @@ class RaggedTensor(PartOfK2):
 
     def tolist(self) -> list[Any]:
         """Return the values as nested Python lists."""
-        return shapes.nest(self._shape, self._values.tolist())
+        values: Any = self._values
+        if values.numel() > 200 and values.dtype in NUMBA_TYPES:  # then this is the faster list
+            values = memoryview(values.numpy(force=True))
+        return shapes.nest(self._shape, values.tolist())
 
     def _rows(self) -> Rows:
         return Rows(self._shape, self._values)
@@ -324,9 +328,7 @@ class RaggedTensor(PartOfK2):
             This ragged tensor if nothing changes, and otherwise a copy.
         """
         values = self._values.to(dtype or device)
-        return (
-            self if values is self._values else RaggedTensor(self._shape.to(values.device), values)
-        )
+        return self if values is self._values else _paired(self._shape.to(values.device), values)
 
     def remove_axis(self, axis: int) -> "RaggedTensor":
         """Remove one level of nesting, so that the contents of its items move up into their rows.
@@ -396,9 +398,7 @@ class RaggedTensor(PartOfK2):
         rows = self._rows()
         if value.shape != (rows.count,):
             raise ValueError(f"value must have shape ({rows.count},), but has {tuple(value.shape)}")
-        return RaggedTensor(
-            self._shape, self._values + (alpha * gather(value, rows.ids)).to(self.dtype)
-        )
+        return _paired(self._shape, self._values + (alpha * gather(value, rows.ids)).to(self.dtype))
 
     def unique(
         self, need_num_repeats: bool = False, need_new2old_indexes: bool = False
@@ -421,26 +421,12 @@ class RaggedTensor(PartOfK2):
         """
         if self.num_axes > 3 or self.dtype.is_floating_point:
             raise ValueError("unique needs a ragged tensor of integers, with 2 or 3 axes")
-        hashes, device = self._rows().hashes(), self.device
-        groups = np.array([0, len(hashes)])
-        if self.num_axes == 3:
-            groups = self._shape._splits[0].cpu().numpy()
-        owners = np.arange(len(groups) - 1).repeat(groups[1:] - groups[:-1])
-        order = np.lexsort((hashes, owners))
-        hashes, starts_run = hashes[order], np.ones(len(order) + 1, bool)
-        starts_run[1:-1] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
-        runs = starts_run.nonzero()[0]
-        splits, repeats, indices = (
-            upload(part.astype(np.int32), device)
-            for part in (runs.searchsorted(groups), runs[1:] - runs[:-1], order[runs[:-1]])
-        )
-        counts = _paired(shapes.shape_from_splits([splits]), repeats)
-        result = self.index(indices, self.num_axes - 2)[0]
-        return (
-            result,
-            counts if need_num_repeats else None,
-            indices if need_new2old_indexes else None,
-        )
+        splits, repeats, indices = (upload(x, self.device) for x in self._rows().distinct())
+        counts = _paired(shapes.shape_from_splits([splits]), repeats) if need_num_repeats else None
+        lists, entries = flat.select_rows(self._shape._splits[-1], indices)
+        shape = shapes.shape_from_splits([splits, lists] if self.num_axes == 3 else [lists])
+        result = _paired(shape, gather(self._values, entries))
+        return result, counts, indices if need_new2old_indexes else None
 
     @staticmethod
     def cat(srcs: Sequence["RaggedTensor"], axis: int) -> "RaggedTensor":

@@ -227,7 +227,7 @@ class RaggedShape(PartOfK2):
             sizes = np.bincount(rows, minlength=splits[axis - 1].numel() - 1)
             splits[axis - 1] = upload(flat.array_splits(sizes), self.device)
         for layer in range(axis, len(splits)):
-            splits[layer], sources = flat.select_own_rows(splits[layer], sources)
+            splits[layer], sources = flat.select_rows(splits[layer], sources)
         return shape_from_splits(splits), sources if need_value_indexes else None
 
     def __getitem__(self, i: int) -> "RaggedShape":

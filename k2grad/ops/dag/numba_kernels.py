@@ -9,11 +9,11 @@ import math
 import numpy as np
 
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.jit import kernel
+from k2grad.runtime.numba.jit import borrowing_kernel, kernel
 from k2grad.runtime.scores import LARGE
 
 
-@kernel
+@borrowing_kernel
 def _number_ends(
     arcs: Array, state_splits: Array, arc_splits: Array, source: Array, dest: Array
 ) -> bool:
@@ -33,41 +33,42 @@ def global_ends(arcs: Array, state_splits: Array, arc_splits: Array) -> tuple[Ar
     return source, dest, _number_ends(arcs, state_splits, arc_splits, source, dest)
 
 
-@kernel
-def topological_order(dest: Array, arc_splits: Array, order: Array) -> int:
-    """Write the arcs in topological order. Returns a state on or behind a cycle, or -1."""
-    num_states = len(arc_splits) - 1
-    waiting = np.zeros(num_states, np.int32)
-    for state in dest:
-        waiting[state] += 1
-    ready = np.empty(num_states, np.int32)
-    count = 0
-    for state in range(num_states):
+@borrowing_kernel
+def _sort(
+    dest: Array, splits: Array, order: Array, depths: Array, waiting: Array, ready: Array
+) -> None:
+    count = placed = 0
+    for state in range(len(waiting)):
+        for arc in range(splits[state], splits[state + 1]):
+            waiting[dest[arc]] += dest[arc] != state
+    for state in range(len(waiting)):
         if waiting[state] == 0:
-            ready[count] = state
-            count += 1
-    placed = 0
+            ready[count], count = state, count + 1
     while count:
-        count -= 1
-        state = ready[count]
-        for arc in range(arc_splits[state], arc_splits[state + 1]):
-            order[placed] = arc
-            placed += 1
-            waiting[dest[arc]] -= 1
-            if waiting[dest[arc]] == 0:
-                ready[count] = dest[arc]
-                count += 1
-    for state in range(num_states):
-        if waiting[state]:
-            return state
-    return -1
+        state, count = ready[count - 1], count - 1
+        for arc in range(splits[state], splits[state + 1]):
+            order[placed], placed, head = arc, placed + 1, dest[arc]
+            if head != state:
+                depths[head] = max(depths[head], depths[state] + 1)
+                waiting[head] -= 1
+                if waiting[head] == 0:
+                    ready[count], count = head, count + 1
+
+
+def topological_order(dest: Array, arc_splits: Array) -> tuple[Array, Array, Array]:
+    """The arcs in topological order, the most arcs on a path to each state, and a mask of the
+    states on or behind a cycle. Self-loops do not count.
+    """
+    depths, waiting, ready = np.zeros((3, len(arc_splits) - 1), np.int32)
+    _sort(dest, arc_splits, order := np.empty_like(dest), depths, waiting, ready)
+    return order, depths, waiting > 0
 
 
 @kernel
 def log_sweep(
     order: Array, tail: Array, head: Array, weights: Array, scores: Array, shares: Array
 ) -> None:
-    """Extend `scores` from the states where it is 0, and add each arc's share of its head."""
+    """Extend `scores` from the states where it is 0, and write any arcs' shares of their heads."""
     mass = np.ones(len(scores))  # until it is settled, a state's score is scores + log(mass)
     for arc in order:
         state, target = tail[arc], head[arc]
@@ -87,12 +88,12 @@ def log_sweep(
     for state in range(len(scores)):
         if mass[state] != 1.0:
             scores[state] += math.log(mass[state])
-    for arc in range(len(weights)):
+    for arc in range(len(shares)):
         if scores[tail[arc]] != -np.inf and weights[arc] != -np.inf:
             shares[arc] = math.exp(scores[tail[arc]] + weights[arc] - scores[head[arc]])
 
 
-@kernel
+@borrowing_kernel
 def best_arcs(
     order: Array, tail: Array, head: Array, weights: Array, scores: Array, chosen: Array
 ) -> None:
@@ -110,7 +111,7 @@ def best_arcs(
             chosen[target] = arc
 
 
-@kernel
+@borrowing_kernel
 def flow(order: Array, tail: Array, head: Array, shares: Array, amounts: Array) -> None:
     """amounts[head] += shares * amounts[tail], where zero times anything is zero."""
     for arc in order:
@@ -118,23 +119,28 @@ def flow(order: Array, tail: Array, head: Array, shares: Array, amounts: Array) 
             amounts[head[arc]] += shares[arc] * amounts[tail[arc]]
 
 
-@kernel
-def trace_paths(chosen: Array, source: Array, finals: Array, path: Array, splits: Array) -> None:
-    """Write the arcs of each graph's best path, start first, and their row splits."""
-    splits[0] = end = 0
+@borrowing_kernel
+def trace_paths(
+    chosen: Array, source: Array, finals: Array, arcs: Array, out: tuple[Array, Array, Array, Array]
+) -> int:
+    """Write the best paths as arcs, two row splits and an arc map. Returns the arcs' count."""
+    (values, state_splits, arc_splits, path), end = out, 0
     for graph in range(len(finals)):
-        state = finals[graph]
+        state, begin, first = finals[graph], end, state_splits[graph]
         while state >= 0 and chosen[state] >= 0:
-            path[end] = chosen[state]
-            state = source[chosen[state]]
-            end += 1
-        begin = splits[graph]
+            path[end], state, end = chosen[state], source[chosen[state]], end + 1
         for i in range((end - begin) // 2):
             path[begin + i], path[end - 1 - i] = path[end - 1 - i], path[begin + i]
-        splits[graph + 1] = end
+        for i in range(end - begin):
+            new = values[begin + i]
+            new[0], new[1], new[2], new[3] = i, i + 1, arcs[path[begin + i], 2], 0
+            arc_splits[first + i + 1] = begin + i + 1
+        state_splits[graph + 1] = first + end - begin + (end > begin)
+        arc_splits[state_splits[graph + 1]] = end
+    return end
 
 
-@kernel
+@borrowing_kernel
 def is_large(scores: Array) -> bool:
     """Whether some finite score is too far from 0 to tell the paths that reach it apart."""
     found = False

@@ -14,10 +14,10 @@ from torch import Tensor
 from k2grad.ops.dag import numba_kernels as dag
 from k2grad.ops.index.functions import gather, scatter
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.function import Context, Grads, Tensors, as_function, times
+from k2grad.runtime.function import Context, Grads, Tensors, as_function, needs_autograd, times
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dag:
     """Acyclic graphs in one direction, with states numbered across them. All arrays are int32."""
 
@@ -39,6 +39,8 @@ class Dag:
 
     def sweep(self, weights: Tensor, log_semiring: bool, dtype: torch.dtype) -> Tensor:
         """Float64 CPU weights (arcs,) -> scores (states,). Best paths are compared in `dtype`."""
+        if not needs_autograd(weights):
+            return torch.from_numpy(_scores(self, weights, log_semiring, dtype, np.empty(0)))
         scores: Tensor = _sweep(weights, self, log_semiring, dtype)[0]
         return scores
 
@@ -47,8 +49,10 @@ def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
     source, dest, is_sorted = dag.global_ends(arcs, state_splits, arc_splits)
     order = np.arange(len(arcs), dtype=np.int32)
     if not is_sorted:
-        stuck = dag.topological_order(dest, arc_splits, order)
-        if stuck >= 0:
+        order, _, is_stuck = dag.topological_order(dest, arc_splits)
+        is_stuck[source[source == dest]] = True
+        if is_stuck.any():
+            stuck = is_stuck.argmax()
             graph = int(np.searchsorted(state_splits, stuck, side="right")) - 1
             raise ValueError(
                 f"graph {graph} has a cycle or self-loop, at or before state "
@@ -63,33 +67,32 @@ def make_dag(arcs: Array, state_splits: Array, arc_splits: Array) -> Dag:
 def best_arcs(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, Array]:
     """Each state's best score, and the arc that gives it."""
     scores = graphs.initial_scores(np.float64 if dtype == torch.float64 else np.float32)
-    values = weights.detach().cpu().double().contiguous().numpy()
+    values = np.ascontiguousarray(weights.numpy(force=True), np.float64)
     chosen = np.full(graphs.num_states, -1, np.int32)
     dag.best_arcs(graphs.order, graphs.tail, graphs.head, values, scores, chosen)
     return scores, chosen
 
 
-def best_paths(graphs: Dag, weights: Tensor, dtype: torch.dtype) -> tuple[Array, Array]:
-    """The arcs of each graph's best path, and their row splits."""
-    _, chosen = best_arcs(graphs, weights, dtype)
-    path, splits = np.empty_like(chosen), np.empty(len(graphs.ends) + 1, np.int32)
-    dag.trace_paths(chosen, graphs.tail, graphs.ends, path, splits)
-    return path[: splits[-1]].copy(), splits
+def _scores(
+    graphs: Dag, weights: Tensor, log_semiring: bool, dtype: torch.dtype, shares: Array
+) -> Array:
+    """The states' scores. `shares` is empty, or else zeros that get the arcs' shares."""
+    if log_semiring:
+        scores, values = graphs.initial_scores(), np.ascontiguousarray(weights.numpy(force=True))
+        dag.log_sweep(graphs.order, graphs.tail, graphs.head, values, scores, shares)
+        return scores
+    scores, chosen = best_arcs(graphs, weights, dtype)
+    if len(shares):
+        reached = chosen >= 0
+        shares[chosen[reached]] = np.where(np.isnan(scores[reached]), np.nan, 1.0)
+    return scores.astype(np.float64, copy=False)
 
 
 class _Sweep:
     @staticmethod
     def forward(weights: Tensor, graphs: Dag, log_semiring: bool, dtype: torch.dtype) -> Tensors:
-        shares = np.zeros(len(weights))
-        if log_semiring:
-            scores = graphs.initial_scores()
-            values = weights.detach().contiguous().numpy()
-            dag.log_sweep(graphs.order, graphs.tail, graphs.head, values, scores, shares)
-        else:
-            scores, chosen = best_arcs(graphs, weights, dtype)
-            reached = chosen >= 0
-            shares[chosen[reached]] = np.where(np.isnan(scores[reached]), np.nan, 1.0)
-        return torch.from_numpy(scores).double(), torch.from_numpy(shares)
+        scores = _scores(graphs, weights, log_semiring, dtype, shares := np.zeros(len(weights)))
+        return torch.from_numpy(scores), torch.from_numpy(shares)
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[object, ...], output: Tensors) -> None:
@@ -100,11 +103,8 @@ class _Sweep:
     @staticmethod
     def backward(ctx: Context, to_states: Tensor | None, to_shares: Tensor | None) -> Grads:
         graphs, (shares,) = ctx.graphs, ctx.saved_tensors
-        tail, head, size = (
-            torch.from_numpy(graphs.tail),
-            torch.from_numpy(graphs.head),
-            graphs.num_states,
-        )
+        tail, head = torch.from_numpy(graphs.tail), torch.from_numpy(graphs.head)
+        size = graphs.num_states
         if to_states is None:
             to_states = shares.new_zeros(size)
         direct = None

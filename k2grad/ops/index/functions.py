@@ -163,14 +163,11 @@ def _check_select(src: Tensor, index: Tensor, default_value: float) -> float:
     check_index("index", index, "src", src)
     if src.dim() > 1:
         return 0
-    if not src.is_floating_point() and not src.is_complex() and src.dtype != torch.bool:
-        if (
-            default_value
-            and not torch.iinfo(src.dtype).min <= default_value <= torch.iinfo(src.dtype).max
-        ):
-            raise ValueError(f"default_value {default_value} does not fit {src.dtype}")
-        return int(default_value)
-    return default_value
+    if not default_value or src.is_floating_point() or src.is_complex() or src.dtype == torch.bool:
+        return default_value
+    if not torch.iinfo(src.dtype).min <= default_value <= torch.iinfo(src.dtype).max:
+        raise ValueError(f"default_value {default_value} does not fit {src.dtype}")
+    return int(default_value)
 
 
 def _check_add(index: Tensor, value: Tensor, in_out: Tensor) -> None:

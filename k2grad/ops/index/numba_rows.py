@@ -9,8 +9,6 @@ import numpy as np
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64
 
-SHORT_ROW = 96  # the longest that an insertion sort is quick on
-
 
 @borrowing_kernel
 def longest_row(splits: Array, total: int) -> int:
@@ -91,21 +89,27 @@ def _is_lower(x: float, y: float) -> bool:
 
 
 @borrowing_kernel
-def sort_short_rows(splits: Array, keys: Array, descending: bool, order: Array) -> int:
-    """Write each short row's entries in a stable order of their keys. Returns the longest row."""
-    longest, one = int64(0), np.uint64(1)
+def insertion_sort(splits: Array, keys: Array, descending: bool, order: Array) -> bool:
+    """Write each row's entries in a stable order of their keys. Returns whether all are done.
+
+    It gives up on a row that is long and far from sorted, whose first entry is then -1.
+    """
+    is_done, one = True, np.uint64(1)
     for row in range(len(splits) - 1):
         begin, end = np.uint64(splits[row]), np.uint64(splits[row + 1])
-        longest = max(longest, int64(end - begin))
-        for i in range(begin, end if end - begin <= SHORT_ROW else begin):
+        moves_left = 2048 + 8 * int64(end - begin)
+        for i in range(begin, end):
             key, hole = keys[i], np.uint64(i)
             while hole > begin:
                 other = keys[np.uint32(order[hole - one])]
                 if not (_is_lower(other, key) if descending else _is_lower(key, other)):
                     break
-                order[hole], hole = order[hole - one], hole - one
+                order[hole], hole, moves_left = order[hole - one], hole - one, moves_left - 1
             order[hole] = i
-    return int(longest)
+            if moves_left < 0:
+                order[begin], is_done = -1, False
+                break
+    return is_done
 
 
 @borrowing_kernel
@@ -122,8 +126,8 @@ def hashes(splits: Array, values: Array, out: Array) -> None:
 def padded_entries(splits: Array, replicate: bool, pad_left: bool, out: Array) -> None:
     """(rows, longest): the entry that each position shows, or -1."""
     for row in range(len(out)):
-        begin, end, places = splits[row], splits[row + 1], out[row]
-        first = end - len(places) if pad_left else begin
+        begin, end, entries = splits[row], splits[row + 1], out[row]
+        first = end - len(entries) if pad_left else begin
         padding = (begin if pad_left else end - 1) if replicate and begin < end else -1
-        for i in range(len(places)):
-            places[i] = first + i if (begin <= first + i) & (first + i < end) else padding
+        for i in range(len(entries)):
+            entries[i] = first + i if (begin <= first + i) & (first + i < end) else padding

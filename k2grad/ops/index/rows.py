@@ -18,14 +18,19 @@ from k2grad.runtime.k2_types import RaggedShape
 
 def row_order(splits: Array, keys: Array, descending: bool = False) -> Array:
     """The int32 order that sorts each row by its keys, stably. The splits must be valid."""
-    order = np.empty(len(keys), np.int32)
-    if numba_rows.sort_short_rows(splits, keys, descending, order) > numba_rows.SHORT_ROW:
-        step = -1 if descending else 1
-        for row in (splits[1:] - splits[:-1] > numba_rows.SHORT_ROW).nonzero()[0].tolist():
-            begin, end = splits.item(row), splits.item(row + 1)
+    order = np.zeros(len(keys), np.int32)
+    if not numba_rows.insertion_sort(splits, keys, descending, order):
+        begins, step = (order == -1).nonzero()[0], -1 if descending else 1
+        for begin, end in zip(begins, splits[splits.searchsorted(begins, "right")], strict=True):
             ranks = keys[begin:end][::step].argsort(kind="stable")[::step]
             order[begin:end] = end - 1 - ranks if descending else begin + ranks
     return order
+
+
+def _longest_row(splits: Array, total: int) -> int:
+    if (longest := numba_rows.longest_row(splits, total)) < 0:
+        raise ValueError("the row splits do not fit the values; were they edited in place?")
+    return longest
 
 
 class Rows:
@@ -43,9 +48,7 @@ class Rows:
     def _checked_splits(self) -> tuple[Array, int]:
         """The splits on the CPU, which the kernels trust, and the length of the longest list."""
         splits = self.splits.cpu().numpy()
-        if (longest := numba_rows.longest_row(splits, self.values.numel())) < 0:
-            raise ValueError("the row splits do not fit the values; were they edited in place?")
-        return splits, longest
+        return splits, _longest_row(splits, self.values.numel())
 
     def _arrays(self) -> tuple[Array, Array]:
         """The splits, and the values in a dtype that the kernels take."""
@@ -107,7 +110,18 @@ class Rows:
         index = upload(entries.ravel(), self.values.device)
         return gather(self.values, index, padding_value).view(self.count, width)
 
-    def hashes(self) -> Array:
+    def distinct(self) -> tuple[Array, Array, Array]:
+        """The lists that differ within each row of a third axis, or overall, by their hashes.
+
+        Returns their row splits, how often each occurs, and where it first does.
+        """
         values, hashes = self.values.cpu().long().numpy(), np.empty(self.count, np.int64)
         numba_rows.hashes(self._checked_splits()[0], values, hashes)
-        return hashes
+        groups = np.array([0, self.count], np.int32)
+        if self.axis > 1:
+            _longest_row(groups := self.shape.row_splits(1).cpu().numpy(), self.count)
+        order = row_order(groups, hashes)
+        hashes, starts_run = hashes[order], np.empty(self.count + 1, bool)
+        starts_run[1:-1], starts_run[groups] = hashes[1:] != hashes[:-1], True
+        runs = starts_run.nonzero()[0].astype(np.int32)
+        return runs.searchsorted(groups).astype(np.int32), runs[1:] - runs[:-1], order[runs[:-1]]
