@@ -1,7 +1,7 @@
 """Epsilon removal, in the tropical semiring: of parallel epsilon paths, the best one stays."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -74,8 +74,8 @@ def _best_paths(old: Columns, starts: Array, ends: Array) -> _Paths:
     best, limit = np.empty(old.num_states), MAX_EPSILON_PATH_ARCS
     arguments = starts.nonzero()[0], ends, graph, best, scratch, limit, counters
     buffers = [np.empty((FIRST_ROWS, 3), np.int32), np.empty(FIRST_ROWS, np.int32)]
-    search: Any = kernel.best_epsilon_paths
-    run = partial(run_growing, partial(stoppably, search, *arguments), buffers)
+    search = partial(cast(Any, stoppably), kernel.best_epsilon_paths, *arguments)
+    run = partial(run_growing, search, buffers)
     run_jobs(run, [lambda wanted: _check_length(wanted[1])], len(epsilons) ** 2)  # at the worst
     rows, arcs = buffers[0][: counters[kernel.PATHS]], buffers[1][: counters[kernel.ARCS]]
     if counters[kernel.FAULT]:
