@@ -59,10 +59,10 @@ def of_pairs(given: Smoothed, computed: Targets | None = None) -> Bands:
     labels, filled, _, _ = targets if computed is None else computed
     width, edges, dtype = lm.shape[1], targets.boundary, result_dtype(am, lm)
     am, lm, terms = am.to(dtype), lm.to(dtype), []
+    emit, stay = pair_scores(am, lm, labels, filled, blank)
     if lm_only_scale:
         cells = torch.where(_has_position(filled, width), labels, -1)[:, None]
         terms.append((lm_only_scale, softmax_scores(lm[:, None], cells, blank, 0, 0, -1.0, 0.0)))
-    emit, stay = pair_scores(am, lm, labels, filled, blank)
     if am_only_scale:
         unigram = log_unigram(given._replace(scores=(am, lm)))
         # A NaN row's gradient must not pass through the unigram to the other rows.

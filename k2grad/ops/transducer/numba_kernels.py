@@ -1,20 +1,25 @@
 """The transducer's Numba kernels, and the smallest of them: the search for a band to keep."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.transducer.numba_pairs import pair_gradients, pair_scores
+from k2grad.ops.transducer import numba_pairs
+from k2grad.ops.transducer.lattice import Lattice, Pairs, Softmax, Weighted
+from k2grad.ops.transducer.numba_pairs import pair_gradients
 from k2grad.ops.transducer.numba_softmax import softmax_gradient, softmax_scores
 from k2grad.ops.transducer.numba_sweeps import sums, weigh
 from k2grad.ops.transducer.torch_kernels import connected_ranges
+from k2grad.runtime import ahead
 from k2grad.runtime.arrays import Array
+from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba.jit import borrowing_kernel
 
 __all__ = [
     "connected_ranges",
     "pair_gradients",
-    "pair_scores",
     "softmax_gradient",
     "softmax_scores",
     "sums",
@@ -51,3 +56,23 @@ def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> T
     bests, scores = np.full(out.shape, -np.inf, blanks.dtype), np.empty(out.shape[1], blanks.dtype)
     _best_windows(emits, blanks, edges, width, bests, scores, out)
     return torch.from_numpy(out).to(blank.device)
+
+
+def _pruned_step(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
+    x, band = torch.zeros(1, 1, 1, dtype=dtype), torch.zeros(1, 1, 1, dtype=torch.float64)
+    labels, edges = torch.zeros(1, 1, 1, dtype=torch.int64), torch.tensor([[0, 0, 0, 1]])
+    softmax, given = Softmax(x[None], labels, 0, 0), Weighted(band, band, band)
+    return [
+        [lambda: sums(Lattice(band, band, None, edges, 0, True, False), True, None)],
+        [lambda: softmax_scores(softmax), lambda: best_windows(x, x, edges, 1)],
+        [
+            lambda: weigh(band, band[0, 0]),
+            lambda: softmax_gradient(softmax, given, None),
+            lambda: pair_gradients(Pairs(x, x, labels[0], edges, 0), given),
+        ],
+    ]
+
+
+def pair_scores(pairs: Pairs) -> Tensors:
+    with ahead.expecting(_pruned_step, pairs.am.dtype):
+        return numba_pairs.pair_scores(pairs)

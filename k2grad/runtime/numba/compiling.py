@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
+from k2grad.runtime import ahead
 from k2grad.runtime.numba import threads
 
 if TYPE_CHECKING:
@@ -51,37 +52,32 @@ def ignore_literals(dispatcher: Any) -> None:
         )
 
 
-def _repairing(load: Callable[..., Any], flush: Callable[[], None]) -> Callable[..., Any]:
+def add_cache(dispatcher: Any) -> None:
+    """A file that cannot be read or written costs a compilation, and no more."""
+
     def load_overload(signature: Signature, context: BaseContext) -> Any:
         with contextlib.suppress(Exception):  # a damaged pickle fails in many ways
-            found = load(signature, context)
+            if (found := load(signature, context)) is None:
+                ahead.start((compile, signature))
+                return None
             # Processes that fill the cache together can give two signatures one file.
-            if found is None or found.signature.args == tuple(signature):
+            if found.signature.args == tuple(signature):
                 return found
         with contextlib.suppress(OSError):
             flush()
         return None
 
-    return load_overload
-
-
-def _forgiving(save: Callable[..., None]) -> Callable[..., None]:
     def save_overload(signature: Signature, compiled: Any) -> None:
         with contextlib.suppress(Exception):  # a full disk, or a damaged index that is read-only
             save(signature, compiled)
 
-    return save_overload
-
-
-def add_cache(dispatcher: Any) -> None:
-    """A file that cannot be read or written costs a compilation, and no more."""
     # RuntimeError: no folder is writable. AttributeError: this Numba keeps its cache otherwise,
     # and then it serves as it is.
     with contextlib.suppress(RuntimeError, AttributeError):
         dispatcher.enable_caching()
-        cache = dispatcher._cache
-        cache.load_overload = _repairing(cache.load_overload, cache.flush)
-        cache.save_overload = _forgiving(cache.save_overload)
+        cache, compile = dispatcher._cache, dispatcher.compile
+        load, save, flush = cache.load_overload, cache.save_overload, cache.flush
+        cache.load_overload, cache.save_overload = load_overload, save_overload
 
 
 class _Notice:
@@ -95,7 +91,7 @@ class _Notice:
 
     def during(self, compile: Callable[..., object], *arguments: object) -> object:
         timer, start = threading.Timer(self.patience, self.say), time.monotonic()
-        was_collecting = gc.isenabled()
+        timer.name, was_collecting = "k2grad", gc.isenabled()
         try:
             gc.disable()  # its walks over all of torch's objects would take a fifth of the time
             if self.patience < math.inf and os.isatty(2):
@@ -113,8 +109,18 @@ _notice = _Notice()
 
 def make_interruptible(dispatcher: Any) -> None:
     """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
+
+    def in_turn(signature: Signature) -> object:
+        ahead.wait_for((compile, signature), threads.end_if_called_off)
+        return compile(signature)
+
+    def off_main(signature: Signature) -> object:
+        if ahead.this_thread.is_rehearsing:
+            raise ahead.Rehearsed(compile, signature)
+        return threads.off_main(_notice.during, in_turn, signature)
+
     with contextlib.suppress(AttributeError):  # then a Ctrl-C must wait for the compiler
-        dispatcher.compile = functools.partial(threads.off_main, _notice.during, dispatcher.compile)
+        compile, dispatcher.compile = dispatcher.compile, off_main
 
 
 # Without Numba's events, a compilation that was interrupted runs to its end on its own thread.
