@@ -126,7 +126,9 @@ def prepared_totals(
         by_time = kernel_input(log_probs).transpose(0, 1)
         return graph_target_totals(by_time, graphs.tokens, spans, graphs.lengths, 0)
     arguments = graphs._scores, graphs._arcs.values, graphs._sizes, graphs._slots
-    operation = ctc_graph_totals if graphs._is_ctc else graph_totals
+    values, _, arc_splits = graphs._arcs
+    is_sparse = 2 * values.shape[0] < 5 * arc_splits.shape[0]  # as CTC's graphs are
+    operation = ctc_graph_totals if is_sparse else graph_totals
     return operation(log_probs, *arguments, spans, bool(log_semiring))
 
 

@@ -11,8 +11,6 @@ from k2grad.backend.arcs import MAX_INT32
 from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
-from k2grad.ops.ctc.graphs import targets_of
-from k2grad.ops.graph.topology import topology_of
 from k2grad.runtime.arrays import Array, row_of
 from k2grad.runtime.checks import MAX_CLASSES, check_floats, check_score_count
 from k2grad.runtime.k2_types import Fsa
@@ -53,10 +51,6 @@ class PreparedGraphs:
         self._sizes = torch.from_numpy(sizes)
         self._slots = _most_labels(values, sizes) if num_classes is None else num_classes
         self._scores = scores
-        is_worth_a_look = num_classes is None or by_numba
-        self._is_ctc = is_worth_a_look and bool(
-            targets_of(topology_of(self._arcs.values, self._sizes))
-        )
 
     @property
     def scores(self) -> Tensor:
@@ -103,7 +97,7 @@ class PreparedGraphs:
     def __copy__(self) -> "PreparedGraphs":
         other = object.__new__(PreparedGraphs)
         other._arcs, other._sizes, other._slots = self._arcs, self._sizes, self._slots
-        other._scores, other._is_ctc = self._scores, self._is_ctc
+        other._scores = self._scores
         return other
 
     # A pickle holds k2's arcs and not the layout, which is free to change.

@@ -10,7 +10,7 @@ import numpy as np
 
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.ops.ctc.totals import kernels
-from k2grad.ops.graph.topology import GraphRequest, GraphSums, Topology
+from k2grad.ops.graph.topology import GraphRequest, GraphSums, Topology, topology_of
 from k2grad.ops.graph.totals import GraphTotals, checked_request
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.frames import Request
@@ -89,26 +89,21 @@ def recognise(arcs: Array, sizes: Array, any_scores: bool = True) -> Targets | N
     return targets if np.array_equal(expected, arcs) else None
 
 
-def targets_of(graphs: Topology) -> Targets | None:
-    return graphs.layout(recognise, lambda: recognise(graphs.arcs, graphs.sizes))
-
-
 class _CtcGraphTotals(GraphTotals):
-    """For graphs that have targets. On the CPU, CTC's kernels serve while they have no scores."""
+    """For graphs that may have targets. On the CPU, CTC's kernels serve those with no scores."""
 
     def run(self, wanted: Wanted, *arguments: Any) -> GraphSums:
-        log_probs, scores, *_, log_semiring = arguments
+        log_probs, scores, arcs, sizes, *_, log_semiring = arguments
         is_by_numba = scores.is_cpu and kernels.name(scores.device) == "numba"
-        if (
-            wanted.gradients[1]
-            or not (log_semiring and is_by_numba)
-            or scores.numpy(force=True).any()
-        ):
+        may_serve = is_by_numba and log_semiring and not wanted.gradients[1]
+        graphs, targets = topology_of(arcs, sizes), None
+        if may_serve and not np.count_nonzero(scores.numpy(force=True)):
+            targets = graphs.layout(recognise, lambda: recognise(graphs.arcs, graphs.sizes))
+        if targets is None:
             return super().run(wanted, *arguments)
-        frames, graphs, *_ = checked_request(wanted, *arguments)
-        targets, count = targets_of(graphs), len(frames.segments)
-        assert targets is not None
-        starts, lengths = np.resize(targets.starts, count), np.resize(targets.lengths, count)
+        frames = checked_request(wanted, *arguments).frames
+        count = len(frames.segments)
+        starts, lengths = (x if len(x) == count else x.repeat(count) for x in targets[1:3])
         slots = frames.slots or min(log_probs.shape[2], lengths.max(initial=0) + 1)
         totals, posteriors, *indices = kernels(scores.device).sums(
             frames._replace(slots=slots), targets._replace(starts=starts, lengths=lengths)

@@ -1,16 +1,16 @@
 """Graphs laid out for sweeps that sum over all states at once, with no scatter and no atomics.
 
-A *node* is a state together with one label on the arcs that enter it, so an emission is applied
-once a node. A *slot* is one of a graph's distinct labels. Every sum of a sweep runs over the
-members of a group. Graphs are padded to the same numbers of states, nodes and slots.
+Every sum of a sweep runs over the members of a group. Graphs are padded to the same numbers of
+states, nodes and slots.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from k2grad.ops.graph.nodes import find_nodes
 from k2grad.ops.graph.topology import Topology
-from k2grad.runtime.arrays import Array, splits_of
+from k2grad.runtime.arrays import Array, ranges_of, splits_of
 
 
 class Groups(NamedTuple):
@@ -60,18 +60,6 @@ def _group(graphs: Array, keys: Array, shape: tuple[int, int]) -> Groups:
     return Groups(sizes, np.argsort(narrow, kind="stable"))
 
 
-def _number(graphs: Array, keys: Array, count: int) -> tuple[Array, Array, Array]:
-    """Number each graph's distinct keys: each key's number, a padded table, and their counts."""
-    span = int(keys.max(initial=0)) + 1
-    distinct, inverse = np.unique(graphs * span + keys, return_inverse=True)
-    owners = distinct // span
-    counts = np.bincount(owners, minlength=count)
-    numbers = np.arange(len(distinct)) - starts_of(counts)[owners]
-    table = np.zeros((count, counts.max(initial=0)), np.int64)
-    table[owners, numbers] = distinct % span
-    return numbers[inverse], table, counts
-
-
 def _without_copies(topology: Topology) -> tuple[Array, Array]:
     """One graph in place of many that are all equal, as a denominator for each row is."""
     arcs, sizes = topology.arcs[:, :3], topology.sizes
@@ -84,43 +72,34 @@ def _without_copies(topology: Topology) -> tuple[Array, Array]:
 
 def lay_out(topology: Topology) -> Layout:
     arcs, sizes = _without_copies(topology)
-    count, states = len(sizes), int(sizes[:, 0].max(initial=2))
-    graphs = np.repeat(np.arange(count), sizes[:, 1])
-    sources, dests, labels = np.ascontiguousarray(arcs.T, np.int64)
-
-    state_labels = np.full((count, states), -1)
-    state_labels[graphs, dests] = labels
-    if np.array_equal(state_labels[graphs, dests], labels):
-        arc_nodes, node_labels, by_state = dests, state_labels, None
-        node_states = np.tile(np.arange(states), (count, 1))
-    else:
-        span = topology.max_label + 2
-        arc_nodes, keys, num_nodes = _number(graphs, dests * span + labels + 1, count)
-        node_states, node_labels = keys // span, keys % span - 1
-        is_node = np.arange(keys.shape[1]) < num_nodes[:, None]
-        by_state = _group_nodes(is_node, node_states[is_node], states)
-
-    emits = node_labels >= 0
-    slots, columns, num_slots = _number(emits.nonzero()[0], node_labels[emits], count)
-    node_slots = np.full(emits.shape, columns.shape[1])
-    node_slots[emits] = slots
+    nodes, count, states = find_nodes(arcs, sizes), len(sizes), int(sizes[:, 0].max(initial=2))
+    graphs, num_nodes = np.arange(count).repeat(sizes[:, 1]), np.bincount(nodes.graphs, None, count)
+    is_node = np.arange(num_nodes.max(initial=2)) < num_nodes[:, None]
+    columns = np.zeros((count, nodes.num_slots.max(initial=0)), np.int64)
+    columns[np.arange(columns.shape[1]) < nodes.num_slots[:, None]] = nodes.columns
+    node_states = np.tile(np.arange(is_node.shape[1]) % states, (count, 1))
+    node_states[is_node] = nodes.states - starts_of(sizes[:, 0])[nodes.graphs]
+    node_slots = np.full(is_node.shape, columns.shape[1])
+    node_slots[is_node] = nodes.slots % (columns.shape[1] + 1)
+    sources, arc_nodes = arcs[:, 0].astype(np.int64), ranges_of(num_nodes)[nodes.entered]
+    has_merges = len(nodes.states) > sizes[:, 0].sum()
     return Layout(
         np.maximum(sizes[:, 0] - 1, 1),  # a graph of under two states has no path
         columns,
-        num_slots,
+        nodes.num_slots,
         sizes[:, 1],
         sources,
         arc_nodes,
         node_slots[graphs, arc_nodes],
         node_states,
         node_slots,
-        _group(graphs, arc_nodes, emits.shape),
+        _group(graphs, arc_nodes, is_node.shape),
         _group(graphs, sources, (count, states)),
-        _group_nodes(emits, slots, columns.shape[1]),
-        by_state,
+        _group_nodes(node_slots < columns.shape[1], node_slots, columns.shape[1]),
+        _group_nodes(is_node, node_states, states) if has_merges else None,
     )
 
 
 def _group_nodes(chosen: Array, keys: Array, width: int) -> Groups:
-    groups = _group(chosen.nonzero()[0], keys, (len(chosen), width))
+    groups = _group(chosen.nonzero()[0], keys[chosen], (len(chosen), width))
     return groups._replace(members=np.flatnonzero(chosen)[groups.members])

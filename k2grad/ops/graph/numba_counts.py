@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from k2grad.ops.graph.numba_layout import Graph
+from k2grad.ops.graph.numba_layout import FIRST_ARC, ONE, Graph
 from k2grad.ops.graph.numba_sweeps import Lanes, Memory, Sizes, read_entries, rescale
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
@@ -37,12 +37,12 @@ def _fill_tile(
 
 @inlined
 def _add_shares(
-    ring: Ring, graph: Graph, entry: int, shares: Array, firsts: Array, num_arcs: int, counts: Array
+    ring: Ring, graph: Graph, entry: int, shares: Array, firsts: Array, counts: Array
 ) -> None:
     rows, items = packs.rows(ring), packs.items(ring)
     for item in range(items):
-        arc = graph.arcs[np.uint64(entry * items + item)]
-        for row in range(len(firsts) * (arc < num_arcs)):
+        arc = int64(graph.arcs[np.uint64(entry * items + item)]) - FIRST_ARC
+        for row in range(len(firsts) * (arc >= 0)):
             counts[np.uint64(firsts[row] + arc)] += shares[np.uint64(item * rows + row)]
 
 
@@ -54,7 +54,6 @@ def count_arcs(
     sizes: Sizes,
     memory: Memory,
     lanes: Lanes,
-    num_arcs: int,
     num_frames: int,
     counts: Array,
 ) -> None:
@@ -81,7 +80,7 @@ def count_arcs(
                 forward = packs.pick(ring, memory.history, old, graph.state_indices, pack)
                 packs.store(forward, tile, sources + i)
             at = sizes.forward + pack
-            is_aligned = graph.is_aligned[at] > 0
+            is_aligned = graph.is_aligned[at]
             for entry in range(np.uint64(graph.splits[at]), np.uint64(graph.splits[at + 1])):
                 through = packs.zero(ring)
                 for i in range(TILE):
@@ -91,13 +90,13 @@ def count_arcs(
                 through = packs.times(through, packs.load_weight(ring, memory.weights, entry))
                 if is_one_sum:
                     packs.weigh_shares(through, factors, shares)
-                    _add_shares(ring, graph, int64(entry), shares, firsts[:1], num_arcs, counts)
+                    _add_shares(ring, graph, int64(entry), shares, firsts[:1], counts)
                 else:  # the rows' counts lie far apart, so they are written only once
                     own = int64(entry) - low
                     packs.store(packs.plus(packs.load(ring, pending, own), through), pending, own)
     for own in range(0 if is_one_sum else high - low):
         packs.store_share(packs.load(ring, pending, own), shares, 0)
-        _add_shares(ring, graph, low + own, shares, firsts, num_arcs, counts)
+        _add_shares(ring, graph, low + own, shares, firsts, counts)
 
 
 @inlined
@@ -112,14 +111,14 @@ def _best_arc(
     graph: Graph, sizes: Sizes, memory: Memory, shape: tuple[int, ...], old: int, node: int
 ) -> tuple[float, int, int, int]:
     """The score, number and source of a node's best arc, and the node's slot."""
-    items, rows, row, num_arcs = shape
+    items, rows, row = shape
     slot = int64(graph.node_slots[node])
     emission = memory.history[((old + sizes.frame + sizes.forward) * items + slot) * rows + row]
     best = -np.inf, int64(-1), int64(0), slot
     for entry in _entries(graph, items, node):
-        source, arc = int64(graph.indices[entry]), int64(graph.arcs[entry])
+        source, arc = int64(graph.indices[entry]), int64(graph.arcs[entry]) - FIRST_ARC
         score = memory.history[(old * items + source) * rows + row] + memory.weights[entry]
-        if arc < num_arcs and score + emission >= best[0]:
+        if arc >= 0 and (score + emission, arc) > best[:2]:
             best = score + emission, arc, source, slot
     return best
 
@@ -133,7 +132,6 @@ def trace_back(
     memory: Memory,
     frames: Frames,
     lanes: Lanes,
-    num_arcs: int,
     states: Array,
     span: tuple[int, int],
     posteriors: Array,
@@ -141,7 +139,7 @@ def trace_back(
 ) -> None:
     """Follow each row's best path back from `states`. As in k2, the last arc wins a tie."""
     for row, segment in enumerate(lanes.segments):
-        num_frames, shape = frames.segments[segment, 2], (items, rows, row, num_arcs)
+        num_frames, shape = frames.segments[segment, 2], (items, rows, row)
         if lanes.totals[row] == -np.inf:
             continue
         for time in range(min(span[1] - 1, num_frames), span[0] - 1, -1):
@@ -150,7 +148,7 @@ def trace_back(
                 best = _best_arc(graph, sizes, memory, shape, old, states[row])
             else:
                 for entry in _entries(graph, items, states[row]):
-                    if graph.arcs[entry] > num_arcs:
+                    if graph.arcs[entry] == ONE:
                         other = _best_arc(
                             graph, sizes, memory, shape, old, int64(graph.indices[entry])
                         )

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from k2grad.ops.graph import numba_counts as counting
 from k2grad.ops.graph import numba_sweeps as sweeps
-from k2grad.ops.graph.numba_layout import Graph, have_same_arcs, lay_out
+from k2grad.ops.graph.merging import with_states_merged
+from k2grad.ops.graph.numba_layout import FIRST_ARC, PADDING, Graph, lay_out
 from k2grad.ops.graph.topology import GraphRequest, GraphSums, Topology
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.frames import MAX_SCRATCH_BYTES
@@ -24,7 +25,7 @@ from k2grad.runtime.numba.frames import (
 )
 from k2grad.runtime.numba.rings import Compensated, Ring, Scaled, Tropical, Wide
 from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
-from k2grad.runtime.scores import EXTREME, LARGE
+from k2grad.runtime.scores import EXTREME, LARGE, LOWEST
 
 __all__ = ["spread", "sums", "weighted_counts"]
 
@@ -35,6 +36,7 @@ _MIN_SHARED = 3
 # With twice the fields, a Wide or a dual ring would run out of registers.
 _MAX_WIDE_ROWS = 4
 _BLOCK_WITHOUT_GRADIENT = 8
+_ARCS_A_BATCH = 1 << 15
 _VECTOR = 8  # float64 values, which also fill a cache line
 
 
@@ -78,26 +80,38 @@ class _Graphs:
 
     def __init__(self, topology: Topology) -> None:
         self.firsts, self.sizes = splits_of(topology.sizes[:, 1]), topology.sizes.tolist()
-        self._arcs = np.split(np.ascontiguousarray(topology.arcs), self.firsts[1:-1])
-        self.layouts: dict[tuple[int, int], Graph] = {}
+        self.spans = list(itertools.starmap(slice, itertools.pairwise(self.firsts.tolist())))
+        self._arcs = [topology.arcs[span] for span in self.spans]
+        self._layouts: dict[tuple[int, int, bool], Graph] = {}
         self.originals: list[int] = []
         latest: dict[tuple[int, int], int] = {}
         for graph, (states, arcs) in enumerate(self.sizes):
             other = latest.get((states, arcs))
-            if other is None or not have_same_arcs(self._arcs[other], self._arcs[graph]):
+            if other is None or not _have_same_arcs(self._arcs[other], self._arcs[graph]):
                 other = latest[states, arcs] = graph
             self.originals.append(other)
 
-    def lay_out(self, wanted: set[tuple[int, int]]) -> None:
-        """Each is an original, and the items of a ring."""
+    def layouts(self, graphs: list[int], items: int, may_band: bool) -> list[Graph]:
+        missing = sorted({g for g in graphs if (g, items, may_band) not in self._layouts})
+        # A batch is large enough to be worth NumPy's calls, and small enough for the caches.
+        batches = itertools.groupby(missing, lambda graph: self.firsts[graph] // _ARCS_A_BATCH)
 
-        def run(key: tuple[int, int]) -> None:
-            graph, items = key
-            self.layouts[key] = Graph(*lay_out(self._arcs[graph], self.sizes[graph][0], items))
+        def run(batch: list[int]) -> None:
+            arcs, states = [self._arcs[g] for g in batch], [self.sizes[g][0] for g in batch]
+            keys = ((graph, items, may_band) for graph in batch)
+            self._layouts.update(zip(keys, lay_out(arcs, states, items, may_band), strict=True))
 
-        missing = [key for key in wanted if key not in self.layouts]
-        work = 10 * sum(self.sizes[graph][1] for graph, _ in missing)
-        run_jobs(run, missing, work, spare_main=True)
+        if missing:
+            work = 20 * sum(self.sizes[graph][1] for graph in missing)
+            run_jobs(run, [list(batch) for _, batch in batches], work)
+        return [self._layouts[graph, items, may_band] for graph in graphs]
+
+
+def _have_same_arcs(first: Array, second: Array) -> bool:
+    """Whole rows compare faster, but their scores may differ."""
+    if first[:4, :3].tobytes() != second[:4, :3].tobytes():
+        return False
+    return np.array_equal(first, second) or np.array_equal(first[:, :3], second[:, :3])
 
 
 class _Team(NamedTuple):
@@ -107,18 +121,14 @@ class _Team(NamedTuple):
     scores: Array
     segments: list[int]
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return _SHARED if len(self.segments) >= _MIN_SHARED else _ALONE
-
 
 def _teams(graphs: _Graphs, scores: Array, count: int) -> list[_Team]:
     if len(graphs.sizes) == 1:
         return [_Team(0, scores, list(range(count)))]
     teams: list[_Team] = []
     latest: dict[int, _Team] = {}
-    for graph, own in enumerate(np.split(scores, graphs.firsts[1:-1])[:count]):
-        original = graphs.originals[graph]
+    for graph, original in enumerate(graphs.originals):
+        own = scores[graphs.spans[graph]]
         if original not in latest or not np.array_equal(latest[original].scores, own):
             teams.append(_Team(original, own, []))
             latest[original] = teams[-1]
@@ -129,21 +139,28 @@ def _teams(graphs: _Graphs, scores: Array, count: int) -> list[_Team]:
 def _plan(request: GraphRequest, is_one_sum: bool = False) -> tuple[list[_Job], int]:
     """The jobs, which never depend on the thread count, and their work."""
     graphs = request.graphs.layout("numba", lambda: _Graphs(request.graphs))
-    durations, scores = request.frames.segments[:, 2].tolist(), array_of(request.scores, np.float64)
+    durations, is_dual = request.frames.segments[:, 2].tolist(), request.direction is not None
+    scores = array_of(request.scores, np.float64)
     teams = _teams(graphs, scores, len(durations))
+    may_merge = len(teams) == 1 and request.log_semiring and not request.counts
+    if may_merge and (merged := with_states_merged(request.graphs, teams[0].scores)):
+        graphs = merged.graph.layout("numba", lambda: _Graphs(merged.graph))
+        teams = [teams[0]._replace(scores=merged.scores)]
     teams = [team for team in teams if team.segments and graphs.sizes[team.original][0] > 1]
-    graphs.lay_out({(team.original, team.shape[0]) for team in teams})
     first_counts = graphs.firsts
     if len(graphs.sizes) == 1:
         first_counts = np.arange(len(durations)) * len(scores) * (not is_one_sum)
-    kind, jobs, work = Scaled if request.log_semiring else Tropical, [], 0
-    for team in teams:
-        (items, rows), is_dual = team.shape, request.frames.direction is not None
-        ring = _ring_of(kind, items, min(rows, _MAX_WIDE_ROWS) if is_dual else rows, is_dual)
-        segments = np.array(sorted(team.segments, key=lambda segment: -durations[segment]))
-        graph = graphs.layouts[team.original, ring.items]
-        jobs += _fill_rows(_Job(ring, graph, team.scores, segments, first_counts[segments]))
-        work += sum(graphs.sizes[team.original]) * sum(durations[i] + 1 for i in team.segments)
+    jobs, work = [], 0
+    for is_shared, (items, rows) in enumerate([_ALONE, _SHARED]):
+        chosen = [team for team in teams if (len(team.segments) >= _MIN_SHARED) == is_shared]
+        may_band = request.log_semiring and not is_shared
+        layouts = graphs.layouts([team.original for team in chosen], items, may_band)
+        for team, graph in zip(chosen, layouts, strict=True):
+            kind = Scaled if request.log_semiring else Tropical
+            ring = _ring_of(kind, items, min(rows, _MAX_WIDE_ROWS) if is_dual else rows, is_dual)
+            segments = np.array(sorted(team.segments, key=lambda segment: -durations[segment]))
+            jobs += _fill_rows(_Job(ring, graph, team.scores, segments, first_counts[segments]))
+            work += sum(graphs.sizes[team.original]) * sum(durations[i] + 1 for i in team.segments)
     return sorted(jobs, key=lambda job: -len(job.scores) * durations[job.segments[0]]), work
 
 
@@ -209,10 +226,9 @@ def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:
 
 def _run(problem: _Problem, job: _Job) -> None:
     """A row that a ring cannot be trusted with goes from Scaled to Wide, and on to Compensated."""
-    lost = ~_Sweep(problem, job).run()
-    if not lost.any():
+    if all(trusted := _Sweep(problem, job).run()):
         return
-    ring, is_one_sum = job.ring, problem.weights is not None
+    ring, lost, is_one_sum = job.ring, ~trusted, problem.weights is not None
     # To a sum of all rows, a large one has added nothing.
     for first in job.first_counts[lost & (ring.narrow_range or not is_one_sum)]:
         problem.sums.counts[first : first + len(job.scores)] = 0.0
@@ -220,7 +236,7 @@ def _run(problem: _Problem, job: _Job) -> None:
     wider = _ring_of(kind, ring.items, min(ring.rows, _MAX_WIDE_ROWS), ring.dual)
     retries = _fill_rows(job._replace(ring=wider), lost)
     if is_one_sum and ring.narrow_range:  # the other rows' counts were in the same sum
-        retries += _fill_rows(job, ~lost)
+        retries += _fill_rows(job, trusted)
     for retry in retries:
         _run(problem, retry)
 
@@ -230,11 +246,11 @@ class _Sweep:
 
     def __init__(self, problem: _Problem, job: _Job) -> None:
         self.problem, self.job, sums, count = problem, job, problem.sums, len(job.segments)
-        self.steps = (problem.frames.segments[job.segments, 2] + 1).tolist()
+        self.steps = [int(problem.frames.segments[i, 2]) + 1 for i in job.segments.tolist()]
         weights = np.ones(count) if problem.weights is None else problem.weights[job.segments]
         self.lanes = sweeps.Lanes(
             job.segments, job.first_counts, weights,
-            np.zeros(count), np.zeros(count), np.zeros(count), np.ones(count, bool),
+            np.zeros(count), np.zeros(count), np.zeros(count), np.array([True] * count),
         )  # fmt: skip
         # A narrow ring needs the backward pass even for a total, which it proves exact.
         self.goes_back = bool(job.ring.narrow_range or len(sums.posteriors) or len(sums.counts))
@@ -251,24 +267,20 @@ class _Sweep:
             block = block_length(steps, (frame + step) * ring.size)
         self.blocks = list(itertools.pairwise([*range(0, steps, block), steps]))
         kept, table = min(block, steps), (slots + 1) * ring.size
-        # The weights are made in whole vectors, however few items the sweeps take at once.
-        kind: Any = type(ring)
-        self.weighing = ring if ring.dual else _ring_of(kind, _VECTOR, 1, False)
-        by_arc = ((len(self.job.scores) + 1) // self.weighing.items + 1) * self.weighing.size
         is_apart = is_counted and self.problem.weights is None
-        sizes = {
-            "by_arc": by_arc,
-            "weights": max(int(graph.splits[-1]) * ring.for_weights.size, by_arc),
+        entries = len(graph.arcs) + -len(graph.arcs) % _VECTOR
+        sizes = {  # in the order of Memory, and each in whole cache lines
+            "weights": entries * ring.for_weights.size // ring.items,
             "history": (kept + 1) * frame * ring.size,
             "later": (kept * step + states + 2) * ring.size,
             "onward": ((nodes + 1) * counting.TILE if is_counted else nodes) * ring.size,
-            "pending": int(graph.splits[-1] - graph.splits[forward]) * ring.size * is_apart,
+            "pending": int(graph.splits[-1] - graph.splits[forward]) * ring.size if is_apart else 0,
             "by_slot": table * ring.items,
             **dict.fromkeys(("emissions", "logs", "tangents"), table),
-            "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
             "ends": ring.size,
+            "checkpoints": (len(self.blocks) - 1) * frame * ring.size * self.goes_back,
         }
-        starts = [0, *itertools.accumulate(size + -size % _VECTOR for size in sizes.values())]
+        starts = [0, *itertools.accumulate(sizes.values())]
         if 8 * starts[-1] > MAX_SCRATCH_BYTES:
             raise ValueError(
                 f"row {self.job.segments[0]}: a graph of {len(self.job.scores)} arcs over "
@@ -276,32 +288,51 @@ class _Sweep:
                 f"limit is {MAX_SCRATCH_BYTES >> 30} GiB; split the audio, or use "
                 "intersect_dense_pruned"
             )
-        memory, indices = scratch(starts[-1]), zip(sizes.items(), starts, strict=False)
-        self.memory = sweeps.Memory(
-            **{name: memory[at : at + size] for (name, size), at in indices}
-        )
-        self.checkpoints = self.memory.checkpoints.reshape(-1, frame * ring.size)
+        memory = scratch(starts[-1])
+        *parts, checkpoints = [memory[begin:end] for begin, end in itertools.pairwise(starts)]
+        self.memory = sweeps.Memory(*parts)
+        self.checkpoints = checkpoints.reshape(-1, frame * ring.size)
 
     def run(self) -> Array:
         """Write the results, and return which rows have exact ones."""
-        _, graph, scores, _, first_counts = self.job
-        shift = sweeps.fill_weights(
-            self.weighing, graph.arcs, scores, first_counts, self.problem.along_arcs, self.memory
-        )
+        ring, lanes, highest = self.job.ring, self.lanes, float(self.job.scores.max(initial=LOWEST))
+        if ring.narrow_range and not abs(highest) < LARGE:
+            return np.zeros_like(lanes.trusted)
+        shift = highest if ring.narrow_range else 0.0
+        self._fill_weights(shift)
         self._forward()
-        if self.goes_back and isinstance(self.job.ring, Wide):
-            self._leave_large_rows()
-        if self.goes_back and self.lanes.trusted.any():
+        if self.goes_back and isinstance(ring, Wide):
+            self._leave_large_rows(highest)
+        if self.goes_back and any(lanes.trusted):
             self._backward()
-        if not isinstance(self.job.ring, Compensated):  # a call with no gradient has Wide's totals
+        if not isinstance(ring, Compensated):  # a call with no gradient has Wide's totals
             self._write(shift)
-        return self.lanes.trusted
+        return lanes.trusted
 
-    def _leave_large_rows(self) -> None:
+    def _fill_weights(self, shift: float) -> None:
+        """They are made in whole vectors, however few items the sweeps take at once."""
+        (ring, graph, scores, _, first_counts), along = self.job, self.problem.along_arcs
+        kind: Any = type(ring)
+        weighing = ring if ring.dual else _ring_of(kind, _VECTOR, 1, False)
+        end = FIRST_ARC + len(scores)
+        logs = tangents = np.zeros((end + -end % _VECTOR, weighing.rows))
+        logs[PADDING] = -np.inf
+        np.subtract(scores[:, None], shift, out=logs[FIRST_ARC:end])
+        if ring.dual:  # each row has a direction of its own
+            tangents = np.zeros_like(logs)
+            for row, first in enumerate(first_counts if len(along) else ()):
+                tangents[FIRST_ARC:end, row] = along[first : first + len(scores)]
+        by_arc = np.empty(logs.size * ring.fields)
+        sweeps.fill_weights(weighing, logs, tangents, by_arc, graph.arcs, self.memory.weights)
+
+    def _leave_large_rows(self, highest: float) -> None:
         lanes, scores = self.lanes, self.job.scores
-        gains = lanes.gains + scores.max(initial=0, where=scores < EXTREME) * np.array(self.steps)
-        is_large = (abs(lanes.totals) < EXTREME) & (abs(lanes.totals) + gains > LARGE)
-        lanes.trusted[is_large], lanes.weights[is_large] = False, 0.0
+        if not highest < EXTREME:
+            highest = scores.max(initial=0, where=scores < EXTREME)
+        for row, steps in enumerate(self.steps):
+            size, gain = abs(lanes.totals[row]), lanes.gains[row] + max(highest, 0) * steps
+            if size < EXTREME and size + gain > LARGE:
+                lanes.trusted[row], lanes.weights[row] = False, 0.0
 
     def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
         stoppably(
@@ -316,13 +347,14 @@ class _Sweep:
                 if self.goes_back:
                     self.checkpoints[index - 1] = history[:size]
                 history[:size] = history[-size:]
-            self._advance(self.lanes, begin, end)
+            if any(self.lanes.trusted):
+                self._advance(self.lanes, begin, end)
 
     def _backward(self) -> None:
-        (ring, graph, scores, *_), (frames, sums, *_) = self.job, self.problem
+        (ring, graph, *_), (frames, sums, *_) = self.job, self.problem
         lanes, memory, step = self.lanes, self.memory, self.sizes.step * ring.size
         shared = graph, self.sizes, memory
-        states = np.full(len(lanes.segments), graph.final)
+        states = np.array([graph.final] * len(lanes.segments))
         for index, (begin, end) in reversed(list(enumerate(self.blocks))):
             is_last = index == len(self.checkpoints)
             if not is_last:
@@ -332,7 +364,7 @@ class _Sweep:
                 self._advance(unrecorded, begin, end)
             if isinstance(ring, Tropical):
                 counting.trace_back(
-                    ring.items, ring.rows, *shared, frames, lanes, len(scores), states,
+                    ring.items, ring.rows, *shared, frames, lanes, states,
                     (begin, end), sums.posteriors, sums.counts,
                 )  # fmt: skip
                 continue
@@ -340,11 +372,10 @@ class _Sweep:
             stoppably(
                 sweeps.retreat, ring, ring.plain, *shared, frames, lanes, *span, sums.posteriors
             )
-            if not lanes.trusted.any():
+            if not any(lanes.trusted):
                 return
             if step:
-                arcs, count = len(scores), end - begin
-                stoppably(counting.count_arcs, ring, *shared, lanes, arcs, count, sums.counts)
+                stoppably(counting.count_arcs, ring, *shared, lanes, end - begin, sums.counts)
 
     def _write(self, shift: float) -> None:
         (_, graph, scores, segments, first_counts), sums = self.job, self.problem.sums

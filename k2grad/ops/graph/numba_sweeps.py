@@ -15,9 +15,14 @@ from k2grad.ops.graph.numba_layout import Graph
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.numba import packs
 from k2grad.runtime.numba.frames import Frames, frame_start, read_score, score_range
-from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
+from k2grad.runtime.numba.jit import borrowing_kernel, inlined, is_set
 from k2grad.runtime.numba.rings import MIN_OVERLAP, Ring
 from k2grad.runtime.scores import LARGE_OFFSET, RAISED
+
+# How many packs ahead the forward sweep fetches the history that it will write.
+_AHEAD = 16
+# A narrow ring gives up on a row if so little of an early frame's sum keeps pace with the frames.
+_MIN_AT_PACE = 1e-20
 
 
 class Sizes(NamedTuple):
@@ -34,18 +39,16 @@ class Sizes(NamedTuple):
 
 
 class Memory(NamedTuple):
-    by_arc: Array  # the weights of the arcs, of padding and of one
-    weights: Array  # of the entries; until they are made, the arcs' scores and tangents
+    weights: Array  # of the entries
     history: Array
     later: Array  # the backward scores
     onward: Array  # those of the nodes, with their emissions
-    emissions: Array  # of one frame, rescaled
     pending: Array  # each row's counts, by entry; empty where the rows add to one sum
     by_slot: Array
+    emissions: Array  # of one frame, rescaled
     # Two plain numbers for each slot and row: forward, scores and tangents, and later any others.
     logs: Array
     tangents: Array
-    checkpoints: Array
     ends: Array  # an item: each row's total
 
 
@@ -63,52 +66,81 @@ class Lanes(NamedTuple):
 
 @borrowing_kernel
 def fill_weights(
-    ring: Ring, arcs: Array, scores: Array, first_counts: Array, direction: Array, memory: Memory
-) -> float:
-    """Write each entry's weight, as an item of `ring`. Returns the score taken out of them all."""
-    rows, shift, count = packs.rows(ring), -np.inf, len(memory.by_arc) // packs.size(ring)
-    if packs.has_narrow_range(ring):
-        for score in scores:
-            shift = max(shift, packs.admit(score))
-    if shift == -np.inf:
-        shift = 0.0
-    logs, tangents = memory.weights, memory.weights[count * packs.width(ring) :]
-    for arc in range(len(scores)):
-        for row in range(rows):
-            logs[arc * rows + row] = packs.admit(scores[arc]) - shift
-    for i in range(len(scores) * rows, count * packs.width(ring)):
-        logs[i] = 0.0 if i // rows == len(scores) + 1 else -np.inf
-    if packs.is_dual(ring):
-        for i in range(count * packs.width(ring)):
-            is_given = len(direction) and i % rows < len(first_counts) and i // rows < len(scores)
-            tangents[i] = direction[first_counts[i % rows] + i // rows] if is_given else 0.0
-    for pack in range(count):
-        packs.store(packs.from_logs(ring, logs, tangents, pack), memory.by_arc, pack)
+    ring: Ring, scores: Array, tangents: Array, by_arc: Array, arcs: Array, weights: Array
+) -> None:
+    """Write each arc's weight as an item of `ring`, and copy it to the arc's entries."""
+    for pack in range(len(by_arc) // packs.size(ring)):
+        packs.store(packs.from_scores(ring, scores, tangents, pack), by_arc, pack)
     size = np.uint64(packs.size(ring) // packs.items(ring))
     for entry in range(np.uint64(len(arcs))):
         for i in range(size):
-            memory.weights[entry * size + i] = memory.by_arc[arcs[entry] * size + i]
-    return shift
+            weights[entry * size + i] = by_arc[arcs[entry] * size + i]
+
+
+@inlined
+def _is_banded(ring: Ring, graph: Graph) -> Any:
+    """For most rings the compiler knows that it is not."""
+    return (packs.rows(ring) == 1) & (graph.reach > 0)
+
+
+@inlined
+def _live_packs(ring: Ring, graph: Graph, time: int, num_frames: int) -> tuple[int, int]:
+    """The first and last packs of nodes that a complete path can enter at this time."""
+    if not _is_banded(ring, graph):
+        return 0, len(graph.splits)
+    low = graph.final - (num_frames - time) * graph.reach
+    return low // packs.items(ring), (graph.start + (time + 1) * graph.reach) // packs.items(ring)
+
+
+@inlined
+def _keeps_pace(ring: Ring, graph: Graph, history: Array, new: int, time: int, end: int) -> Any:
+    """An early guess at whether the backward sweep will find an overlap."""
+    is_watched = packs.has_narrow_range(ring) & _is_banded(ring, graph)
+    if not (is_watched & (time & 7 == 7) & (3 * time <= end)):
+        return True
+    pace, total = graph.final * time // (end * packs.items(ring)), packs.zero(ring)
+    for pack in range(pace // 2, 3 * pace // 2 + 2):
+        total = packs.plus(total, packs.load(ring, history, new + pack))
+    return packs.log_parts(packs.across(total), 0)[0] > _MIN_AT_PACE
 
 
 @inlined
 def read_entries(
     ring: Ring, graph: Graph, values: Array, first: int, row: int, is_aligned: bool
 ) -> Any:
-    if is_aligned:
-        return packs.repeat_item(ring, values, first, graph.common[row])
-    return packs.pick(ring, values, first, graph.indices, row)
+    if not is_aligned:
+        return packs.pick(ring, values, first, graph.indices, row)
+    if _is_banded(ring, graph):
+        return packs.load_from(ring, values, first, graph.common[np.uint64(row)])
+    return packs.repeat_item(ring, values, first, graph.common[np.uint64(row)])
 
 
 @inlined
 def _sum_slice(ring: Ring, graph: Graph, weights: Array, values: Array, first: int, at: int) -> Any:
-    total, is_aligned = packs.zero(ring), graph.is_aligned[np.uint64(at)] > 0
-    for row in range(
-        np.uint64(graph.splits[np.uint64(at)]), np.uint64(graph.splits[np.uint64(at + 1)])
-    ):
-        value = read_entries(ring, graph, values, first, row, is_aligned)
+    total, row, end = packs.zero(ring), graph.splits[np.uint64(at)], graph.splits[np.uint64(at + 1)]
+    # Each kind of slice has a loop of its own, which then holds no branch.
+    while row < end and graph.is_aligned[np.uint64(at)]:
+        value = read_entries(ring, graph, values, first, row, True)
         total = packs.plus(total, packs.times(value, packs.load_weight(ring, weights, row)))
+        row += 1
+    while row < end:
+        value = read_entries(ring, graph, values, first, row, False)
+        total = packs.plus(total, packs.times(value, packs.load_weight(ring, weights, row)))
+        row += 1
     return total
+
+
+@inlined
+def _settled(ring: Ring, value: Any, time: int) -> Any:
+    """A wide ring's mantissa cannot leave its range within a few frames."""
+    return packs.settle(value) if packs.has_narrow_range(ring) | (time & 3 == 0) else value
+
+
+@inlined
+def _prefetch(ring: Ring, history: Array, pack: int, count: int) -> None:
+    """The history of a shared graph is larger than the caches."""
+    for line in range(count * packs.size(ring) // 8 * (packs.rows(ring) > 1)):
+        packs.prefetch(history, pack * packs.size(ring) + 8 * line)
 
 
 @inlined
@@ -168,7 +200,7 @@ def advance(
     history, logs, tangents, weights = memory.history, memory.logs, memory.tangents, memory.weights
     for i in range(len(logs)):
         logs[i], tangents[i] = -np.inf, 0.0
-    last_slot = sizes.slots * width
+    last_slot, longest = sizes.slots * width, frames.segments[lanes.segments[0], 2]
     if begin == 0:
         for pack in range(sizes.frame):
             packs.store(
@@ -196,17 +228,25 @@ def advance(
         factor = rescale(ring, sizes, memory, new, packs.load(ring, history, new - 1))
 
         total = packs.zero(ring)
+        low, high = _live_packs(ring, graph, time, longest)
         for pack in range(sizes.forward):
+            if pack < low or pack > high:
+                packs.store(packs.zero(ring), history, new + pack)
+                continue
+            _prefetch(ring, history, new + pack + _AHEAD, 1)
             value = _sum_slice(
                 ring, graph, weights, history, old if pack < sizes.nodes else new, pack
             )
             if pack < sizes.nodes:
                 emission = packs.pick(ring, memory.emissions, 0, graph.node_slots, pack)
-                value = packs.settle(packs.times(value, emission))
+                value = _settled(ring, packs.times(value, emission), time)
                 if packs.has_narrow_range(ring):
                     total = packs.plus(total, value)
             packs.store(value, history, new + pack)
         packs.store(packs.across(total), history, new + sizes.frame - 1)
+        if not _keeps_pace(ring, graph, history, new, time, longest):
+            lanes.trusted[0] = False
+            return
 
         for row, segment in enumerate(lanes.segments):
             if time == frames.segments[segment, 2]:
@@ -236,7 +276,7 @@ def retreat(
     posteriors: Array,
 ) -> None:
     """Sweep back from time `end` to `begin`. It stops once no row can be trusted."""
-    rows, table = packs.rows(ring), sizes.slots + 1
+    rows, table, longest = packs.rows(ring), sizes.slots + 1, frames.segments[lanes.segments[0], 2]
     later, by_slot, shares = memory.later, memory.by_slot, memory.logs
     # A wide ring ends on the inverse of the total, so that its products are about posteriors.
     ending = packs.one(ring)
@@ -251,12 +291,19 @@ def retreat(
         rescale(ring, sizes, memory, new, packs.load(ring, later, after + sizes.states + 1))
         for slot in range(table * packs.items(ring)):
             packs.store(packs.zero(plain), by_slot, slot)
+        low, high = _live_packs(ring, graph, time, longest)
         for pack in range(sizes.nodes):
-            backward = packs.pick(ring, later, after, graph.node_states, pack)
+            if pack < low or pack > high:
+                packs.store(packs.zero(ring), memory.onward, pack)
+                continue
+            if _is_banded(ring, graph) and pack < graph.final // packs.items(ring):
+                backward = packs.load(ring, later, after + pack)
+            else:
+                backward = packs.pick(ring, later, after, graph.node_states, pack)
             through = packs.times(packs.load(ring, memory.history, new + pack), backward)
-            packs.add_to(packs.plain(through), by_slot, table, graph.node_slots, pack)
             emission = packs.pick(ring, memory.emissions, 0, graph.node_slots, pack)
             packs.store(packs.times(emission, backward), memory.onward, pack)
+            packs.add_to(packs.plain(through), by_slot, graph.node_sums, pack)
 
         overlap = packs.zero(plain)
         for slot in range(table):
@@ -281,11 +328,14 @@ def retreat(
             return
 
         total, before = packs.zero(ring), after - sizes.step
+        low, high = _live_packs(ring, graph, time - 1, longest)
         for pack in range(sizes.states):
-            value = _sum_slice(
-                ring, graph, memory.weights, memory.onward, int64(0), sizes.forward + pack
-            )
-            value = packs.settle(value)
+            if pack < low or pack > high:
+                packs.store(packs.zero(ring), later, before + pack)
+                continue
+            _prefetch(ring, memory.history, new - sizes.frame + 2 * pack, 2)
+            value = _sum_slice(ring, graph, memory.weights, memory.onward, 0, sizes.forward + pack)
+            value = _settled(ring, value, time)
             packs.store(value, later, before + pack)
             if packs.has_narrow_range(ring):
                 total = packs.plus(total, value)

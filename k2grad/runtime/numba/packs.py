@@ -268,17 +268,18 @@ def repeat_item(
     return _repeat(site, data, first, number)
 
 
-@_gives_nothing
-def add_to(
-    site: _Site, x: Fields, data: ir.Value, step: ir.Value, indices: ir.Value, index: ir.Value
-) -> None:
-    """Add plain items to those that `pick` would take, but item i from pack `i * step` on.
+@_gives_pack
+def load_from(site: _Site, ring: Ring, data: ir.Value, first: ir.Value, number: ir.Value) -> Fields:
+    """The consecutive items that start with one, from pack `first` on."""
+    start = site.offset(number, site.ring.fields * site.ring.rows)
+    return _load(site, site.v.builder.gep(data, [start]), first)
 
-    With a table each, two items for one index do not wait for each other.
-    """
+
+@_gives_nothing
+def add_to(site: _Site, x: Fields, data: ir.Value, indices: ir.Value, index: ir.Value) -> None:
+    """Add plain items to those that `pick` would take."""
     one = Vectors(site.v.builder, site.ring.fields * site.ring.rows)
-    for item, offset in enumerate(_items_at(site, _INT(0), indices, index)):
-        at = one.builder.add(offset, site.offset(step, item * site.ring.size))
+    for item, at in enumerate(_items_at(site, _INT(0), indices, index)):
         one.store(data, at, one.add(one.load(data, at), _item(site, x, item)))
 
 

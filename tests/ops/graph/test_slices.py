@@ -32,6 +32,41 @@ def large_graph(rng):
     return transducer("\n".join([*lines, str(final)])).requires_grad_(True)
 
 
+def banded_graph(rng):
+    """Mostly short arcs forward, with a few that are long, go back, or have another label."""
+    final, longest, odd = rng.randint(9, 50), rng.randint(2, 7), rng.choice([0, 0.1])
+    pairs = [(a, a + step) for a in range(final) for step in (0, 1, rng.randint(2, longest))]
+    pairs += [(a, rng.randrange(final)) for a in range(final) if rng.random() < odd]
+    lines = []
+    for source, dest in sorted((a, min(b, final)) for a, b in pairs):
+        label = -1 if dest == final else (dest + (rng.random() < odd)) % 11
+        lines.append(f"{source} {dest} {label} {label} {rng.gauss(0, 1):.4f}")
+    return transducer("\n".join([*lines, str(final)])).requires_grad_(True)
+
+
+@settings(max_examples=12)
+@given(rngs)
+def test_banded_graphs_beside_another(monkeypatch, rng):
+    use_checkpoints(monkeypatch, rng.random() < 0.5)
+    each = [banded_graph(rng), large_graph(rng), banded_graph(rng)][:: rng.choice([1, 2])]
+    scale, lengths = rng.choice([2, 200]), [rng.randint(0, 20) for _ in each]
+    values = log_probs(len(each), 20, 11, seed=rng.randrange(99), scale=scale, dtype=torch.float64)
+    found = k2grad.intersect_tot_scores(k2.create_fsa_vec(each), values, lengths)
+    expected = reference_totals(each, values, lengths)
+    same_with_gradients(found, expected, [values, *(graph.scores for graph in each)], 1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_states_are_merged_only_while_their_scores_agree(rows):
+    graph, values = k2.ctc_topo(11), log_probs(rows, 4, 12, dtype=torch.float64)
+    prepared = k2grad.prepare_graphs(graph)
+    by_dest = -graph.arcs.values()[:, 1] / 7.0
+    for scores in (by_dest, 2 * by_dest, by_dest.index_fill(0, torch.tensor([3, 40]), 1), None):
+        graph.scores.copy_(-torch.arange(graph.num_arcs) / 99 if scores is None else scores)
+        expected = reference_totals([graph] * rows, values, [4] * rows)
+        same_with_gradients(k2grad.intersect_tot_scores(prepared, values), expected, [values], 1e-9)
+
+
 @semirings
 @settings(max_examples=12)
 @given(rngs)
