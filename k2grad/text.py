@@ -16,7 +16,7 @@ FilePath: TypeAlias = str | PathLike[str]
 
 # By name, since a Python may be built without the last two.
 _DECOMPRESSORS = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}
-_BLOCK_BYTES = 1 << 21
+_BLOCK_BYTES = 1 << 19  # so that a block is still in the cache when it is parsed
 # k2 splits a line at any Unicode space. Kaldi's rule goes first: by it, such a space is a symbol.
 _KALDI_ENTRY = re.compile(r"[ \t]*([^ \t]+)[ \t]+(\d+)[ \t]*")
 _K2_ENTRY = re.compile(r"\s*(\S+)\s+(\+?\d+)\s*")

@@ -17,6 +17,7 @@ from k2grad.text import FilePath, NotText, count_newlines, read_blocks
 MOST_NGRAMS = 30_000_000
 _NEVER_LOG10 = -99  # ARPA's custom for a probability of 0
 _NEVER = _NEVER_LOG10 * math.log(10)
+_MOST_HEADER_BLOCKS = 4
 _FEWEST_WORDS = 5  # a model with no more, its markers included, says nothing of other words
 # Free text may come first, and may show any of these lines, though not all with their numbers.
 _HEADER = re.compile(
@@ -69,7 +70,7 @@ class LanguageModel:
 def read_arpa(path: FilePath) -> LanguageModel:
     blocks = read_blocks(path)
     try:
-        counts, line, rest = _read_header(path, next(filter(None, blocks), ""))
+        counts, line, rest = _read_header(path, blocks)
     except NotText:
         raise ValueError(
             f"{path}: this is a binary file, such as KenLM's binary language model; give the ARPA "
@@ -105,9 +106,13 @@ def read_arpa(path: FilePath) -> LanguageModel:
     return LanguageModel(list(words), orders)
 
 
-def _read_header(path: FilePath, text: str) -> tuple[list[int], int, str]:
+def _read_header(path: FilePath, blocks: Iterator[str]) -> tuple[list[int], int, str]:
     """The count of each order, and the text after them with the number of its first line."""
-    if not (header := _HEADER.search(text)):
+    text = ""
+    for block in itertools.islice(filter(None, blocks), _MOST_HEADER_BLOCKS):
+        if header := _HEADER.search(text := text + block):
+            break
+    else:
         if "\0" in text and not _HEADER.search(text.replace("\0", "")):  # UTF-16 with no mark
             raise NotText(path)
         raise ValueError(
