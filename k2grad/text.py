@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import TypeAlias
 
-import filetype
 import numpy as np
 
 FilePath: TypeAlias = str | PathLike[str]
@@ -41,6 +40,8 @@ def count_newlines(text: str) -> int:
 
 def read_blocks(path: FilePath) -> Iterator[str]:
     """A file's text in blocks of whole lines: UTF-8, or UTF-16 with its mark, compressed or not."""
+    import filetype  # here, since most programs read no file
+
     with open(path, "rb") as file:
         module, lines, rest = _DECOMPRESSORS.get(filetype.guess_extension(file.peek())), 0, ""
         try:
