@@ -13,6 +13,7 @@ from k2grad.backend.checks import checked_arrays
 from k2grad.backend.interface import Arcs
 from k2grad.backend.lookup import backend_of
 from k2grad.ops.index.functions import gather
+from k2grad.ops.index.routes import select
 from k2grad.runtime.function import needs_autograd
 from k2grad.runtime.k2_types import Fsa, FsaT
 
@@ -46,9 +47,10 @@ def derive(src: FsaT, arcs: Arcs, arc_map: Tensor, single: bool) -> FsaT:
     """The Fsa whose arcs come from `src` through a one-to-one map. It takes over both."""
     scores = (backend := backend_of("fsa", src)).read_scores(src)
     arcs, arc_map = arcs.to(scores.device), arc_map.to(scores.device, torch.int32)
-    dest = backend.make_fsa(arcs, single, gather(scores.detach(), arc_map))
-    carry_attributes(src, dest, arc_map)
-    if needs_autograd(scores):
+    is_tracked = needs_autograd(scores)
+    selected = gather(scores.detach(), arc_map) if is_tracked else select(scores, arc_map, 0)
+    carry_attributes(src, dest := backend.make_fsa(arcs, single, selected), arc_map)
+    if is_tracked:
         attach(dest, [Source(scores, arc_map)])
     return cast(FsaT, dest)
 

@@ -22,6 +22,9 @@ from k2grad.runtime.arrays import Array
 from k2grad.runtime.checks import as_integers, check_same_device
 from k2grad.runtime.numba.threads import run_jobs, thread_count
 
+# The kernel's arcs, two arc maps, arc splits, pairs of states and hash table.
+_FIRST_SHAPES = [(FIRST_ROWS, *row) for row in ((4,), (), (), (), (2,), ())]
+
 
 def _search_pairs(
     a: HostArcs, b: HostArcs, partners: Array, mode: int
@@ -43,7 +46,7 @@ def _search_pairs(
 
     def run(job: int) -> None:
         own = partners[:, count * job // jobs : count * (job + 1) // jobs].copy()
-        buffers = [np.empty((FIRST_ROWS, *row), np.int32) for row in ((4,), (), (), (), (2,), ())]
+        buffers = [np.empty(shape, np.int32) for shape in _FIRST_SHAPES]
         splits, buffers[3][0] = np.zeros(own.shape[1] + 1, np.int32), 0
         kernel = partial(product.intersect, a, b, own, mode, splits, np.zeros(5, np.int64))
         run_growing(kernel, buffers, partial(check, job))
@@ -168,7 +171,7 @@ def intersect(
     if a.num_graphs != b.num_graphs and 1 not in (a.num_graphs, b.num_graphs):
         raise ValueError(f"a_fsa has {a.num_graphs} graphs, but b_fsa has {b.num_graphs}")
     numbers = np.arange(b.num_graphs if a.num_graphs == 1 else a.num_graphs)
-    partners = np.array([numbers % a.num_graphs, numbers % b.num_graphs])
+    partners = numbers % np.array([[a.num_graphs], [b.num_graphs]])
     mode = product.SPECIAL_EPSILONS if treat_epsilons_specially else product.PLAIN
     return _product(a, b, partners, mode, ret_arc_maps)
 

@@ -1,8 +1,5 @@
 """Draws a graph with Graphviz."""
 
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from k2grad.runtime.k2_types import Fsa
@@ -58,18 +55,4 @@ def to_dot(fsa: Fsa, title: str | None = None) -> Any:
             text += ":" + _spell(output, getattr(fsa, "aux_labels_sym", None))
         text = f"{text}/{round(score, 2):g}".replace("&", "&amp;")
         dot.edge(str(source), str(dest), label=graphviz.escape(text))
-    return dot
-
-
-def draw(fsa: Fsa, filename: str | os.PathLike[str] | None, title: str | None = None) -> Any:
-    """`to_dot`, also rendered to `filename` in the format of its suffix."""
-    dot = to_dot(fsa, title)
-    if filename:
-        path = Path(filename)
-        if not path.suffix:
-            raise ValueError(f"{path} needs a suffix that names a format, such as .svg or .png")
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            rendered = Path(folder) / path.name
-            rendered.write_bytes(dot.pipe(format=path.suffix[1:]))
-            rendered.replace(path)
     return dot

@@ -1,6 +1,8 @@
 """k2.Fsa. It keeps no results, so none goes stale."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -447,7 +449,16 @@ class Fsa:
             ImportError: If the graphviz package, from k2grad's `draw` extra, is missing.
             ValueError: If this is an FsaVec, or `filename` has no suffix.
         """
-        return drawing.draw(self, filename, title)
+        dot = drawing.to_dot(self, title)
+        if filename:
+            path = Path(filename)
+            if not path.suffix:
+                raise ValueError(f"{path} needs a suffix that names a format, such as .svg or .png")
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                rendered = Path(folder) / path.name
+                rendered.write_bytes(dot.pipe(format=path.suffix[1:]))
+                rendered.replace(path)
+        return dot
 
     def _rebuild(self, arcs: Arcs, convert: Callable[[Any], Any], single: bool = False) -> "Fsa":
         """An Fsa that takes over these arcs, with each tensor attribute converted."""

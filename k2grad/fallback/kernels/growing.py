@@ -35,5 +35,6 @@ def run_growing(
 
 def shortened(array: Array, rows: int) -> Array:
     """Give back the memory after the first rows, of an array that has no views."""
-    array.resize((rows, *array.shape[1:]), refcheck=False)
+    if rows < len(array):
+        array.resize((rows, *array.shape[1:]), refcheck=False)
     return array

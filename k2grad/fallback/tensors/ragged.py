@@ -14,8 +14,7 @@ from torch import Tensor
 from k2grad.backend import arcs as flat
 from k2grad.fallback.missing import PartOfK2, refuse
 from k2grad.fallback.tensors import shape as shapes
-from k2grad.fallback.tensors.shape import RaggedShape
-from k2grad.fallback.tensors.shape_builders import create_ragged_shape2, random_ragged_shape
+from k2grad.fallback.tensors.shape import RaggedShape, create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
 from k2grad.ops.index.routes import NUMBA_TYPES
 from k2grad.ops.index.rows import Rows
@@ -272,7 +271,7 @@ class RaggedTensor(PartOfK2):
             A 1-D int32 tensor with an entry for each innermost list. It is -1 where the list is
                 empty, or its maximum is below `initial_value`.
         """
-        return self._rows().best_index(True, initial_value)
+        return self._rows().best(True, initial_value, as_index=True)
 
     def sort_(self, descending: bool = False, need_new2old_indexes: bool = False) -> Any:
         """Sort each innermost list in place. Equal values keep their order.

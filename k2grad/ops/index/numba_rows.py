@@ -73,8 +73,20 @@ def sums(splits: Array, values: Array, out: Array) -> None:
 
 
 @borrowing_kernel
+def extremes(splits: Array, values: Array, largest: bool, initial: float, out: Array) -> None:
+    """Each row's extreme, counting `initial`. A NaN beats any number."""
+    for row in range(len(out)):
+        high, low, nan = initial, initial, initial
+        for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
+            value = values[i]
+            high, low = value if value > high else high, value if value < low else low
+            nan = value if value != value else nan
+        out[row] = nan if nan != nan else high if largest else low
+
+
+@borrowing_kernel
 def last_best(splits: Array, values: Array, largest: bool, initial: float, out: Array) -> None:
-    """Where each row's extreme is, or -1 if `initial` is better. A NaN beats any number."""
+    """Where that extreme last is, or -1 if `initial` is better."""
     for row in range(len(out)):
         best, out[row] = initial, -1
         for i in range(np.uint64(splits[row]), np.uint64(splits[row + 1])):
@@ -97,9 +109,9 @@ def insertion_sort(splits: Array, keys: Array, descending: bool, order: Array) -
     is_done, one = True, np.uint64(1)
     for row in range(len(splits) - 1):
         begin, end = np.uint64(splits[row]), np.uint64(splits[row + 1])
-        moves_left = 2048 + 8 * int64(end - begin)
+        moves_left = 4096 if end - begin <= 96 else 64
         for i in range(begin, end):
-            key, hole = keys[i], np.uint64(i)
+            key, hole, moves_left = keys[i], np.uint64(i), moves_left + 8
             while hole > begin:
                 other = keys[np.uint32(order[hole - one])]
                 if not (_is_lower(other, key) if descending else _is_lower(key, other)):

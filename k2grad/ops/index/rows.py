@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,30 +56,31 @@ class Rows:
         values = self.values if self.values.dtype in NUMBA_TYPES else self.values.double()
         return self._checked_splits()[0], values.numpy(force=True)
 
+    def _is_plain(self) -> bool:
+        """Whether a kernel's result can serve as it is."""
+        return bool(row_kernels(self.values)) and not needs_autograd(self.values)
+
     def sum(self) -> Tensor:
-        if needs_autograd(self.values) or not row_kernels(self.values):
+        if not self._is_plain():
             return scatter(self.ids, self.values, self.count)
         splits, values = self._arrays()
         numba_rows.sums(splits, values, sums := np.empty(self.count, values.dtype))
         return torch.from_numpy(sums)
 
-    def _initial(self, largest: bool, initial: float | None) -> float:
-        if initial is not None:
-            return initial
-        dtype = self.values.dtype
-        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        return limits.min if largest else limits.max
-
-    def best_index(self, largest: bool, initial: float | None) -> Tensor:
-        """The last index of each list's extreme, or -1 where `initial` is better."""
-        (splits, values), indices = self._arrays(), np.empty(self.count, np.int32)
-        start = values.dtype.type(self._initial(largest, initial))
-        numba_rows.last_best(splits, values, largest, start, indices)
-        return upload(indices, self.values.device)
-
-    def best(self, largest: bool, initial: float | None) -> Tensor:
-        initial = self._initial(largest, initial)
-        return gather(self.values, self.best_index(largest, initial), initial)
+    def best(self, largest: bool, initial: Any, as_index: bool = False) -> Tensor:
+        """Each list's extreme or its last index; `initial` or -1 where that is better."""
+        if initial is None:
+            dtype = self.values.dtype
+            limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+            initial = limits.min if largest else limits.max
+        splits, values = self._arrays()
+        arguments = splits, values, largest, values.dtype.type(initial)
+        if not as_index and self._is_plain():
+            numba_rows.extremes(*arguments, extremes := np.empty(self.count, values.dtype))
+            return torch.from_numpy(extremes)
+        numba_rows.last_best(*arguments, indices := np.empty(self.count, np.int32))
+        index = upload(indices, self.values.device)
+        return index if as_index else gather(self.values, index, initial)
 
     def logsumexp(self, initial: float) -> Tensor:
         top = self.best(True, initial).detach()
