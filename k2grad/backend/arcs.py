@@ -12,6 +12,7 @@ from k2grad.backend.interface import Arcs
 from k2grad.ops.index.routes import row_kernels
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.devices import move, on_host, upload
+from k2grad.runtime.versions import is_transformed
 
 MAX_INT32 = 2**31 - 1
 
@@ -48,7 +49,7 @@ def one_graph(values: Tensor, arc_splits: Tensor) -> Arcs:
 
 def row_ids(splits: Tensor, total: int | None = None) -> Tensor:
     """The row of each entry, in int64."""
-    if on_host(splits):  # where torch would wake its threads
+    if on_host(splits) and not is_transformed():  # torch would wake its threads
         array = splits.numpy()
         return torch.from_numpy(np.arange(len(array) - 1).repeat(array[1:] - array[:-1]))
     return torch.repeat_interleave(splits.diff().long(), output_size=total)

@@ -55,6 +55,18 @@ def test_rows_of_any_length_sort_as_in_torch(descending, dtype):
     assert ragged.sort_(descending, need_new2old_indexes=True).tolist() == expected.tolist()
 
 
+@pytest.mark.skipif(not hasattr(torch, "func"), reason="needs torch.func")
+def test_sums_sorts_and_padding_work_under_torch_func():
+    ragged = k2.RaggedTensor([[2.0, 1.0], [3.0]])
+
+    def loss(values):
+        lists = k2.RaggedTensor(ragged.shape, values)
+        lists.sort_()
+        return lists.sum()[1] + lists.pad("constant", 0)[0, 0]
+
+    assert torch.func.grad(loss)(ragged.values).tolist() == [0, 1, 1]
+
+
 def test_lists_choose_their_dtype_by_every_value():
     assert k2.RaggedTensor([[1], [2.5]]).values.tolist() == [1, 2.5]
     assert k2.RaggedTensor([[2**31]], torch.int64).tolist() == [[2**31]]

@@ -103,7 +103,10 @@ class Rows:
         return upload(new_splits, device), gather(self.values, upload(kept[:count], device))
 
     def order(self, descending: bool) -> Tensor:
-        return upload(row_order(*self._arrays(), bool(descending)), self.values.device)
+        if not row_kernels(self.values):  # which keeps a device's lists where they are
+            by_value = self.values.detach().sort(stable=True, descending=descending).indices
+            return by_value[self.ids[by_value].sort(stable=True).indices].int()
+        return torch.from_numpy(row_order(*self._arrays(), bool(descending)))
 
     def padded(self, replicate: bool, padding_value: float, pad_left: bool) -> Tensor:
         splits, width = untransformed(self._checked_splits)
