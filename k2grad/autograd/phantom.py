@@ -9,7 +9,6 @@ A small change of the scores does not change which arcs are kept, but at a tie o
 beam. So this is the whole derivative.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,9 @@ from k2grad.ops.index.routes import checked_copy, sum_rows
 from k2grad.runtime.checks import check_floats, check_same_device
 from k2grad.runtime.function import Context, as_function
 from k2grad.runtime.k2_types import Fsa, RaggedTensor
-from k2grad.runtime.versions import eager
+from k2grad.runtime.versions import eager, variable_reader
+
+_asked_to_verify = variable_reader("K2GRAD_VERIFY")
 
 
 class Source(NamedTuple):
@@ -99,7 +100,7 @@ def _declare(fsa: Fsa, source: Source, count: int, described: str, verify: bool)
     check_same_device("scores_value", source.scores, "fsa", scores)
     if count != scores.shape[0]:
         raise ValueError(f"{described.format(count)}, but fsa has {len(scores)} arcs")
-    if verify or os.environ.get("K2GRAD_VERIFY", "0") not in ("", "0", "false"):
+    if verify or _asked_to_verify() not in ("", "0", "false"):
         _verify(scores.detach().double(), source)
     attach(fsa, [source])
 

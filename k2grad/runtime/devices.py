@@ -14,7 +14,7 @@ from torch import Tensor
 
 from k2grad.runtime.arrays import Array
 from k2grad.runtime.isolation import run_isolated
-from k2grad.runtime.versions import eager
+from k2grad.runtime.versions import eager, variable_reader
 
 _Kernels = TypeVar("_Kernels")
 # CUDA queues a copy of up to this size from any memory; a larger one waits unless it is pinned.
@@ -22,9 +22,7 @@ _MAX_UNPINNED_BYTES = 1 << 16
 _OLDEST_TRITON = 3  # which torch 2.4 brings
 # For tests: CPU tensors take the routes of CUDA ones. K2GRAD_KERNELS still chooses fused kernels.
 _as_device = os.environ.get("_K2GRAD_AS_DEVICE") == "1"
-# Each call looks, and os.environ takes twenty times as long as its table to miss a name.
-_environment = getattr(os.environ, "_data", os.environ)
-_KERNELS_KEY = getattr(os.environ, "encodekey", str)("K2GRAD_KERNELS")
+_asked_kernels = variable_reader("K2GRAD_KERNELS")
 
 
 class _Thread(threading.local):
@@ -139,8 +137,7 @@ class KernelChoice(Generic[_Kernels]):
         return (self._verdicts.get((device, *form)) or self._verdict(device, *form))[0] == "triton"
 
     def _choice(self, device: torch.device) -> tuple[_Kernels, str, str]:
-        asked = _environment.get(_KERNELS_KEY)
-        self._asked = asked = os.fsdecode(asked) if asked else "auto"
+        self._asked = asked = _asked_kernels() or "auto"
         return self._chosen.get((asked, device)) or self._choose(asked, device)
 
     def _load(self, name: str) -> Any:

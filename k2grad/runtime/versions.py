@@ -1,6 +1,7 @@
 """What differs between torch versions, and how to keep torch.compile out of a function."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -20,6 +21,13 @@ is_compiling: Callable[[], bool] = torch.compiler.is_compiling if HAS_OPERATORS 
 is_transformed: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", functools.partial(bool, HAS_SETUP_CONTEXT)
 )
+
+
+def variable_reader(name: str) -> Callable[[], str]:
+    """For a variable that each call reads. os.environ takes ten times as long as its table."""
+    table: Any = getattr(os.environ, "_data", os.environ)
+    key = getattr(os.environ, "encodekey", str)(name)
+    return lambda: os.fsdecode(table[key]) if key in table else ""
 
 
 def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:

@@ -111,16 +111,17 @@ def make_interruptible(dispatcher: Any) -> None:
     """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
 
     def in_turn(signature: Signature) -> object:
-        ahead.wait_for((compile, signature), threads.end_if_called_off)
-        return compile(signature)
+        ahead.wait_for((original, signature), threads.end_if_called_off)
+        return original(signature)
 
     def off_main(signature: Signature) -> object:
         if ahead.this_thread.is_rehearsing:
-            raise ahead.Rehearsed(compile, signature)
+            raise ahead.Rehearsed(original, signature)
         return threads.off_main(_notice.during, in_turn, signature)
 
     with contextlib.suppress(AttributeError):  # then a Ctrl-C must wait for the compiler
-        compile, dispatcher.compile = dispatcher.compile, off_main
+        original: Callable[..., object] = dispatcher.compile
+        dispatcher.compile = off_main
 
 
 # Without Numba's events, a compilation that was interrupted runs to its end on its own thread.
