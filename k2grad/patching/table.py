@@ -10,8 +10,7 @@ from k2grad.autograd.dense import shallow_copy
 from k2grad.autograd.shortest_path import shortest_path
 from k2grad.autograd.union import union
 from k2grad.ops.index import functions as index
-from k2grad.patching import decoders, fixes, guards, lazy_lattice, transducers
-from k2grad.patching.lazy_copies import putting_off_copies
+from k2grad.patching import decoders, fixes, guards, lazy, transducers
 
 Replace = Callable[[Any], Any]
 
@@ -44,7 +43,7 @@ _K2GRAD_HAS_IT: dict[str, Any] = {
     "DenseFsaVec.__setattr__": fixes.set_dense_attribute,
 }
 _FUSED: dict[str, Any] = {
-    "intersect_dense": lazy_lattice.intersect_dense,
+    "intersect_dense": lazy.intersect_dense,
     "CtcLoss.forward": ctc.fused_ctc_loss,
 }
 
@@ -97,9 +96,11 @@ def left_in_place(library: Any) -> dict[str, Replace]:
 def replacements(library: ModuleType, fuse: bool) -> dict[str, Replace]:
     fused = {name: _by(function) for name, function in _FUSED.items() if fuse}
     if library.__name__ == "k2grad.fallback":  # which has no faults
-        return {**fused, "index_fsa": putting_off_copies} if fuse else {}
+        return {**fused, "index_fsa": lazy.putting_off_copies} if fuse else {}
     if fuse:
-        fused["index_fsa"] = lambda index: putting_off_copies(guards.with_checked_indexes(index))
+        fused["index_fsa"] = lambda index: lazy.putting_off_copies(
+            guards.with_checked_indexes(index)
+        )
     return {
         **{name: _by(function) for name, function in _K2GRAD_HAS_IT.items()},
         **dict.fromkeys(_CACHES_SCORES.split(), guards.with_checked_arcs),

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import k2grad
-from k2grad.patching.lazy_copies import one_for_all
 from support import close, ints, k2, log_probs, same_with_gradients, segments_of
 
 
@@ -37,7 +36,7 @@ def test_a_total_needs_no_copies(both_routes):
         den.scores *= 2  # too late to count
         lattice = k2.intersect_dense(copies, k2.DenseFsaVec(values, segments_of([5, 4, 2])), 50.0)
         same_with_gradients(lattice.get_tot_scores(True, True), expected, [values])
-        assert one_for_all(copies, 3) is not copies
+        assert type(copies) is not k2.Fsa  # as it is once they are made
         close(k2grad.get_tot_scores(lattice, True, True), expected)
         with pytest.raises(ValueError, match="3 graphs"):
             k2.intersect_dense(copies, k2.DenseFsaVec(values, segments_of([5, 4])), 50.0)
