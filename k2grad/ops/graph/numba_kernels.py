@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from k2grad.runtime.numba.frames import (
     tensors_like,
 )
 from k2grad.runtime.numba.rings import Compensated, Ring, Scaled, Tropical, Wide
-from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
+from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably, thread_count
 from k2grad.runtime.scores import EXTREME, LARGE, LOWEST
 
 __all__ = ["spread", "sums", "weighted_counts"]
@@ -35,6 +34,8 @@ _ALONE, _SHARED = (8, 1), (4, 8)
 _MIN_SHARED = 3
 # With twice the fields, a Wide or a dual ring would run out of registers.
 _MAX_WIDE_ROWS = 4
+# A numerator of more nodes than this is looked at on so many frames, before its ring is chosen.
+_FEW_NODES, _SAMPLES = 96, 32
 _BLOCK_WITHOUT_GRADIENT = 8
 _ARCS_A_BATCH = 1 << 15
 _VECTOR = 8  # float64 values, which also fill a cache line
@@ -66,7 +67,8 @@ class _Sums(NamedTuple):
 
 
 class _Problem(NamedTuple):
-    frames: Frames
+    log_probs: Array
+    frames: Frames  # the same, as the kernels read them
     sums: _Sums
     # Where to differentiate the posteriors and the counts, shaped like them. A part of 0 is empty.
     along_frames: Array
@@ -150,14 +152,13 @@ def _plan(request: GraphRequest, is_one_sum: bool = False) -> tuple[list[_Job], 
     first_counts = graphs.firsts
     if len(graphs.sizes) == 1:
         first_counts = np.arange(len(durations)) * len(scores) * (not is_one_sum)
-    jobs, work = [], 0
+    kind, jobs, work = Scaled if request.log_semiring else Tropical, [], 0
     for is_shared, (items, rows) in enumerate([_ALONE, _SHARED]):
         chosen = [team for team in teams if (len(team.segments) >= _MIN_SHARED) == is_shared]
         may_band = request.log_semiring and not is_shared
         layouts = graphs.layouts([team.original for team in chosen], items, may_band)
+        ring = _ring_of(kind, items, min(rows, _MAX_WIDE_ROWS) if is_dual else rows, is_dual)
         for team, graph in zip(chosen, layouts, strict=True):
-            kind = Scaled if request.log_semiring else Tropical
-            ring = _ring_of(kind, items, min(rows, _MAX_WIDE_ROWS) if is_dual else rows, is_dual)
             segments = np.array(sorted(team.segments, key=lambda segment: -durations[segment]))
             jobs += _fill_rows(_Job(ring, graph, team.scores, segments, first_counts[segments]))
             work += sum(graphs.sizes[team.original]) * sum(durations[i] + 1 for i in team.segments)
@@ -175,16 +176,17 @@ def _fill_rows(job: _Job, chosen: Array | slice = slice(None)) -> list[_Job]:
 
 def _problem(request: GraphRequest, jobs: list[_Job], counts: int) -> _Problem:
     log_probs, segments, num_frames, slots, wants_posteriors, direction = request.frames
-    frames, count = frames_of(log_probs, segments), len(segments)
+    values, count = log_probs.cpu(), len(segments)
+    inputs = values.numpy(force=True), frames_of(values, segments)
     slots = max([slots, *(len(job.graph.columns) for job in jobs)])
-    posteriors = np.zeros((count * wants_posteriors, num_frames, slots), frames.values.dtype)
+    posteriors = np.zeros((count * wants_posteriors, num_frames, slots), inputs[0].dtype)
     out = _Sums(
         np.full(count, -np.inf), posteriors, np.zeros(counts), np.zeros((count, slots), np.int64)
     )
     if direction is None or request.direction is None:
-        return _Problem(frames, out, posteriors[:0], out.counts[:0])
+        return _Problem(*inputs, out, posteriors[:0], out.counts[:0])
     along = array_of(direction, posteriors.dtype), array_of(request.direction, np.float64)
-    return _Problem(frames, out, *along)
+    return _Problem(*inputs, out, *along)
 
 
 def sums(request: GraphRequest) -> GraphSums:
@@ -202,30 +204,35 @@ def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:
     request = request._replace(frames=frames)
     jobs, work = _plan(request, is_one_sum=True)
     problem = _problem(request, jobs, len(request.scores))._replace(weights=factors[factors != 0])
-    total, spare, added = problem.sums.counts, list[Array](), [threading.Event() for _ in jobs]
-
-    def count(number: int) -> None:
-        try:
-            try:
-                part = spare.pop()
-            except IndexError:
-                part = np.empty_like(total)
-            part[:] = 0.0
-            _run(problem._replace(sums=problem.sums._replace(counts=part)), jobs[number])
-            if number:  # so there are no more parts than threads; the longest jobs come first
-                added[number - 1].wait()
+    total, threads = problem.sums.counts, min(thread_count(work), len(jobs) or 1)
+    parts = [problem._replace(sums=problem.sums._replace(counts=total * 0)) for _ in range(threads)]
+    for first in range(0, len(jobs), threads):
+        run_jobs(lambda pair: _run(*pair), zip(parts, jobs[first:], strict=False), work)
+        for part in parts:
             with np.errstate(invalid="ignore", over="ignore"):  # weights may be infinite
-                np.add(total, part, out=total)
-            spare.append(part)
-        finally:
-            added[number].set()
-
-    run_jobs(count, range(len(jobs)), work, spare_main=True)  # for the events' sake
+                total += part.sums.counts
+            part.sums.counts[:] = 0.0
     return tensors_like(frames.log_probs, total)[0]
+
+
+def _would_underflow(problem: _Problem, job: _Job) -> bool:
+    """A guess, which spares a banded graph a sweep in Scaled.
+
+    Where one class wins nearly every frame, as the blank does early in training, the forward scores
+    stay near the start and the backward scores near the end.
+    """
+    graph, (row, first, length) = job.graph, problem.frames.segments[job.segments[0]].tolist()
+    if not (graph.reach and graph.final > _FEW_NODES and length and len(graph.columns)):
+        return False
+    frames = problem.log_probs[row, first : first + length : length // _SAMPLES + 1]
+    winners = frames.take(graph.columns, 1).argmax(1).tolist()
+    return bool(winners.count(winners[0]) >= len(winners) - 2)
 
 
 def _run(problem: _Problem, job: _Job) -> None:
     """A row that a ring cannot be trusted with goes from Scaled to Wide, and on to Compensated."""
+    if job.ring.narrow_range and _would_underflow(problem, job):
+        job = job._replace(ring=_ring_of(Wide, job.ring.items, job.ring.rows, job.ring.dual))
     if all(trusted := _Sweep(problem, job).run()):
         return
     ring, lost, is_one_sum = job.ring, ~trusted, problem.weights is not None
@@ -347,11 +354,10 @@ class _Sweep:
                 if self.goes_back:
                     self.checkpoints[index - 1] = history[:size]
                 history[:size] = history[-size:]
-            if any(self.lanes.trusted):
-                self._advance(self.lanes, begin, end)
+            self._advance(self.lanes, begin, end)
 
     def _backward(self) -> None:
-        (ring, graph, *_), (frames, sums, *_) = self.job, self.problem
+        (ring, graph, *_), (_, frames, sums, *_) = self.job, self.problem
         lanes, memory, step = self.lanes, self.memory, self.sizes.step * ring.size
         shared = graph, self.sizes, memory
         states = np.array([graph.final] * len(lanes.segments))

@@ -21,8 +21,6 @@ from k2grad.runtime.scores import LARGE_OFFSET, RAISED
 
 # How many packs ahead the forward sweep fetches the history that it will write.
 _AHEAD = 16
-# A narrow ring gives up on a row if so little of an early frame's sum keeps pace with the frames.
-_MIN_AT_PACE = 1e-20
 
 
 class Sizes(NamedTuple):
@@ -90,18 +88,6 @@ def _live_packs(ring: Ring, graph: Graph, time: int, num_frames: int) -> tuple[i
         return 0, len(graph.splits)
     low = graph.final - (num_frames - time) * graph.reach
     return low // packs.items(ring), (graph.start + (time + 1) * graph.reach) // packs.items(ring)
-
-
-@inlined
-def _keeps_pace(ring: Ring, graph: Graph, history: Array, new: int, time: int, end: int) -> Any:
-    """An early guess at whether the backward sweep will find an overlap."""
-    is_watched = packs.has_narrow_range(ring) & _is_banded(ring, graph)
-    if not (is_watched & (time & 7 == 7) & (3 * time <= end)):
-        return True
-    pace, total = graph.final * time // (end * packs.items(ring)), packs.zero(ring)
-    for pack in range(pace // 2, 3 * pace // 2 + 2):
-        total = packs.plus(total, packs.load(ring, history, new + pack))
-    return packs.log_parts(packs.across(total), 0)[0] > _MIN_AT_PACE
 
 
 @inlined
@@ -244,9 +230,6 @@ def advance(
                     total = packs.plus(total, value)
             packs.store(value, history, new + pack)
         packs.store(packs.across(total), history, new + sizes.frame - 1)
-        if not _keeps_pace(ring, graph, history, new, time, longest):
-            lanes.trusted[0] = False
-            return
 
         for row, segment in enumerate(lanes.segments):
             if time == frames.segments[segment, 2]:
