@@ -23,17 +23,17 @@ from k2grad.runtime.versions import eager, eager_on_old_torch, is_transformed
 from k2grad.runtime.waits import Question, ask
 
 
-class Spelled(NamedTuple):
+class CtcTargets(NamedTuple):
     """CTC graphs with no scores, as their targets: one for each row."""
 
     tokens: Tensor
     lengths: Tensor
 
 
-Fetched: TypeAlias = PreparedGraphs | Spelled
+Fetched: TypeAlias = PreparedGraphs | CtcTargets
 
 
-def _spelled(arcs: Arcs, num_classes: int) -> Spelled | None:
+def _as_targets(arcs: Arcs, num_classes: int) -> CtcTargets | None:
     if not arcs.has_right_types:
         return None
     values, *splits = (part.contiguous().numpy() for part in arcs)
@@ -41,7 +41,7 @@ def _spelled(arcs: Arcs, num_classes: int) -> Spelled | None:
     targets = recognise(values, sizes_of(*splits), any_scores=False)
     if targets is None or targets.tokens.max(initial=0) >= num_classes:
         return None
-    return Spelled(torch.from_numpy(targets.tokens), torch.from_numpy(targets.lengths))
+    return CtcTargets(torch.from_numpy(targets.tokens), torch.from_numpy(targets.lengths))
 
 
 class _Fetch:
@@ -52,19 +52,19 @@ class _Fetch:
 
     def __init__(self, arcs: Arcs, scores: Tensor, rows: int | None, by_triton: bool) -> None:
         self._arcs, self._scores, self._are_copies = arcs, scores, None
-        self._may_spell = False
+        self._may_be_ctc = False
         if arcs.num_graphs == rows:
             if copies := first_of_copies(arcs, scores):
                 arcs, self._are_copies = copies
             elif by_triton and not needs_autograd(scores):
-                self._may_spell = True
+                self._may_be_ctc = True
                 arcs = arcs if shares_scores(arcs.values, scores) else rescored(arcs, scores)
         self._fetched = Question(Arcs, *arcs)
         self.questions = filter(None, [self._fetched, self._are_copies])
 
     def graphs(self, num_classes: int) -> Fetched:
         arcs, scores = self._fetched.answer, self._scores
-        if self._may_spell and (found := _spelled(arcs, num_classes)):
+        if self._may_be_ctc and (found := _as_targets(arcs, num_classes)):
             return found
         if self._are_copies and self._are_copies.answer:
             scores = scores[: len(arcs.values)]
@@ -122,7 +122,7 @@ def fetch_inputs(
 def prepared_totals(
     graphs: Fetched, log_probs: Tensor, spans: Tensor, log_semiring: bool
 ) -> Tensor:
-    if isinstance(graphs, Spelled):
+    if isinstance(graphs, CtcTargets):
         by_time = kernel_input(log_probs).transpose(0, 1)
         return graph_target_totals(by_time, graphs.tokens, spans, graphs.lengths, 0)
     arguments = graphs._scores, graphs._arcs.values, graphs._sizes, graphs._slots

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,9 @@ class Record(Generic[_Kept]):
         pairs = [(old.values[:, :3], arcs.values[:, :3]), *zip(old[1:], arcs[1:], strict=True)]
         if scores is not None:
             pairs.append((old.values[:, 3], scores.detach().view(torch.int32)))
+        elif on_host(old.values):  # column by column, NumPy is several times as fast
+            same = all(np.equal(x.numpy().T, y.numpy().T, order="C").all() for x, y in pairs)
+            return Question(lambda: same)
         return Question(bool, torch.stack([(x == y).all() for x, y in pairs]).all())
 
 

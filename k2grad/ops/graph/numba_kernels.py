@@ -89,9 +89,12 @@ class _Graphs:
         latest: dict[tuple[int, int], int] = {}
         for graph, (states, arcs) in enumerate(self.sizes):
             other = latest.get((states, arcs))
-            if other is None or not _have_same_arcs(self._arcs[other], self._arcs[graph]):
+            if other is None or self._differ(other, graph):
                 other = latest[states, arcs] = graph
             self.originals.append(other)
+
+    def _differ(self, one: int, other: int) -> bool:
+        return any((self._arcs[one][:, i] != self._arcs[other][:, i]).any() for i in (2, 1, 0))
 
     def layouts(self, graphs: list[int], items: int, may_band: bool) -> list[Graph]:
         missing = sorted({g for g in graphs if (g, items, may_band) not in self._layouts})
@@ -107,13 +110,6 @@ class _Graphs:
             work = 20 * sum(self.sizes[graph][1] for graph in missing)
             run_jobs(run, [list(batch) for _, batch in batches], work)
         return [self._layouts[graph, items, may_band] for graph in graphs]
-
-
-def _have_same_arcs(first: Array, second: Array) -> bool:
-    """Whole rows compare faster, but their scores may differ."""
-    if first[:4, :3].tobytes() != second[:4, :3].tobytes():
-        return False
-    return np.array_equal(first, second) or np.array_equal(first[:, :3], second[:, :3])
 
 
 class _Team(NamedTuple):
@@ -341,9 +337,9 @@ class _Sweep:
             if size < EXTREME and size + gain > LARGE:
                 lanes.trusted[row], lanes.weights[row] = False, 0.0
 
-    def _advance(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
+    def _forward_block(self, lanes: sweeps.Lanes, begin: int, end: int) -> None:
         stoppably(
-            sweeps.advance, self.job.ring, self.job.graph, self.sizes, self.memory,
+            sweeps.sweep_forward, self.job.ring, self.job.graph, self.sizes, self.memory,
             self.problem.frames, self.problem.along_frames, lanes, begin, end,
         )  # fmt: skip
 
@@ -354,7 +350,7 @@ class _Sweep:
                 if self.goes_back:
                     self.checkpoints[index - 1] = history[:size]
                 history[:size] = history[-size:]
-            self._advance(self.lanes, begin, end)
+            self._forward_block(self.lanes, begin, end)
 
     def _backward(self) -> None:
         (ring, graph, *_), (_, frames, sums, *_) = self.job, self.problem
@@ -367,7 +363,7 @@ class _Sweep:
                 memory.history[: self.checkpoints.shape[1]] = self.checkpoints[index]
                 memory.later[len(memory.later) - step :] = memory.later[:step]
                 unrecorded = lanes._replace(scales=lanes.scales.copy(), totals=lanes.totals.copy())
-                self._advance(unrecorded, begin, end)
+                self._forward_block(unrecorded, begin, end)
             if isinstance(ring, Tropical):
                 counting.trace_back(
                     ring.items, ring.rows, *shared, frames, lanes, states,
@@ -376,7 +372,14 @@ class _Sweep:
                 continue
             span = begin, end, is_last
             stoppably(
-                sweeps.retreat, ring, ring.plain, *shared, frames, lanes, *span, sums.posteriors
+                sweeps.sweep_backward,
+                ring,
+                ring.plain,
+                *shared,
+                frames,
+                lanes,
+                *span,
+                sums.posteriors,
             )
             if not any(lanes.trusted):
                 return

@@ -169,7 +169,7 @@ def _read_row(
 
 
 @borrowing_kernel
-def advance(
+def sweep_forward(
     stop: Array,
     ring: Ring,
     graph: Graph,
@@ -244,7 +244,7 @@ def advance(
 
 
 @borrowing_kernel
-def retreat(
+def sweep_backward(
     stop: Array,
     ring: Ring,
     plain: Ring,

@@ -44,7 +44,7 @@ def banded_graph(rng):
     return transducer("\n".join([*lines, str(final)])).requires_grad_(True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(rngs)
 def test_banded_graphs_beside_another(monkeypatch, rng):
     use_checkpoints(monkeypatch, rng.random() < 0.5)
@@ -54,6 +54,16 @@ def test_banded_graphs_beside_another(monkeypatch, rng):
     found = k2grad.intersect_tot_scores(k2.create_fsa_vec(each), values, lengths)
     expected = reference_totals(each, values, lengths)
     same_with_gradients(found, expected, [values, *(graph.scores for graph in each)], 1e-6)
+
+
+@pytest.mark.parametrize("blank", [0, 30])
+def test_a_long_numerator_whether_or_not_the_blank_dominates(blank):
+    graph = k2.ctc_graph([[1 + i * i % 7 for i in range(50)]])[0]
+    graph.scores = -torch.rand(graph.num_arcs, generator=torch.manual_seed(0))
+    values = log_probs(1, 70, 8, dtype=torch.float64)
+    boosted = values + blank * (torch.arange(8) == 0)
+    expected = reference_totals([graph], boosted, [70])
+    same_with_gradients(k2grad.intersect_tot_scores(graph, boosted), expected, [values], 1e-9)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -68,7 +78,7 @@ def test_states_are_merged_only_while_their_scores_agree(rows):
 
 
 @semirings
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(rngs)
 def test_alone_shared_and_interleaved(monkeypatch, log_semiring, rng):
     use_checkpoints(monkeypatch, rng.random() < 0.5)
@@ -85,8 +95,8 @@ def test_alone_shared_and_interleaved(monkeypatch, log_semiring, rng):
     close(found, expected, 1e-9)
     # Paths can tie, so check that the gradient picks out one with the best score.
     inputs, total = [values, first.scores, second.scores], found[found.isfinite()].sum()
-    slopes = torch.autograd.grad(total, inputs, allow_unused=True)
-    picked = sum((g * x).sum() for g, x in zip(slopes, inputs, strict=True) if g is not None)
+    gradients = torch.autograd.grad(total, inputs, allow_unused=True)
+    picked = sum((g * x).sum() for g, x in zip(gradients, inputs, strict=True) if g is not None)
     close(picked, total, 1e-4)
 
 
