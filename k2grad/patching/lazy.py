@@ -165,7 +165,7 @@ def intersect_dense(
 ) -> Fsa:
     """k2.intersect_dense. Where fusing pays, the result's totals are unpruned until an edit."""
     if isinstance(a_fsas, _Pending) and a_to_b_map is None and hasattr(b_fsas, "dim0"):
-        graph, count = getattr(a_fsas, "_copied", (None, -1))
+        graph, count = getattr(a_fsas, "_copied", (a_fsas, -1))
         a_fsas = graph if count == b_fsas.dim0() else a_fsas
     read = functools.partial(_read_once, a_fsas)
     request = requests.make_request(
