@@ -214,15 +214,17 @@ def weighted_counts(request: GraphRequest, weights: Tensor) -> Tensor:
 def _would_underflow(problem: _Problem, job: _Job) -> bool:
     """A guess, which spares a banded graph a sweep in Scaled.
 
-    Where one class wins nearly every frame, as the blank does early in training, the forward scores
-    stay near the start and the backward scores near the end.
+    Where a class of many nodes wins nearly every frame, as the blank does early in training, the
+    forward scores stay near the start and the backward scores near the end.
     """
     graph, (row, first, length) = job.graph, problem.frames.segments[job.segments[0]].tolist()
     if not (graph.reach and graph.final > _FEW_NODES and length and len(graph.columns)):
         return False
     frames = problem.log_probs[row, first : first + length : length // _SAMPLES + 1]
     winners = frames.take(graph.columns, 1).argmax(1).tolist()
-    return bool(winners.count(winners[0]) >= len(winners) - 2)
+    if winners.count(winner := winners[0]) < len(winners) - 2:
+        return False
+    return bool(4 * np.count_nonzero(graph.node_slots == winner) > graph.final)
 
 
 def _run(problem: _Problem, job: _Job) -> None:
