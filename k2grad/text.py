@@ -6,6 +6,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import chain
 from os import PathLike
 from typing import TypeAlias
 
@@ -47,8 +48,8 @@ def read_blocks(path: FilePath) -> Iterator[str]:
         try:
             stream = importlib.import_module(module).open(file) if module else file
             # Three bytes hold the mark. Given more, json would take a NUL symbol for UTF-16.
-            encoding = json.detect_encoding(stream.peek(3)[:3])
-            for text in codecs.iterdecode(iter(lambda: stream.read(_BLOCK_BYTES), b""), encoding):
+            start, others = stream.read(3), iter(lambda: stream.read(_BLOCK_BYTES), b"")
+            for text in codecs.iterdecode(chain([start], others), json.detect_encoding(start)):
                 whole, end, rest = (rest + text).rpartition("\n")
                 yield (block := unix_lines(whole + end))
                 lines += count_newlines(block)

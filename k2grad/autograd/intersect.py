@@ -160,6 +160,8 @@ def _check_paths_kept(request: Request, segments: Tensor, limits: ExactSearch, r
 
 def exact_lattice(request: Request, segments: Tensor, limits: ExactSearch) -> Fsa:
     limits = request.bounded(limits)
+    if request.graphs.num_graphs < len(segments):  # k2 copies it for each, and any search scans it
+        flat.check_total(len(request.graphs.values) * len(segments))
 
     def search(checked: CheckedGraphs, dense: Dense) -> Lattice:
         return request.backend.intersect_dense(checked, dense, segments, limits)

@@ -15,7 +15,7 @@ from k2grad.text import FilePath, read_fields, read_text
 _SILENCE = re.compile(r"[<\[!]?(sil|sp|spn|nsn|pau)[>\]]?", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+\.\d*|\.\d+|[01]")
 _UNCOMMENTED = re.compile(r"^[^\S\n]*([^\s#].*)", re.MULTILINE)
-_WEIGHTED = re.compile(r"(.*?)\s*(?:(?<!\d):|\t)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+_WEIGHTED = re.compile(r"(.*?)\s*(?<!\d):\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 
 
 def read_word_list(path: FilePath) -> list[str]:
@@ -30,7 +30,7 @@ def read_word_list(path: FilePath) -> list[str]:
 
 
 def read_hotwords(source: FilePath | Iterable[str], usual: float) -> list[tuple[str, float]]:
-    """Each phrase with its weight, which its line may end with: after a colon, or after a tab."""
+    """Each phrase with its weight, which may end its line, after a colon."""
     if not isinstance(source, str | os.PathLike):
         lines = list(source)
     elif not (lines := _UNCOMMENTED.findall(unicodedata.normalize("NFC", read_text(source)))):

@@ -11,10 +11,12 @@ from k2grad.autograd.fused import fetch_inputs, prepared_totals
 from k2grad.autograd.prepared import PreparedGraphs, unused_classes
 from k2grad.ops.ctc import loss as ctc
 from k2grad.ops.ctc.compact import compact_targets
+from k2grad.ops.ctc.graphs import rehearsals
 from k2grad.ops.ctc.targets import ctc_arguments, ctc_input
 from k2grad.ops.transducer import inputs, joint, totals
 from k2grad.ops.transducer.checks import Names, boundary_from_lengths, checked_durations
 from k2grad.ops.transducer.operations import picked_scores
+from k2grad.runtime import ahead
 from k2grad.runtime.checks import (
     Integers,
     as_integers,
@@ -184,7 +186,8 @@ def lfmmi_loss(
     # Huge totals would round their difference. Only a plain call on the host can see if they are.
     offsets, can_look = None, on_host(widened) and not (is_compiling() or is_transformed())
     if can_look:
-        den, num = totals_of(widened)
+        with ahead.expecting(lambda: rehearsals(widened.dtype)):  # most numerators are CTC's
+            den, num = totals_of(widened)
     if not can_look or any(LARGE < abs(total) < math.inf for total in den.tolist()):
         offsets = offsets_of(widened, unused_classes(graphs, widened) if can_look else None)
         den, num = totals_of(without(widened, offsets))

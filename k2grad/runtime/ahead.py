@@ -6,6 +6,7 @@ in its cache. A fork runs only the compiler, and whatever it fails to do is done
 
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -16,11 +17,10 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 # Tiny calls, each of which reaches one kernel as the loss will. A group of them is one fork's work.
-Rehearsals = Callable[[torch.dtype], Sequence[Sequence[Callable[[], object]]]]
+Rehearsals = Callable[[], Sequence[Sequence[Callable[[], object]]]]
 Task = tuple[Callable[..., object], Hashable]  # Numba's own `compile` of a kernel, and a signature
 
-_expected: list[tuple[Rehearsals, torch.dtype]] = []
-_started: set[tuple[Rehearsals, torch.dtype]] = set()
+_expected: list["expecting"] = []
 _waiters: dict[Task, threading.Thread] = {}  # each ends when the task's fork has
 _forks: set[int] = set()
 
@@ -39,21 +39,21 @@ this_thread = _Thread()
 class expecting:
     """Within it, the first kernel that is not in the cache starts the forks."""
 
-    def __init__(self, rehearsals: Rehearsals, dtype: torch.dtype) -> None:
-        self._entry = rehearsals, dtype
+    def __init__(self, rehearsals: Rehearsals) -> None:
+        self.rehearsals: Rehearsals | None = rehearsals
 
     def __enter__(self) -> None:
-        _expected.append(self._entry)
+        _expected.append(self)
 
     def __exit__(self, *_: object) -> None:
-        _expected.remove(self._entry)
+        _expected.remove(self)
 
 
 def start(own: Task) -> None:
     """Call it with the compiler's lock, when the kernel that is `own` has to be compiled."""
-    if not _expected or (entry := _expected[0]) in _started:
+    if not _expected or not (rehearsals := _expected[0].rehearsals):
         return
-    _started.add(entry)
+    _expected[0].rehearsals = None
     # A fork has only one thread, so no other may be at work in some library.
     is_alone = all(
         x is threading.main_thread() or x.name == "k2grad" for x in threading.enumerate()
@@ -63,7 +63,7 @@ def start(own: Task) -> None:
         return
     groups: list[list[Task]] = []
     with contextlib.suppress(OSError, RuntimeError):  # at a limit on memory, threads or processes
-        _in_thread(_rehearse, *entry, groups).join()
+        _in_thread(_rehearse, rehearsals, groups).join()
         for group in groups:
             if tasks := [task for task in group if task != own and task not in _waiters]:
                 _waiters.update(dict.fromkeys(tasks, _in_thread(_reap, _fork(tasks))))
@@ -84,10 +84,10 @@ def _in_thread(work: Callable[..., None], *arguments: object) -> threading.Threa
     return thread
 
 
-def _rehearse(rehearsals: Rehearsals, dtype: torch.dtype, groups: list[list[Task]]) -> None:
+def _rehearse(rehearsals: Rehearsals, groups: list[list[Task]]) -> None:
     """In a new thread, which has none of the caller's modes and its own scratch memory."""
     this_thread.is_rehearsing = True
-    for calls in rehearsals(dtype):
+    for calls in rehearsals():
         groups.append([])
         for call in calls:
             try:
@@ -106,12 +106,25 @@ def _fork(tasks: list[Task]) -> int:
                 _forks.add(fork)
                 return fork
             try:
+                _let_go()
+                gc.disable()
                 for compile, signature in tasks:
                     compile(signature)
             finally:
                 os._exit(0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _let_go() -> None:
+    """A fork must end when the program is told to, and must keep none of its pipes open."""
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    for ending in endings:
+        signal.signal(ending, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, endings)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in os.listdir("/proc/self/fd"):
+        os.dup2(nothing, int(descriptor))  # if it were closed, a cache file could get its number
 
 
 def _reap(fork: int) -> None:

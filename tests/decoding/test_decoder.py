@@ -89,7 +89,6 @@ def test_a_tiny_model_joins_no_words(tokens, clips, said, write, words, unknown)
         ("clubs", 0.1, "CLOVES"),
         ("clubs :4.0", 0.1, "CLUBS"),
         ("clubs:.1", 4, "CLOVES"),
-        ("of clubs\t4\t", 0.1, "CLUBS"),
         ("\tclubs\t:1e-1", 4, "CLOVES"),
     ],
 )
@@ -106,7 +105,7 @@ def test_a_hotword_with_a_weight_that_is_no_number(tokens, line):
 
 
 def test_hotwords_that_are_not_what_they_seem(tokens):
-    for line in ("clubs, spades, hearts", "clubs\tspades", "clubs:spades"):
+    for line in ("clubs, spades, hearts", "clubs\tspades", "clubs\t15 spades", "clubs:spades"):
         with pytest.warns(UserWarning, match="1 of the hotwords look like lists.*'clubs.*spades"):
             Decoder(tokens, hotwords=["ten", "of: clubs", line])
     with pytest.raises(ValueError, match="'clubs' must be 0 or more"):

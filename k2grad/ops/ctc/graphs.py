@@ -4,9 +4,11 @@ State 2u is the blank before token u, and state 2u + 1 is that token.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from k2grad.ops.ctc.targets import CtcSums, Targets
 from k2grad.ops.ctc.totals import kernels
@@ -61,6 +63,16 @@ def as_graphs(request: Request, targets: Targets, log_semiring: bool = True) -> 
     scores = request.log_probs.new_zeros(len(graphs.arcs))
     direction = None if request.direction is None else scores[:0]
     return GraphRequest(request, graphs, scores, log_semiring, direction=direction)
+
+
+def rehearsals(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
+    """For `runtime.ahead`: the kernels that sum CTC graphs on the CPU."""
+    values, segments = torch.zeros(1, 1, 1, dtype=dtype), np.array([[0, 0, 1]])
+    chosen, zero, index = kernels(values.device), np.zeros(1, np.int64), torch.tensor(segments)
+    return [[
+        lambda: chosen.sums(Request(values, segments, 1, 1, True), Targets(zero, zero, zero, 0)),
+        lambda: chosen.spread(values, values[0, 0].double(), index[:, :1], index, values),
+    ]]  # fmt: skip
 
 
 def without_counts(sums: GraphSums) -> CtcSums:

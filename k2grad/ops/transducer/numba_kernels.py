@@ -64,7 +64,6 @@ def _pruned_step(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
     softmax, given = Softmax(x[None], labels, 0, 0), Weighted(band, band, band)
     return [
         [lambda: sums(Lattice(band, band, None, edges, 0, True, False), True, None)],
-        [lambda: softmax_scores(softmax), lambda: best_windows(x, x, edges, 1)],
         [
             lambda: weigh(band, band[0, 0]),
             lambda: softmax_gradient(softmax, given, None),
@@ -74,5 +73,5 @@ def _pruned_step(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
 
 
 def pair_scores(pairs: Pairs) -> Tensors:
-    with ahead.expecting(_pruned_step, pairs.am.dtype):
+    with ahead.expecting(lambda: _pruned_step(pairs.am.dtype)):
         return numba_pairs.pair_scores(pairs)

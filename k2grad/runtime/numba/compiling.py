@@ -91,20 +91,28 @@ class _Notice:
 
     def during(self, compile: Callable[..., object], *arguments: object) -> object:
         timer, start = threading.Timer(self.patience, self.say), time.monotonic()
-        timer.name, was_collecting = "k2grad", gc.isenabled()
+        timer.name = "k2grad"
         try:
-            gc.disable()  # its walks over all of torch's objects would take a fifth of the time
             if self.patience < math.inf and os.isatty(2):
                 timer.start()
             return compile(*arguments)
         finally:
             timer.cancel()
             self.patience -= time.monotonic() - start
-            if was_collecting:
-                gc.enable()
 
 
 _notice = _Notice()
+_paused: list[bool] = []
+
+
+def _resume_collecting() -> None:
+    if _paused:
+        gc.enable()
+        _paused.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_collecting)
 
 
 def make_interruptible(dispatcher: Any) -> None:
@@ -112,7 +120,14 @@ def make_interruptible(dispatcher: Any) -> None:
 
     def in_turn(signature: Signature) -> object:
         ahead.wait_for((original, signature), threads.end_if_called_off)
-        return original(signature)
+        if not gc.isenabled():
+            return original(signature)
+        try:  # its walks over all of torch's objects would take a fifth of the time
+            _paused.append(True)
+            gc.disable()
+            return original(signature)
+        finally:
+            _resume_collecting()
 
     def off_main(signature: Signature) -> object:
         if ahead.this_thread.is_rehearsing:

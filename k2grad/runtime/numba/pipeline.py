@@ -15,7 +15,7 @@ class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
     def __init__(self, generator: Any, name: str) -> None:
         super().__init__(generator, name)
         self.module, self.machine = self._final_module, generator._tm
-        self.keep_for_callers = self._get_module_for_linking
+        self.for_callers, self._finalized = self._get_module_for_linking, bool(self._finalized)
         self.enable_object_caching()
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
@@ -27,7 +27,8 @@ class _Helper(_Library):
 
     def _optimize_final_module(self) -> None:
         self._finalized = True
-        self.keep_for_callers()
+        if self.for_callers() is not self.for_callers():  # it must keep the copy that it makes
+            return
         for function in self.module.functions:
             if not function.is_declaration:
                 function.linkage = "available_externally"
