@@ -105,9 +105,12 @@ def test_a_hotword_with_a_weight_that_is_no_number(tokens, line):
 
 
 def test_hotwords_that_are_not_what_they_seem(tokens):
-    for line in ("clubs, spades, hearts", "clubs\tspades", "clubs\t15 spades", "clubs:spades"):
+    for line in ("clubs, spades, hearts", "clubs\tspades", "clubs:spades"):
         with pytest.warns(UserWarning, match="1 of the hotwords look like lists.*'clubs.*spades"):
             Decoder(tokens, hotwords=["ten", "of: clubs", line])
+    with pytest.warns(UserWarning) as caught:  # a list of counts, which are no weights
+        Decoder(tokens, hotwords=["clubs\t1500"])
+    assert "look like lists" in str(caught[0].message)
     with pytest.raises(ValueError, match="'clubs' must be 0 or more"):
         Decoder(tokens, hotwords=["clubs :-1"])
 

@@ -12,6 +12,8 @@ from numba.core import codegen, compiler
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    _finalized: bool
+
     def __init__(self, generator: Any, name: str) -> None:
         super().__init__(generator, name)
         self.module, self.machine = self._final_module, generator._tm
