@@ -27,6 +27,12 @@ def first_call(kind: str) -> float:
     if kind == "ctc":
         targets = torch.ones(8, 10, dtype=torch.int64)
         loss = k2grad.nn.functional.ctc_loss(values.transpose(0, 1), targets, [100] * 8, [10] * 8)
+    elif kind == "pruned":
+        lm, symbols = torch.randn(8, 11, 32, requires_grad=True), torch.ones(8, 10).long()
+        loss, found = k2grad.rnnt_loss_smoothed(lm, values, symbols, 0, 0.25, 0, return_grad=True)
+        ranges = k2grad.get_rnnt_prune_ranges(*found, None, 5)
+        logits = sum(k2grad.do_rnnt_pruning(values, lm, ranges))
+        loss = loss + k2grad.rnnt_loss_pruned(logits, symbols, ranges, 0)
     else:
         k2 = k2grad.get_backend()
         graphs = k2.ctc_graph([[1, row + 2] for row in range(8)], modified=kind == "lfmmi-other")
@@ -36,7 +42,7 @@ def first_call(kind: str) -> float:
 
 
 def report_first_calls() -> None:
-    for kind in ("ctc", "lfmmi", "lfmmi-other"):
+    for kind in ("ctc", "lfmmi", "lfmmi-other", "pruned"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
                 seconds = measure.in_new_process("--first-call", kind, NUMBA_CACHE_DIR=cache)

@@ -5,8 +5,10 @@ The lengths are from k2-fsa's transducer-loss-benchmarking, by Fangjun Kuang.
 
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import k2_python
 import numpy as np
 import torch
 from measure import FLOOR, OURS, Step, Workload
@@ -31,7 +33,7 @@ def noise(*shape: int) -> Tensor:
 
 
 class Batch:
-    def __init__(self, scale: float, rows: int = 30) -> None:
+    def __init__(self, scale: float, rows: int = 30, classes: int = CLASSES) -> None:
         frames, tokens = (
             [max(round(int(n) * scale), 2) for n in text.split()[:rows]]
             for text in (FRAMES, TOKENS)
@@ -39,9 +41,9 @@ class Batch:
         self.shape = rows, max(frames), max(tokens) + 1
         ends = [[0, 0, *pair] for pair in zip(tokens, frames, strict=True)]
         self.boundary = torch.tensor(ends, device=device)
-        symbols = np.random.default_rng(0).integers(1, CLASSES, (rows, max(tokens)))
+        symbols = np.random.default_rng(0).integers(1, classes, (rows, max(tokens)))
         self.symbols = torch.from_numpy(symbols).to(device)
-        self.am, self.lm = (noise(rows, size, CLASSES) for size in self.shape[1:])
+        self.am, self.lm = (noise(rows, size, classes) for size in self.shape[1:])
 
     def smoothed(self, library: Any, am_only_scale: float = 0.0) -> Any:
         arguments = self.lm, self.am, self.symbols, 0, 0.25, am_only_scale, self.boundary
@@ -135,6 +137,22 @@ def pruned(scale: float) -> Workload:
     return Workload({**steps, FLOOR: read_and_rewritten(logits)})
 
 
+def step(classes: int, scale: float) -> Workload:
+    """icefall's two losses and the choice of ranges. k2's Python runs on k2grad's recursion."""
+    batch = Batch(scale, 30 if classes < CLASSES else 8, classes)
+    logits = noise(*(kept := batch.ranges()).shape, classes)
+
+    def loss(k2: Any) -> Tensor:
+        simple, occupancies = batch.smoothed(k2)
+        k2.get_rnnt_prune_ranges(*occupancies, batch.boundary, RANGE)
+        return simple + k2.rnnt_loss_pruned(logits, batch.symbols, kept, 0, batch.boundary)
+
+    libraries = {**LIBRARIES, **k2_python.load(k2_python.forward, k2_python.backward)}
+    inputs = batch.am, batch.lm, logits
+    steps = {name: differentiated(partial(loss, k2), *inputs) for name, k2 in libraries.items()}
+    return Workload({**steps, FLOOR: read_and_rewritten(logits)})
+
+
 def full(scale: float) -> Workload:
     batch = Batch(scale, rows=4)
     logits = noise(*batch.shape, CLASSES)
@@ -208,6 +226,8 @@ WORKLOADS: dict[str, Callable[[float], Workload]] = {
     "rnnt-ranges": ranges,
     "rnnt-pruning": pruning,
     "rnnt-pruned": pruned,
+    "rnnt-step-29": partial(step, 29),
+    "rnnt-step-4336": partial(step, 4336),
     "rnnt-full": full,
     "tdt": tdt,
     "rnnt-joint": joint,

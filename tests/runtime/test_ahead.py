@@ -46,7 +46,7 @@ def test_rehearsals_reach_only_the_kernels_that_their_loss_does():
     code = """if True:
         import torch, k2grad
         from k2grad.ops.ctc import graphs
-        from k2grad.ops.transducer.numba_kernels import _pruned_step
+        from k2grad.ops.transducer import numba_kernels
         from k2grad.runtime import ahead
 
         am, lm = (torch.randn(2, n, 5, requires_grad=True) for n in (9, 4))
@@ -57,7 +57,7 @@ def test_rehearsals_reach_only_the_kernels_that_their_loss_does():
         (simple + k2grad.rnnt_loss_pruned(logits, y, ranges, 0)).backward()
         k2 = k2grad.get_backend()
         k2grad.nn.functional.lfmmi_loss(am, k2.ctc_graph([[1], [2]]), k2.ctc_topo(4)).backward()
-        for rehearsals in _pruned_step, graphs.rehearsals:
+        for rehearsals in numba_kernels.rehearsals, graphs.rehearsals:
             for dtype in torch.float32, torch.float64:
                 ahead._rehearse(lambda: rehearsals(dtype), groups := [])
                 print(any(groups))

@@ -217,9 +217,13 @@ def kernels_for(part: str, values: Tensor, durations: int = 0) -> Kernels:
     return kernels(values.device)
 
 
-def eager_triton(part: str, values: Tensor, *others: Tensor, durations: int = 0) -> Any:
-    """The Triton kernels, if their own autograd Functions can take these values. Else None."""
-    if is_compiling() or is_transformed() or kernels.name(values.device) != "triton":
+def eager_kernels(name: str, *values: Tensor) -> Any:
+    """The kernels of that name, if their own Functions can take these values. Else None."""
+    if is_compiling() or is_transformed() or kernels.name(values[0].device) != name:
         return None
-    is_served = all(x.numel() for x in (values, *others)) and _passes(part, values, durations)
-    return kernels(values.device) if is_served else None
+    return kernels(values[0].device) if all(map(Tensor.numel, values)) else None
+
+
+def eager_triton(part: str, *values: Tensor, durations: int = 0) -> Any:
+    chosen = eager_kernels("triton", *values)
+    return chosen if chosen and _passes(part, values[0], durations) else None

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k2grad.ops.transducer import numba_pairs
+from k2grad.ops.transducer import numba_loss as passes
 from k2grad.ops.transducer.lattice import Lattice, Pairs, Softmax, Weighted
-from k2grad.ops.transducer.numba_pairs import pair_gradients
+from k2grad.ops.transducer.numba_pairs import pair_gradients, pair_scores
 from k2grad.ops.transducer.numba_softmax import softmax_gradient, softmax_scores
 from k2grad.ops.transducer.numba_sweeps import sums, weigh
 from k2grad.ops.transducer.torch_kernels import connected_ranges
-from k2grad.runtime import ahead
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba.jit import borrowing_kernel
 
 __all__ = [
     "connected_ranges",
     "pair_gradients",
+    "pair_scores",
+    "passes",
     "softmax_gradient",
     "softmax_scores",
     "sums",
@@ -58,7 +58,8 @@ def best_windows(emit: Tensor, blank: Tensor, boundary: Tensor, width: int) -> T
     return torch.from_numpy(out).to(blank.device)
 
 
-def _pruned_step(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
+def rehearsals(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
+    """For `runtime.ahead`: the kernels that follow the first in a pruned step."""
     x, band = torch.zeros(1, 1, 1, dtype=dtype), torch.zeros(1, 1, 1, dtype=torch.float64)
     labels, edges = torch.zeros(1, 1, 1, dtype=torch.int64), torch.tensor([[0, 0, 0, 1]])
     softmax, given = Softmax(x[None], labels, 0, 0), Weighted(band, band, band)
@@ -70,8 +71,3 @@ def _pruned_step(dtype: torch.dtype) -> list[list[Callable[[], object]]]:
             lambda: pair_gradients(Pairs(x, x, labels[0], edges, 0), given),
         ],
     ]
-
-
-def pair_scores(pairs: Pairs) -> Tensors:
-    with ahead.expecting(lambda: _pruned_step(pairs.am.dtype)):
-        return numba_pairs.pair_scores(pairs)

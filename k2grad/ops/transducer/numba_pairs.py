@@ -8,6 +8,7 @@ cells, so its rounding errors would add up over the frames.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,15 +22,15 @@ from k2grad.runtime.function import Tensors
 from k2grad.runtime.numba import lanes
 from k2grad.runtime.numba.frames import array_of, tensors_like
 from k2grad.runtime.numba.intrinsics import take
-from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, is_set
+from k2grad.runtime.numba.jit import borrowing, borrowing_kernel, inlined, int64, is_set
 from k2grad.runtime.numba.threads import run_jobs, scratch, stoppably
 from k2grad.runtime.scores import LOWEST
 
 # The largest exp of each vector, which keeps every product of two a normal float32.
 _PEAK = 2.0**52
-_LOG_PEAKS = 2 * math.log(_PEAK)
 # The scale of a gradient's products, chosen likewise.
 _GRADIENT_PEAK = 2.0**70
+_PER_PRODUCT = _GRADIENT_PEAK / _PEAK**2
 _PADDING = 16  # the most lanes
 
 
@@ -119,11 +120,15 @@ def _cell_sum(row: _Row, time: int, position: int) -> float:
 
 
 @borrowing_kernel
-def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, sums: Array) -> None:
+def _scores(
+    stop: Array, row: _Row, memory: Array, scale: float, extras: Array, bands: tuple[Array, ...]
+) -> None:
+    """Each arc gets `scale` times its score, plus its position's entry of `extras` (2, S + 1)."""
+    emit, blank, sums = bands
     (frames, classes), positions = row.am.shape, len(row.lm)
     am_tops, end = take(memory, 0, np.float64, (frames,))
-    own, end = take(memory, end, np.float64, (4, positions))
-    lm_tops, own_emit, own_blank, blank_exps = own[0], own[1], own[2], own[3]
+    own, end = take(memory, end, np.float64, (5, _padded(positions)))
+    lm_tops, own_emit, own_blank, blank_exps, gaps = own[0], own[1], own[2], own[3], own[4]
     lowest_gap = _lowest_gap(row)
     for position in range(positions):
         own_emit[position] = row.lm[position, row.labels[position]]
@@ -149,16 +154,22 @@ def _scores(stop: Array, row: _Row, memory: Array, emit: Array, blank: Array, su
             blank_logit = logits[row.blank]
             blank_exp = math.exp(blank_logit - am_tops[time])
             for position in range(positions):
+                rest = products[np.uint64(time - low), position] * _PEAK**-2
+                gaps[position] = blank_exp * blank_exps[position] + rest
+            for at in range(0, positions, lanes.width(gaps)):
+                lanes.store(gaps, at, lanes.log(lanes.load_until(gaps, at, positions, 1.0)))
+            for position in range(positions):
                 label, index = np.uint64(row.labels[position]), np.uint64(row.first + position)
                 total = am_tops[time] + lm_tops[position]
                 if math.isfinite(total):
-                    rest = products[np.uint64(time - low), position] * _PEAK**-2
-                    gap = math.log(blank_exp * blank_exps[position] + rest)
+                    gap = gaps[position]
                     total = total + gap if gap > lowest_gap else _cell_sum(row, time, position)
                 if total < LOWEST:
                     continue
-                emit[frame, index] = logits[label] + own_emit[position] - total
-                blank[frame, index] = blank_logit + own_blank[position] - total
+                to_label = logits[label] + own_emit[position] - total
+                emit[frame, index] = scale * to_label + extras[0, index]
+                to_blank = blank_logit + own_blank[position] - total
+                blank[frame, index] = scale * to_blank + extras[1, index]
                 sums[frame, index] = total
 
 
@@ -209,74 +220,97 @@ def _gradients(
     stop: Array,
     row: _Row,
     memory: Array,
-    to_emit: Array,
-    to_blank: Array,
-    sums: Array,
+    factor: float,
+    given: tuple[Array, ...],
+    to_extras: Array,
     to_am: Array,
     to_lm: Array,
 ) -> None:
-    (frames, classes), positions = row.am.shape, len(row.lm)
-    am_tops, end = take(memory, 0, np.float64, (frames,))
-    own, end = take(memory, end, np.float64, (2, positions))
-    lm_tops, lm_blanks, lowest_gap = own[0], own[1], _lowest_gap(row)
+    """The bands' gradients count `factor` times, and are added up by position in `to_extras`."""
+    (frames, classes), positions, (to_emit, to_blank, sums) = row.am.shape, len(row.lm), given
+    by_frame, end = take(memory, 0, np.float64, (2, frames))
+    own, end = take(memory, end, np.float64, (4, _padded(positions)))
+    am_tops, am_blanks, lowest_gap = by_frame[0], by_frame[1], _lowest_gap(row)
+    lm_tops, lm_blanks, blank_exps, per_sums = own[0], own[1], own[2], own[3]
     am_exps, end = take(memory, end, row.am.dtype, (frames, _padded(classes)))
     lm_exps, end = take(memory, end, row.am.dtype, (positions, _padded(classes)))
     products, end = take(memory, end, row.am.dtype, (TILE, _padded(classes)))
     weights, end = take(memory, end, row.am.dtype, (frames + TILE, positions + TILE))
+    spans, end = take(memory, end, np.int64, (2, max(frames, positions) // TILE + 1, 2))
+    live, end = take(memory, end, np.int64, (frames, 2))
     _exponentiate(row.am, 0, frames, am_tops, am_exps)
     _exponentiate(row.lm, 0, positions, lm_tops, lm_exps)
-    scale = 0.0
-    for time in range(frames):
-        frame = np.uint64(row.begin + time)
-        for position in range(positions):
-            index = np.uint64(row.first + position)
-            size = abs(to_emit[frame, index] + to_blank[frame, index])
-            scale = size if scale < size < np.inf else scale
-    # Most cells are far from every likely path, and weigh less than the last bit of the others.
-    least = scale * row.eps / 1024
-    spans, end = take(memory, end, np.int64, (2, max(frames, positions) // TILE + 1, 2))
+    for position in range(positions):
+        lm_blanks[position] = 0.0
+        blank_exps[position] = math.exp(row.lm[position, row.blank] - lm_tops[position])
     for tile in range(spans.shape[1]):
         spans[0, tile, 0] = spans[1, tile, 0] = frames + positions
         spans[0, tile, 1] = spans[1, tile, 1] = 0
     for at in range(0, weights.size, lanes.width(weights)):
         lanes.store(weights, at, 0.0)
+    sizes = lanes.full(sums, 0.0)
+    for time in range(frames):
+        first = (row.begin + time) * sums.shape[1] + row.first
+        for at in range(first, first + positions, lanes.width(sums)):
+            both = lanes.load_until(to_emit, at, first + positions, 0.0)
+            both = both + lanes.load_until(to_blank, at, first + positions, 0.0)
+            both = lanes.maximum(both, 0.0 - both)
+            sizes = lanes.maximum(lanes.if_above(np.inf, both, both, 0.0), sizes)
+    # Most cells are far from every likely path, and weigh less than the last bit of the others.
+    scale = lanes.largest(sizes)
+    least = scale * row.eps / 1024
     for time in range(frames):
         frame = np.uint64(row.begin + time)
-        for position in range(positions):
-            index = np.uint64(row.first + position)
-            weight = -(to_emit[frame, index] + to_blank[frame, index])
-            gap = sums[frame, index] - am_tops[time] - lm_tops[position]
-            if least < abs(weight) <= scale and lowest_gap < gap < np.inf:
-                per_sum = _GRADIENT_PEAK * math.exp(-gap - _LOG_PEAKS)
-                weights[time, position] = weight / scale * per_sum
-                _widen(spans[0], time, position)
-                _widen(spans[1], position, time)
-    along = positions + TILE
-    _gradient_of_one_side(weights, (along, 1), spans[0], am_exps, lm_exps, scale, products, to_am)
-    _gradient_of_one_side(weights, (1, along), spans[1], lm_exps, am_exps, scale, products, to_lm)
-    for position in range(positions):
-        lm_blanks[position] = 0.0
+        emits, blanks = to_emit[frame, row.first :], to_blank[frame, row.first :]
+        low, high, first = 0, positions, (row.begin + time) * sums.shape[1] + row.first
+        while low < high and abs(emits[low]) + abs(blanks[low]) <= least:
+            low += 1
+        while low < high and abs(emits[high - 1]) + abs(blanks[high - 1]) <= least:
+            high -= 1
+        live[time, 0], live[time, 1], am_blanks[time] = low, high, 0.0
+        for at in range(low, high, lanes.width(sums)):
+            tops = lanes.load_until(lm_tops, at, high, 0.0) + am_tops[time]
+            below = tops - lanes.load_until(sums, first + at, first + high, 0.0)
+            lanes.store_until(per_sums, at, high, lanes.exp(below, NEGLIGIBLE))
+        blank_exp = math.exp(row.am[time, row.blank] - am_tops[time])
+        for position in range(np.uint64(low), np.uint64(high)):
+            by_emit, by_blank = emits[position], blanks[position]
+            if abs(by_emit) + abs(by_blank) <= least:
+                continue
+            weight, total = -(by_emit + by_blank), sums[frame, np.uint64(row.first) + position]
+            share = blank_exp * blank_exps[position] * per_sums[position]
+            if not lowest_gap < total - am_tops[time] - lm_tops[position] < np.inf:
+                share = math.exp(row.am[time, row.blank] - total + row.lm[position, row.blank])
+            elif least < abs(weight) <= scale:
+                weights[time, position] = weight / scale * per_sums[position] * _PER_PRODUCT
+                _widen(spans[0], time, int64(position))
+                _widen(spans[1], int64(position), time)
+            grad = by_blank + weight * share
+            grad += by_emit if row.labels[position] == row.blank else 0.0
+            am_blanks[time] += grad
+            lm_blanks[position] += grad
+    along, size = positions + TILE, scale * factor
+    _gradient_of_one_side(weights, (along, 1), spans[0], am_exps, lm_exps, size, products, to_am)
+    _gradient_of_one_side(weights, (1, along), spans[1], lm_exps, am_exps, size, products, to_lm)
     for time in range(frames):
         if is_set(stop):
             return
-        frame, am_blank = np.uint64(row.begin + time), 0.0
-        for position in range(positions):
-            index = np.uint64(row.first + position)
+        frame = np.uint64(row.begin + time)
+        for position in range(live[time, 0], live[time, 1]):
+            index, spot = np.uint64(row.first + position), np.uint64(position)
             by_emit, by_blank = to_emit[frame, index], to_blank[frame, index]
             if abs(by_emit) + abs(by_blank) <= least:
                 continue
-            weight, label, total = -(by_emit + by_blank), row.labels[position], sums[frame, index]
-            if weights[time, position] == 0.0 and not abs(weight) <= least:
-                _add_cell(row, time, position, total, weight, to_am, to_lm)
-            to_am[time, np.uint64(label)] += by_emit
-            to_lm[position, np.uint64(label)] += by_emit
-            share = math.exp(row.am[time, row.blank] - total + row.lm[position, row.blank])
-            grad = by_blank + weight * share + (by_emit if label == row.blank else 0.0)
-            am_blank += grad
-            lm_blanks[position] += grad
-        to_am[time, row.blank] = am_blank
+            weight, label = -(by_emit + by_blank), np.uint64(row.labels[spot])
+            if weights[time, spot] == 0.0 and not abs(weight) <= least:
+                _add_cell(row, time, position, sums[frame, index], factor * weight, to_am, to_lm)
+            to_am[time, label] += factor * by_emit
+            to_lm[spot, label] += factor * by_emit
+            to_extras[0, index] += by_emit
+            to_extras[1, index] += by_blank
+        to_am[time, row.blank] = factor * am_blanks[time]
     for position in range(positions):
-        to_lm[position, row.blank] = lm_blanks[position]
+        to_lm[position, row.blank] = factor * lm_blanks[position]
 
 
 def _for_each_row(pairs: Pairs, work: Any) -> None:
@@ -298,30 +332,42 @@ def _for_each_row(pairs: Pairs, work: Any) -> None:
     run_jobs(run, order, sum(cells) * (am.shape[2] // 16 + 4))
 
 
-def pair_scores(pairs: Pairs) -> Tensors:
+def pair_bands(pairs: Pairs, scale: float, extras: Array) -> Array:
+    """(3, B, T, S + 1). `extras` is (B, 2, S + 1)."""
     out = np.empty((3, *pairs.am.shape[:2], pairs.lm.shape[1]))
 
     def work(index: int, row: _Row, memory: Array) -> None:
         out[:2, index], out[2, index] = -np.inf, 0.0
-        stoppably(_scores, row, memory, *out[:, index])
+        stoppably(_scores, row, memory, scale, extras[index], tuple(out[:, index]))
 
     _for_each_row(pairs, work)
-    return tensors_like(pairs.am, *out)
+    return out
+
+
+def band_gradients(pairs: Pairs, bands: Sequence[Array], factors: Array) -> tuple[Array, ...]:
+    """Those of am, lm and the extras. Only the first two have each row's finite factor in them."""
+    to_am, to_lm = (np.empty(x.shape, f"f{x.element_size()}") for x in pairs[:2])
+    to_extras = np.zeros((len(to_lm), 2, to_lm.shape[1]))
+
+    def work(index: int, row: _Row, memory: Array) -> None:
+        own, is_silent = [], factors[index] == 0  # even if the row is NaN
+        for grad, begin, vectors in (to_am, row.begin, row.am), (to_lm, row.first, row.lm):
+            end = begin if is_silent else begin + len(vectors)
+            grad[index, :begin] = grad[index, end:] = 0.0
+            own.append(grad[index, begin:end])
+        if not is_silent:
+            given = tuple([band[index] for band in bands])
+            stoppably(_gradients, row, memory, factors[index], given, to_extras[index], *own)
+
+    _for_each_row(pairs, work)
+    return to_am, to_lm, to_extras
+
+
+def pair_scores(pairs: Pairs) -> Tensors:
+    extras = np.zeros((len(pairs.lm), 2, pairs.lm.shape[1]))
+    return tensors_like(pairs.am, *pair_bands(pairs, 1.0, extras))
 
 
 def pair_gradients(pairs: Pairs, given: Weighted) -> Tensors:
     bands = [array_of(band, np.float64) for band in given[:3]]
-    to_am, to_lm = (np.empty(x.shape, f"f{x.element_size()}") for x in pairs[:2])
-
-    def work(index: int, row: _Row, memory: Array) -> None:
-        own = []
-        for grad, begin, count in (
-            (to_am, row.begin, len(row.am)),
-            (to_lm, row.first, len(row.lm)),
-        ):
-            grad[index, :begin] = grad[index, begin + count :] = 0.0
-            own.append(grad[index, begin : begin + count])
-        stoppably(_gradients, row, memory, *(band[index] for band in bands), *own)
-
-    _for_each_row(pairs, work)
-    return tensors_like(pairs.am, to_am, to_lm)
+    return tensors_like(pairs.am, *band_gradients(pairs, bands, np.ones(len(pairs.am)))[:2])

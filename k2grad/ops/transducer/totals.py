@@ -1,6 +1,7 @@
 """From a loss's checked arguments to the loss, and to occupancies in k2's layout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch.nn.functional import pad
 
 from k2grad.ops.transducer import bands, checks
 from k2grad.ops.transducer.bands import Bands
-from k2grad.ops.transducer.inputs import Logits, Smoothed
-from k2grad.ops.transducer.lattice import Options, eager_triton
+from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
+from k2grad.ops.transducer.lattice import Options, eager_kernels, eager_triton
 from k2grad.ops.transducer.operations import lattice_totals
+from k2grad.ops.transducer.whole import whole_loss
+from k2grad.runtime import ahead
 from k2grad.runtime.checks import check_reduction
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.fused import Reduction
@@ -71,18 +74,20 @@ def by_steps(given: Logits | Smoothed, options: Options) -> Tensors:
 
 
 def loss(given: Logits | Smoothed, options: Options) -> Tensors:
-    """As `of_bands`. On a GPU, the usual options take all the steps in one Function."""
+    """As `of_bands`. With the usual options, an eager call takes all the steps in one Function."""
+
+    def by(chosen: Any) -> Tensors:
+        if not chosen:
+            return by_steps(given, options)
+        return whole_loss(chosen.passes, given, options, by_steps)
+
     if isinstance(given, Logits):
-        part, is_usual = "logits loss", not given.use_hat and given.clamp <= 0
-        durations = len(given.durations)
-    else:
-        scales = given.lm_only_scale, given.am_only_scale
-        part, is_usual = (
-            "smoothed loss" if given.am_only_scale else "pairs loss",
-            min(scales) >= 0 and sum(scales) < 1,
-        )
-        durations = 0
-    if is_usual and (triton_kernels := eager_triton(part, *given.scores, durations=durations)):
-        found: Tensors = triton_kernels.fused_loss(given, options, by_steps)
-        return found
-    return by_steps(given, options)
+        is_usual, count = not given.use_hat and given.clamp <= 0, len(given.durations)
+        return by(is_usual and eager_triton("logits loss", *given.scores, durations=count))
+    scores, _, _, lm_scale, am_scale = given
+    is_usual = min(lm_scale, am_scale) >= 0 and lm_scale + am_scale < 1
+    if not (scores[0].is_cpu and (by_numba := eager_kernels("numba", *scores))):
+        return by(is_usual and eager_triton("smoothed loss" if am_scale else "pairs loss", *scores))
+    has_extras = am_scale or options.delay_penalty or options.rnnt_type == "constrained"
+    with ahead.expecting(lambda: by_numba.rehearsals(result_dtype(*scores))):
+        return by(is_usual and not has_extras and by_numba)

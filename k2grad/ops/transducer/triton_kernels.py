@@ -1,8 +1,8 @@
 """The transducer's Triton kernels. None of them waits for the device."""
 
 from k2grad.ops.transducer import torch_kernels
+from k2grad.ops.transducer import triton_loss as passes
 from k2grad.ops.transducer.lattice import Lattice
-from k2grad.ops.transducer.triton_loss import fused_loss
 from k2grad.ops.transducer.triton_pair_gradients import pair_gradients
 from k2grad.ops.transducer.triton_pairs import pair_scores
 from k2grad.ops.transducer.triton_pruning import best_windows, connected_ranges, pruned_lm
@@ -15,9 +15,9 @@ __all__ = [
     "best_windows",
     "connected_ranges",
     "flagged_targets",
-    "fused_loss",
     "pair_gradients",
     "pair_scores",
+    "passes",
     "pruned_lm",
     "softmax_gradient",
     "softmax_scores",

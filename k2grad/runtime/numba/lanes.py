@@ -198,9 +198,20 @@ def exp(v: _Emitter, x: Vector, lowest: Vector) -> Vector:
     return v.if_above(lowest, x, 0.0, v.mul(series, power))
 
 
-@_operation()
-def log1p(v: _Emitter, x: Vector) -> Vector:
+def _log1p(v: _Emitter, x: Vector) -> Vector:
     """log(1 + x) for x from 0 to 1, as 2 * atanh(x / (2 + x))."""
     ratio = v.builder.fdiv(x, v.add(x, 2.0))
     terms = [2 / (2 * n + 1) for n in range(7 if v.is_single else 16)]
     return v.mul(ratio, v.horner(terms, v.mul(ratio, ratio)))
+
+
+log1p = _operation()(_log1p)
+
+
+@_operation()
+def log(v: _Emitter, x: Vector) -> Vector:
+    """For float64 lanes. It stops at the log of the least normal number."""
+    exponent = v.exponent(x)
+    bits = v.builder.or_(v.builder.and_(v.bits(x), v.ints(2**52 - 1)), v.bits(v.of(1.0)))
+    excess = v.sub(v.builder.bitcast(bits, v.type), 1.0)
+    return v.add(v.mul(exponent, math.log(2)), _log1p(v, excess))

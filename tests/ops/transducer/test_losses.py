@@ -147,6 +147,19 @@ def test_a_cell_with_every_class_masked_has_no_way_out(kind):
     assert all(grad.isfinite().all() for grad in grads(ours, inputs))
 
 
+@pytest.mark.parametrize("weight", [-3.0, INF])
+def test_icefalls_smoothing_with_a_weight_for_each_row(weight):
+    ours, theirs, inputs = both("smoothed", batch(MIXED), scales=(0.25, 0.0))
+    weights = torch.tensor([2.0, weight, 0.0, 1.0, weight, -0.5], dtype=ours.dtype)
+    found = torch.autograd.grad(ours, inputs, weights)
+    rows = [0, 2, 5] if weight == INF else [0, 2, 4, 5]
+    for grad, wanted in zip(
+        found, grads(theirs[rows] @ weights[rows].double(), inputs), strict=True
+    ):
+        close(grad[rows], wanted[rows])
+        assert not grad[1].any()  # which has no path
+
+
 @kinds
 @pytest.mark.parametrize("bad", [NAN, INF])
 def test_nan_stays_in_its_row(kind, bad):
