@@ -14,7 +14,7 @@ from k2grad.runtime.waits import Question
 
 # Smaller graphs cost little to read whole, and are often of one size without being copies.
 MIN_ARCS_EACH = 1 << 12
-# The layouts of the last single graphs, such as a denominator, newest first. They hold no scores.
+# The layouts of the last single graphs, such as a denominator, newest first.
 _recent: list[Record[PreparedGraphs]] = []
 _MAX_RECENT, _MAX_RECENT_ARCS = 2, 1 << 21
 

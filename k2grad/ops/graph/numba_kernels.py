@@ -36,7 +36,8 @@ _MIN_SHARED = 3
 _MAX_WIDE_ROWS = 4
 # A numerator of more nodes than this is looked at on so many frames, before its ring is chosen.
 _FEW_NODES, _SAMPLES = 96, 32
-_BLOCK_WITHOUT_GRADIENT = 8
+# With no gradient, a block has at least so many frames, and about so many values.
+_FEWEST_FRAMES, _BLOCK_VALUES = 8, 1 << 15
 _ARCS_A_BATCH = 1 << 15
 _VECTOR = 8  # float64 values, which also fill a cache line
 
@@ -224,7 +225,11 @@ def _would_underflow(problem: _Problem, job: _Job) -> bool:
     winners = frames.take(graph.columns, 1).argmax(1).tolist()
     if winners.count(winner := winners[0]) < len(winners) - 2:
         return False
-    return bool(4 * np.count_nonzero(graph.node_slots == winner) > graph.final)
+    if 4 * np.count_nonzero(graph.node_slots == winner) <= graph.final:
+        return False
+    # A trained model's tokens may lie between the samples.
+    winners = problem.log_probs[row, first : first + length].take(graph.columns, 1).argmax(1)
+    return bool(4 * np.count_nonzero(winners != winner) < graph.final)
 
 
 def _run(problem: _Problem, job: _Job) -> None:
@@ -267,9 +272,9 @@ class _Sweep:
         forward, slots = len(graph.splits) - 1 - states, -(-len(graph.columns) // ring.items)
         frame, step = forward + slots + 2, (states + 2) * is_counted
         self.sizes = sweeps.Sizes(nodes, forward, slots, frame, states, step)
-        block = _BLOCK_WITHOUT_GRADIENT
-        if self.goes_back:
-            block = block_length(steps, (frame + step) * ring.size)
+        block = block_length(steps, (frame + step) * ring.size)
+        if not self.goes_back:
+            block = min(block, max(_FEWEST_FRAMES, _BLOCK_VALUES // (frame * ring.size)))
         self.blocks = list(itertools.pairwise([*range(0, steps, block), steps]))
         kept, table = min(block, steps), (slots + 1) * ring.size
         is_apart = is_counted and self.problem.weights is None

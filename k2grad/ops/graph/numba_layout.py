@@ -149,22 +149,22 @@ def _fill_slices(
     """The arrays of entries, from those of the groups' members. `sizes` is (slices, items)."""
     (slices, items), padding = sizes.shape, _MAX_BANDED_PADDING if is_banded else _MAX_PADDING
     keys = reads - (groups & (items - 1)) if is_banded else reads
-    # NumPy sorts 16 bits by radix.
-    order = keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
     splits, is_aligned = np.zeros(slices + 1, np.int64), np.empty(slices, bool)
     longest = np.ascontiguousarray(sizes.T).max(0)
     rows = padding * int(longest.sum())  # at most; pages that are not written cost nothing
     tables = [np.zeros(size, np.uint32) for size in (rows * items, rows, rows * items)]
+    order, rows_of = np.empty(len(keys), np.uint32), np.empty(len(keys), np.int32)
     _fill_rows(
-        order.view(np.uint64), groups.view(np.uint64), keys, reads, weights, longest, padding,
-        np.uint64(items.bit_length() - 1),
-        np.zeros((3, sizes.size), np.int64), np.empty_like(order), splits, is_aligned, *tables,
+        splits_of(np.bincount(keys)), order, groups.view(np.uint64), keys, reads, weights, longest,
+        padding, np.uint64(items.bit_length() - 1), np.zeros((3, sizes.size), np.int64), rows_of,
+        splits, is_aligned, *tables,
     )  # fmt: skip
     return splits, is_aligned, *tables
 
 
 @borrowing_kernel
 def _fill_rows(
+    key_starts: Array,
     order: Array,
     groups: Array,
     keys: Array,
@@ -183,6 +183,9 @@ def _fill_rows(
 ) -> None:
     """Aligned, a slice needs a new row for each new key, and for a group's second use of one."""
     last_keys, last_rows, filled, lengths = zeros[0], zeros[1], zeros[2], splits[1:]
+    for i in range(len(keys)):  # a counting sort, as NumPy's is that quick only for 16 bits
+        order[key_starts[keys[i]]] = i
+        key_starts[keys[i]] += 1
     for member in order:
         group, key = groups[member], keys[member]
         at = group >> item_bits
