@@ -106,3 +106,16 @@ def test_symbols_stay_text_in_drawings():
     graph.labels_sym = graph.aux_labels_sym = k2.SymbolTable.from_str('<b>"x 1\n\\N&lt; 2')
     source = k2.to_dot(graph, title="<i>t</i>").source
     assert r'label="<b>\"x:\\N&amp;lt;/0"' in source and 'label="<i>t</i>"' in source
+
+
+def test_a_total_near_the_lowest_float_leaves_other_rows_their_paths():
+    masked = k2.Fsa.from_str("0 1 -1 -3.4e38\n1")
+    lattice = k2.create_fsa_vec([masked, k2.linear_fsa([1, 2, 3]), k2.linear_fsa([4, 5])])
+    lattice.aux_labels = lattice.labels.clone()
+    paths = k2.Nbest.from_lattice(lattice, 2, use_double_scores=False, nbest_scale=1.0).fsa
+    assert [paths[i].labels.tolist() for i in range(3)] == [[-1], [1, 2, 3, -1], [4, 5, -1]]
+
+
+def test_a_ragged_index_needs_one_axis_of_values():
+    with pytest.raises(ValueError, match="1-D"):
+        k2.ragged.index(torch.zeros(3, 2), k2.RaggedTensor([[0, 1], [2]]))

@@ -163,8 +163,8 @@ class Fsa:
 
     @property
     def arcs(self) -> RaggedArc:
-        """The arcs as a `RaggedArc`, with the present scores written into them."""
-        self._arcs._scores = self._tensor_attr["scores"]
+        """The arcs as a `RaggedArc`, whose `values()` hold the present scores."""
+        self._arcs._scores = self._tensor_attr["scores"].detach()
         return self._arcs
 
     @property

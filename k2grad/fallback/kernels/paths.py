@@ -77,7 +77,7 @@ def share_states(
         first, final = state_splits[graph], state_splits[graph + 1] - 1
         has_path[graph] = first < final and np.isfinite(backward[first])
         for state in range(first, final + 1):
-            total = number(0.5) * (forward[final] + backward[first])
+            total = number(0.5) * forward[final] + number(0.5) * backward[first]
             leaving = range(arc_splits[state], arc_splits[state + 1])
             whole, passed = number(-np.inf), number(0)
             for arc in leaving:
@@ -107,7 +107,7 @@ def sample_paths(
     steps = 0
     for path in range(counters[0], len(splits) - 1):
         state, point = starts[path // num_paths], number(path % num_paths + 0.5) / number(num_paths)
-        count = int64(splits[path])
+        count, is_due = int64(splits[path]), steps > STEPS_AT_ONCE
         while True:
             chosen, above = -1, number(1)
             for arc in range(arc_splits[state], arc_splits[state + 1]):
@@ -120,10 +120,11 @@ def sample_paths(
                 break
             if count < len(paths):
                 paths[count] = chosen
+            steps += chosen + 1 - arc_splits[state]
             count, state, width = count + 1, dest[chosen], above - below[chosen]
             point = (point - below[chosen]) / width if width > 0 else number(0.5)
-        if count > len(paths) or steps > STEPS_AT_ONCE:
+        if count > len(paths) or is_due:
             counters[0], wanted[0] = path, count
             return False
-        splits[path + 1], steps = count, steps + count - splits[path]
+        splits[path + 1], steps = count, steps + 1
     return True

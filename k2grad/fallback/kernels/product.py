@@ -132,6 +132,10 @@ def intersect(
                         table[slot], num_states = num_states, num_states + 1
                     dest = table[slot] - first
                 out[arc, 0], out[arc, 1], out[arc, 2], out[arc, 3] = state - first, dest, label, 0
+            a_size, b_size = a_span[1] - a_span[0], b_span[1] - b_span[0]
+            steps += (
+                min(a_size, b_size) if mode < A_FIRST else a_size if mode == A_FIRST else b_size
+            )
             state, num_arcs, steps = state + 1, num_arcs + count, steps + count + 1
             arc_splits[state] = num_arcs
         if num_states > first:  # the final state comes last, so only now has it a number

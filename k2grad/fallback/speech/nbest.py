@@ -107,9 +107,11 @@ class Nbest:
         by_lattice, _, distinct = _along(outputs, drawn)._rows().distinct()
         splits, entries = select_rows(drawn.shape.row_splits(2), upload(distinct, device))
         arcs, firsts = gather(drawn.values, entries), splits.cpu().numpy()
-        labels = old.labels[arcs.cpu().numpy()]  # each path ends with the one -1 that it has
-        firsts = firsts - np.arange(len(firsts), dtype=np.int32)
-        chain, _ = follow_labels(labels[labels != -1], firsts, chains.linear)
+        labels = old.labels[arcs.cpu().numpy()]
+        kept = np.flatnonzero(labels != -1)
+        chain, _ = follow_labels(
+            labels[kept], kept.searchsorted(firsts).astype(np.int32), chains.linear
+        )
         graphs = adopt(chain.to(device), False, gather(lattice.scores, arcs))
         graphs.aux_labels = select_attribute(lattice, "aux_labels", outputs, arcs)
         paths = RaggedTensor(shape_from_splits([splits]), arcs.clone())

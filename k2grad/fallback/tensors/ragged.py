@@ -16,7 +16,6 @@ from k2grad.fallback.missing import PartOfK2, refuse
 from k2grad.fallback.tensors import shape as shapes
 from k2grad.fallback.tensors.shape import RaggedShape, create_ragged_shape2, random_ragged_shape
 from k2grad.ops.index.functions import gather, index_and_sum, index_select
-from k2grad.ops.index.routes import NUMBA_TYPES
 from k2grad.ops.index.rows import Rows
 from k2grad.runtime.checks import as_int, check_same_device
 from k2grad.runtime.devices import upload
@@ -205,10 +204,7 @@ class RaggedTensor(PartOfK2):
 
     def tolist(self) -> list[Any]:
         """Return the values as nested Python lists."""
-        values: Any = self._values
-        if values.numel() > 200 and values.dtype in NUMBA_TYPES:  # then this is the faster list
-            values = memoryview(values.numpy(force=True))
-        return shapes.nest(self._shape, values.tolist())
+        return shapes.nest(self._shape, self._values.tolist())
 
     def _rows(self) -> Rows:
         return Rows(self._shape, self._values)
@@ -591,7 +587,7 @@ def index(src: Tensor, indexes: RaggedTensor, default_value: float | None = None
     Raises:
         IndexError: If an index is out of range.
     """
-    return _paired(indexes.shape, index_select(src, indexes.values, default_value or 0))
+    return RaggedTensor(indexes.shape, index_select(src, indexes.values, default_value or 0))
 
 
 def simple_ragged_index_select(src: Tensor, indexes: RaggedTensor) -> Tensor:

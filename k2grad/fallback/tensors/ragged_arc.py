@@ -54,7 +54,7 @@ class RaggedArc(PartOfK2):
         graph numbers its states from 0.
         """
         if (scores := self._scores) is not None:
-            flat.score_column(self._flat.values.data).copy_(scores.detach())
+            flat.score_column(self._flat.values.data).copy_(scores)
             self._scores = None
         return self._flat.values
 

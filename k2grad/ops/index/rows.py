@@ -97,10 +97,13 @@ class Rows:
 
     def without(self, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The splits and the values that are left, once those in a mask are dropped."""
-        splits, device = self._checked_splits()[0], mask.device
+        if not row_kernels(self.values):  # which keeps a device's lists where they are
+            left = mask.logical_not().nonzero()[:, 0].int()
+            return torch.searchsorted(left, self.splits, out_int32=True), gather(self.values, left)
+        splits = self._checked_splits()[0]
         new_splits, kept = np.empty_like(splits), np.empty(mask.numel(), np.int32)
-        count = numba_rows.kept_entries(splits, mask.cpu().numpy(), new_splits, kept)
-        return upload(new_splits, device), gather(self.values, upload(kept[:count], device))
+        count = numba_rows.kept_entries(splits, mask.numpy(), new_splits, kept)
+        return torch.from_numpy(new_splits), gather(self.values, torch.from_numpy(kept[:count]))
 
     def order(self, descending: bool) -> Tensor:
         if not row_kernels(self.values):  # which keeps a device's lists where they are
