@@ -137,6 +137,9 @@ _K2_RNNT = "k2.rnnt_loss({}, y, 0, boundary).backward()"
 # Each of the other calls, and a peer's way to do its job, if there is one.
 OTHERS = {
     _TORCH_CTC.replace("torch", "k2grad"): _TORCH_CTC,
+    _TORCH_CTC.replace("torch", "k2grad").replace("tokens", "tokens, fused_log_softmax=True"): (
+        _TORCH_CTC.replace("x.", "x.log_softmax(2).")
+    ),
     "k2grad.intersect_tot_scores(graphs, x).sum().backward()": _TORCH_CTC,
     "k2grad.nn.functional.lfmmi_loss(x, graphs, topo).backward()": (
         f"({_TOTALS.format('k2.index_fsa(topos, zeros)')} - {_TOTALS.format('graphs')})"
@@ -145,6 +148,10 @@ OTHERS = {
     "k2grad.nn.functional.rnnt_loss(joint, y.int(), frames.int(), tokens.int(), 0).backward()": (
         _K2_RNNT.format("joint")
     ),
+    "k2grad.nn.functional.joint_rnnt_loss(x, lm, torch.add, y, frames, tokens, blank=0)"
+    ".backward()": _K2_RNNT.format("x[:, :, None] + lm[:, None]"),
+    "k2grad.nn.functional.tdt_loss(joint, y.clamp(max=2), frames, tokens, [0, 1, 2], blank=0)"
+    ".backward()": None,
     "k2grad.forced_align(log_probs, y, frames, tokens)": (
         "k2.shortest_path(k2.intersect_dense(k2.ctc_graph(targets), dense, 10.0), True)"
     ),

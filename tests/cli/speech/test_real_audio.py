@@ -211,7 +211,7 @@ def test_a_folder_that_is_no_model(run):
 
 @pytest.mark.cuda
 @pytest.mark.triton
-@pytest.mark.parametrize("loss", ["ctc", "mmi", "rnnt"])
+@pytest.mark.parametrize("loss", ["mmi", "rnnt"])  # the first takes CTC's kernels too
 def test_training_on_a_gpu_gives_the_cpu_s_losses(run, references, counted, monkeypatch, loss):
     pytest.importorskip("lhotse")
     from lhotse import CutSet, Recording, SupervisionSegment

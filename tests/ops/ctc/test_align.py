@@ -73,7 +73,7 @@ def test_real_speech():
 
 
 @backend_free
-@pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (3500, 1500), (3073, 2900)])
+@pytest.mark.parametrize(("frames", "tokens"), [(1024, 300), (1025, 3), (2100, 1100), (3073, 2900)])
 def test_inputs_of_several_blocks(frames, tokens):
     if tokens > 2000 and route.device == "cuda" and not gpu.IS_REAL:
         pytest.skip("slow on simgpu, where test_sizes.py lowers the window instead")

@@ -137,6 +137,7 @@ def test_nan_padding_and_no_path(route, log_semiring):
         same_with_gradients(actual[1:], expected[1:], [graphs.scores])
 
 
+@support.backend_free
 @routes
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_finite_differences_to_second_order(monkeypatch, kernels, route, checkpoints):
