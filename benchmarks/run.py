@@ -8,6 +8,7 @@ or those that hold the given words: see calls.py.
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -42,14 +43,15 @@ def first_call(kind: str) -> float:
 
 
 def report_first_calls() -> None:
+    """The ratios are to the time of importing torch, which is taken just before."""
+    timed = "import time; t = time.perf_counter(); import torch; print(time.perf_counter() - t)"
     for kind in ("ctc", "lfmmi", "lfmmi-other", "pruned"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
+                importing = float(subprocess.check_output([sys.executable, "-c", timed]))
                 seconds = measure.in_new_process("--first-call", kind, NUMBA_CACHE_DIR=cache)
-                print(
-                    f"| {FIRST_CALL} | {kind}, {state} cache | {1e3 * seconds:,.0f} | | |",
-                    flush=True,
-                )
+                row = f"{kind}, {state} cache | {1e3 * seconds:,.0f} | {seconds / importing:.2f}"
+                print(f"| {FIRST_CALL} | {row} | |", flush=True)
 
 
 def main() -> None:
