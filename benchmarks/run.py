@@ -36,7 +36,9 @@ def first_call(kind: str) -> float:
         loss = loss + k2grad.rnnt_loss_pruned(logits, symbols, ranges, 0)
     else:
         k2 = k2grad.get_backend()
-        graphs = k2.ctc_graph([[1, row + 2] for row in range(8)], modified=kind == "lfmmi-other")
+        graphs = k2.ctc_graph([[1, row + 2] for row in range(8)])
+        if kind == "lfmmi-other":  # with scores, they take the kernels for any graph
+            graphs.scores = -torch.rand(graphs.num_arcs)
         loss = k2grad.nn.functional.lfmmi_loss(values, graphs, k2.ctc_topo(31))
     loss.backward()
     return time.perf_counter() - start

@@ -48,8 +48,8 @@ def read_blocks(path: FilePath) -> Iterator[str]:
         try:
             stream = importlib.import_module(module).open(file) if module else file
             # Three bytes hold the mark. Given more, json would take a NUL symbol for UTF-16.
-            start, others = stream.read(3), iter(lambda: stream.read(_BLOCK_BYTES), b"")
-            for text in codecs.iterdecode(chain([start], others), json.detect_encoding(start)):
+            start, others = stream.read(_BLOCK_BYTES), iter(lambda: stream.read(_BLOCK_BYTES), b"")
+            for text in codecs.iterdecode(chain([start], others), json.detect_encoding(start[:3])):
                 whole, end, rest = (rest + text).rpartition("\n")
                 yield (block := unix_lines(whole + end))
                 lines += count_newlines(block)

@@ -137,3 +137,9 @@ def test_a_vocabulary_with_an_infinite_id_is_named(tmp_path):
     (tmp_path / "vocab.json").write_text('{"a": 0, "b": Infinity}')
     with pytest.raises(ValueError, match=r"vocab\.json: this is not a JSON object of tokens"):
         Tokens.read(tmp_path / "vocab.json")
+
+
+def test_a_binary_file_is_named_so_though_its_first_bytes_are_not_zero(tmp_path):
+    (path := tmp_path / "G.fst").write_bytes(b"\xd6\xfd\xb2\x7e\x06\0\0\0vector")
+    with pytest.raises(ValueError, match="not a text file"):
+        read_fields(path)

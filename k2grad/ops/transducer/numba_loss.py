@@ -18,6 +18,7 @@ from k2grad.ops.transducer.numba_sweeps import sums, weigh
 from k2grad.ops.transducer.whole import pairs_of
 from k2grad.runtime.function import Tensors
 from k2grad.runtime.fused import Reduction
+from k2grad.runtime.numba.frames import array_of
 
 
 def _pairs(given: Smoothed) -> Pairs:
@@ -57,9 +58,9 @@ def backward(given: Smoothed, weighted: Weighted, *more: Tensor) -> Tensors:
     pairs, weight = _pairs(given), given.lm_only_scale
     assert weighted.weights is not None
     factors = np.full(len(pairs.am), weighted.scale) * weighted.weights.numpy(force=True)
-    bands = [x.contiguous().numpy() for x in weighted[:3]]
+    bands = [array_of(x, np.float64) for x in weighted[:3]]
     if not math.isfinite(sum(factors.tolist())):  # an occupancy of 0 must still give 0
-        bands[:2] = (weigh(x, torch.from_numpy(factors)).numpy() for x in weighted[:2])
+        bands[:2] = (weigh(*map(torch.from_numpy, (x, factors))).numpy() for x in bands[:2])
         factors = np.ones_like(factors)
     to_am, to_lm, to_extras = band_gradients(pairs, bands, factors * (1 - weight))
     grads = torch.from_numpy(to_am), torch.from_numpy(to_lm)
