@@ -24,7 +24,7 @@ from k2grad.fallback.kernels.growing import FIRST_ROWS, run_growing
 from k2grad.fallback.kernels.paths import reachable
 from k2grad.fallback.tensors.ragged import RaggedTensor
 from k2grad.runtime.arrays import Array, ranges_of, splits_of
-from k2grad.runtime.numba.threads import run_jobs, stoppably
+from k2grad.runtime.numba.threads import run_one, stoppably
 
 MAX_EPSILON_PATH_ARCS = 2**28
 
@@ -75,8 +75,8 @@ def _best_paths(old: Columns, starts: Array, ends: Array) -> _Paths:
     arguments = starts.nonzero()[0], ends, graph, best, scratch, limit, counters
     buffers = [np.empty((FIRST_ROWS, 3), np.int32), np.empty(FIRST_ROWS, np.int32)]
     search = partial(cast(Any, stoppably), kernel.best_epsilon_paths, *arguments)
-    run = partial(run_growing, search, buffers)
-    run_jobs(run, [lambda wanted: _check_length(wanted[1])], len(epsilons) ** 2)  # at the worst
+    worst = len(epsilons) ** 2
+    run_one(run_growing, search, buffers, lambda wanted: _check_length(wanted[1]), work=worst)
     rows, arcs = buffers[0][: counters[kernel.PATHS]], buffers[1][: counters[kernel.ARCS]]
     if counters[kernel.FAULT]:
         number = old.state_splits.searchsorted(counters[kernel.FAULT] - 1, "right") - 1

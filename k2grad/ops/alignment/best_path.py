@@ -7,7 +7,7 @@ import numpy as np
 from k2grad.ops.alignment import numba_kernels as kernels
 from k2grad.ops.alignment.numba_kernels import AFTER, EPSILON, ON
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.threads import run_jobs, stoppably
+from k2grad.runtime.numba.threads import run_one, stoppably
 from k2grad.runtime.viterbi import Viterbi
 
 START = 0
@@ -100,5 +100,5 @@ class Trellis(Viterbi):
         gains = np.full(frames.shape[1] + 3, -np.inf)
         graph = self.nodes[low:], self._sources, low, arcs
         arguments = *graph, frames, self._extras[block], gains, table.reshape(rows, -1)
-        run_jobs(lambda _: stoppably(kernels.sweep, *arguments), [0], len(frames) * scores.size)
+        run_one(stoppably, kernels.sweep, *arguments, work=len(frames) * scores.size)
         return table

@@ -13,7 +13,7 @@ import numpy as np
 from k2grad.ops.beam.layout import uint64
 from k2grad.runtime.arrays import Array, splits_of
 from k2grad.runtime.numba.jit import borrowing_kernel, inlined, int64, is_set
-from k2grad.runtime.numba.threads import run_jobs, stoppably
+from k2grad.runtime.numba.threads import run_one, stoppably
 
 GRAM = np.dtype(
     [
@@ -91,7 +91,7 @@ def follow_each(grams: Array, histories: Array, words: Array) -> tuple[Array, Ar
     if len(after) and not 0 <= after.min() <= after.max() < len(grams) - 1:
         raise IndexError("a history is not a row of the table")
     each = np.array(np.broadcast_to(words, after.shape), np.int64)
-    run_jobs(lambda _: stoppably(_follow_each, grams, after, each, scores), [0], 20 * len(after))
+    run_one(stoppably, _follow_each, grams, after, each, scores, work=20 * len(after))
     return scores, after
 
 
@@ -153,5 +153,5 @@ def tabulate(orders: Sequence[Order], absent: float) -> Array:
         _fill(grams, parents, words, rows, *(np.asarray(x, np.float32) for x in order[1:]))
         parents, begin, end = rows[len(order.words) :], end, firsts[-1]
     grams["first"][begin:], grams["score"][0] = end, absent
-    run_jobs(lambda _: stoppably(_link, grams), [0], 20 * len(grams))
+    run_one(stoppably, _link, grams, work=20 * len(grams))
     return grams

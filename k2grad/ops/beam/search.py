@@ -7,7 +7,7 @@ import numpy as np
 from k2grad.ops.beam import numba_kernels as kernels
 from k2grad.ops.beam.layout import HYPOTHESIS, NO_WORD, STEP, Network, Workspace
 from k2grad.runtime.arrays import Array
-from k2grad.runtime.numba.threads import run_jobs, stoppably
+from k2grad.runtime.numba.threads import run_one, stoppably
 
 MOST_STATES = 10_000
 _MOST_FRAMES = 2**31 - 1
@@ -45,7 +45,7 @@ class Search:
             raise ValueError(f"an utterance can have at most {_MOST_FRAMES} frames")
         settled: list[Array] = []
         # The kernel returns between frames, so only a long frame is worth a thread's waking.
-        run_jobs(lambda _: self._advance(frames, settled), [0], len(self._live) * frames.shape[1])
+        run_one(self._advance, frames, settled, work=len(self._live) * frames.shape[1])
         return join_steps([np.empty(0, STEP), *settled])
 
     def _advance(self, frames: Array, settled: list[Array]) -> None:

@@ -17,6 +17,9 @@ from k2grad.runtime.versions import is_compiling, is_transformed
 class Loss(Protocol):
     """A `Call` that can run. All that is large is in the `saved` tensors, which autograd frees."""
 
+    kind: str
+    zero_infinity: bool
+
     def can_take(self, log_probs: Tensor) -> bool: ...
 
     def forward(self, log_probs: Tensor, wants_gradient: bool) -> Tensors:
@@ -33,7 +36,7 @@ class _CtcLoss:
 
     @staticmethod
     def forward(ctx: Context, hidden: tuple[Loss, bool, Any], log_probs: Tensor) -> Tensors:
-        (ctx.call, wants_gradient, ctx.options), alias = hidden, log_probs.data
+        (ctx.call, wants_gradient, ctx.arguments), alias = hidden, log_probs.data
         loss, *saved = hidden[0].forward(alias, wants_gradient)
         ctx.save_for_backward(alias, *saved)
         ctx.set_materialize_grads(False)
@@ -44,12 +47,11 @@ class _CtcLoss:
         if to_loss is None:
             return None, to_alias
         if torch.is_grad_enabled():
-            (log_probs, *saved), (arguments, kind, zero_infinity) = ctx.saved_tensors, ctx.options
-            found, lengths = ctx.call.sums(*saved)
-            weights = ctc_reduction(kind, lengths, zero_infinity, log_probs).weights(
-                to_loss, found.totals
-            )
-            grad: Any = ctc_totals.gradients_from(found, weights, log_probs, *arguments)[0]
+            (log_probs, *saved), call = ctx.saved_tensors, ctx.call
+            found, lengths = call.sums(*saved)
+            reduction = ctc_reduction(call.kind, lengths, call.zero_infinity, log_probs)
+            weights = reduction.weights(to_loss, found.totals)
+            grad: Any = ctc_totals.gradients_from(found, weights, log_probs, *ctx.arguments)[0]
         else:
             grad = ctx.call.backward(to_loss, *ctx.saved_tensors)
         return None, grad if to_alias is None else grad + to_alias
@@ -70,5 +72,5 @@ def loss(log_probs: Tensor, arguments: tuple[Any, ...], kind: str, zero_infinity
         on_host = *map(torch.from_numpy, fetched[:3]), arguments[3]
         return loss_by_totals(log_probs, on_host, kind, zero_infinity)
     wants_gradient = log_probs.requires_grad and torch.is_grad_enabled()
-    result: Tensor = _apply((call, wants_gradient, (arguments, kind, zero_infinity)), log_probs)[0]
+    result: Tensor = _apply((call, wants_gradient, arguments), log_probs)[0]
     return result

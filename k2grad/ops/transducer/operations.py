@@ -115,7 +115,7 @@ class _PairScores(PairedOperation):
     schema = "Tensor am, Tensor lm, Tensor labels, Tensor boundary, SymInt blank"
 
     def forward(self, *arguments: Any) -> Tensors:
-        return kernels_for("pairs", arguments[0]).pair_scores(_contiguous_pairs(*arguments))
+        return kernels_for("pairs", arguments[0]).pair_scores(contiguous_pairs(*arguments))
 
     def fake(self, *arguments: Any) -> Tensors:
         am, lm = arguments[:2]
@@ -123,13 +123,13 @@ class _PairScores(PairedOperation):
 
     def backward(self, *given: Any) -> Tensors:
         bands = Weighted(*(band.contiguous() for band in given[:3]))
-        return kernels_for("pairs", given[3]).pair_gradients(_contiguous_pairs(*given[3:]), bands)
+        return kernels_for("pairs", given[3]).pair_gradients(contiguous_pairs(*given[3:]), bands)
 
     def formula(self, *arguments: Any) -> Tensors:
         return torch_kernels.pair_scores(Pairs(*arguments))[:2]
 
 
-def _contiguous_pairs(am: Tensor, lm: Tensor, *rest: Any) -> Pairs:
+def contiguous_pairs(am: Tensor, lm: Tensor, *rest: Any) -> Pairs:
     return Pairs(am.contiguous().resolve_neg(), lm.contiguous().resolve_neg(), *rest)
 
 

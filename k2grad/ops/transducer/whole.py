@@ -14,6 +14,7 @@ from torch import Tensor
 from k2grad.ops.transducer.bands import log_unigram
 from k2grad.ops.transducer.inputs import Logits, Smoothed, result_dtype
 from k2grad.ops.transducer.lattice import Options, Pairs, Weighted
+from k2grad.ops.transducer.operations import contiguous_pairs
 from k2grad.runtime.function import Context, Grads, Tensors, as_function
 from k2grad.runtime.paired import pull_back
 from k2grad.runtime.versions import is_transformed
@@ -42,8 +43,7 @@ def pairs_of(given: Smoothed) -> Pairs:
     am, lm = given.scores[:2]
     if am.dtype != lm.dtype:
         am, lm = (x.to(result_dtype(am, lm)) for x in (am, lm))
-    am, lm = am.contiguous().resolve_neg(), lm.contiguous().resolve_neg()
-    return Pairs(am, lm, *given.targets[:2], given.blank)
+    return contiguous_pairs(am, lm, *given.targets[:2], given.blank)
 
 
 class _TransducerLoss:

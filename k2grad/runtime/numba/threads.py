@@ -147,14 +147,14 @@ def thread_count(work: int) -> int:
 
 def dealt_rows(frames: Array, symbols: Array, work: int) -> list[Array]:
     """The rows' numbers in a few jobs for each thread, with about as many cells in each."""
-    if work < _MIN_PARALLEL_WORK or (threads := min(thread_count(work), len(frames))) <= 1:
+    if (threads := min(thread_count(work), len(frames))) <= 1:
         return [np.arange(len(frames))]
     largest_first, count = np.argsort(-frames * (symbols + 1)), min(4 * threads, len(frames))
     return [largest_first[job::count].copy() for job in range(count)]
 
 
 def run_jobs(
-    run: Callable[[_T], None], jobs: Iterable[_T], work: int, spare_main: bool = False
+    run: Callable[[_T], object], jobs: Iterable[_T], work: int, spare_main: bool = False
 ) -> None:
     """Call `run` on each job. Jobs write to separate places, so their order cannot matter.
 
@@ -177,6 +177,11 @@ def run_jobs(
 
     if queue:
         _share(drain, min(thread_count(work), len(queue)), spare_main or work >= _LONG_WORK)
+
+
+def run_one(call: Callable[..., object], *arguments: object, work: int) -> None:
+    """`run_jobs` for a single job, which leaves the main thread only if it is long."""
+    run_jobs(lambda given: call(*given), [arguments], work)
 
 
 def run_in_parts(run: Callable[[int, int], None], count: int, work: int, most: int = 0) -> None:
