@@ -16,8 +16,6 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from k2grad.runtime.numba.threads import end_if_called_off
-
 # Tiny calls, each of which reaches one kernel as the loss will. A group of them is one fork's work.
 Rehearsals = Callable[[], Sequence[Sequence[Callable[[], object]]]]
 Task = tuple[Callable[..., object], Hashable]  # Numba's own `compile` of a kernel, and a signature
@@ -71,13 +69,13 @@ def start(own: Task) -> None:
                 _waiters.update(dict.fromkeys(tasks, _in_thread(_reap, _fork(tasks))))
 
 
-def wait_for(task: Task) -> None:
-    """Until any fork that has the task ends, or for half a minute."""
+def wait_for(task: Task, look: Callable[[], None]) -> None:
+    """Until any fork that has the task ends, or for half a minute. `look` may end it by raising."""
     for _ in range(300):
         if (waiter := _waiters.get(task)) is None or not waiter.is_alive():
             return
         waiter.join(0.1)
-        end_if_called_off()
+        look()
 
 
 def _in_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:

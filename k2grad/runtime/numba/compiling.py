@@ -119,7 +119,7 @@ def make_interruptible(dispatcher: Any) -> None:
     """On the main thread, the compiler can swallow a Ctrl-C or be left broken by one."""
 
     def in_turn(signature: Signature) -> object:
-        ahead.wait_for((original, signature))
+        ahead.wait_for((original, signature), threads.end_if_called_off)
         if not gc.isenabled():
             return original(signature)
         try:  # its walks over all of torch's objects would take a fifth of the time
